@@ -1,0 +1,1 @@
+"""The controller: topology, leases, state and the switches' tables."""

@@ -1,0 +1,1 @@
+"""The host daemon: packet engine and peer path."""

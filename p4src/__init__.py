@@ -1,0 +1,1 @@
+"""The P4 programs, their compiled form and the packet format."""

@@ -1,0 +1,1 @@
+"""The native P4 target for Linux."""

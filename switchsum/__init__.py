@@ -1,0 +1,1 @@
+"""In-network gradient aggregation for stock PyTorch."""
