@@ -1,0 +1,93 @@
+"""Compiles the P4 program: `python -m p4src.build [--words N] [--slots N] [--out DIR]`."""
+
+import argparse
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from p4src import pipeline
+from p4src.pipeline import CONFIG_NAME, P4INFO_NAME, Pipeline, PipelineError
+from p4src.protocol import DEFAULT_WORDS
+
+COMPILER = "p4c-bm2-ss"
+SOURCES = Path(__file__).parent
+MAIN = "v1model/switchsum.p4"
+HASH_NAME = "sources.sha256"
+PROFILES = (32, 64, 256)
+MAX_SLOTS = 1 << 16
+
+
+def source_hash(root: Path = SOURCES) -> str:
+    """A hash of the names and contents of the v1model program's files."""
+    digest = hashlib.sha256()
+    for path in sorted([*root.glob("shared/*.p4"), *root.glob("v1model/*.p4")]):
+        text = path.read_text(encoding="utf-8")
+        digest.update(f"{path.relative_to(root).as_posix()}\0{text}\0".encode())
+    return digest.hexdigest()
+
+
+def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pipeline:
+    """Compile into `out`. If the compiler fails, `out` is left as it was."""
+    if shutil.which(COMPILER) is None:
+        raise PipelineError(
+            f"{COMPILER} is not on PATH; install p4lang-p4c from p4lang's packages "
+            "(https://github.com/p4lang/p4c#installing-packaged-versions-of-p4c)"
+        )
+    if slots is not None and not 2 <= slots <= MAX_SLOTS:
+        raise PipelineError(f"a pipeline has 2 to {MAX_SLOTS} slots, not {slots}")
+    with tempfile.TemporaryDirectory() as scratch:
+        config, p4info = Path(scratch, CONFIG_NAME), Path(scratch, P4INFO_NAME)
+        command = [COMPILER, "--std", "p4-16", f"-DWORDS={words}"]
+        if slots is not None:
+            command.append(f"-DSLOTS={slots}")
+        command += ["-o", str(config), "--p4runtime-files", str(p4info), MAIN]
+        if subprocess.run(command, cwd=SOURCES, check=False).returncode != 0:
+            raise PipelineError(f"{COMPILER} rejected {SOURCES / MAIN}; see its messages above")
+        program = json.loads(config.read_bytes(), object_hook=_without_source_info)
+        program["program"] = Path(MAIN).name
+        files = {
+            CONFIG_NAME: json.dumps(program, indent=1) + "\n",
+            P4INFO_NAME: p4info.read_text(encoding="utf-8"),
+            HASH_NAME: source_hash() + "\n",
+        }
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (out / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise PipelineError(f"cannot write {out}: {error.strerror}; pick another --out") from error
+    return pipeline.load(out)
+
+
+def _without_source_info(node: dict[str, Any]) -> dict[str, Any]:
+    node.pop("source_info", None)
+    return node
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m p4src.build", description="Compile the P4 program for v1model."
+    )
+    parser.add_argument(
+        "--words", type=int, choices=PROFILES, default=DEFAULT_WORDS, help="words in a packet"
+    )
+    parser.add_argument("--slots", type=int, help="slots on a switch (default: as in sizes.p4)")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: the package's own build")
+    options = parser.parse_args()
+    if options.slots is not None and options.out is None:
+        parser.error("--slots needs --out: the package's own build keeps the default")
+    out = options.out or pipeline.builtin_directory(options.words)
+    try:
+        built = build(out, options.words, options.slots)
+    except PipelineError as error:
+        sys.exit(f"error: {error}")
+    print(f"{out}: {built.words} words a packet, {built.slots} slots")
+
+
+if __name__ == "__main__":
+    main()

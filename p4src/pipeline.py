@@ -1,0 +1,72 @@
+"""Finds a compiled pipeline and reads its profile. Needs only the standard library."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from p4src.protocol import DEFAULT_WORDS
+
+COMPILED = Path(__file__).parent / "compiled"
+CONFIG_NAME = "switchsum.json"
+P4INFO_NAME = "switchsum.p4info.txtpb"
+
+
+class PipelineError(Exception):
+    """A pipeline cannot be found, read or built. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One build of the P4 program."""
+
+    p4info: Path
+    "Its P4Info, as a text protobuf."
+    config: Path
+    "Its BMv2 JSON."
+    words: int
+    "32-bit words in a packet."
+    slots: int
+    "Slots on a switch, over all leases."
+    fan_in: int
+    "The most children that a lease can have."
+
+
+def builtin_directory(words: int = DEFAULT_WORDS) -> Path:
+    """Where the package keeps its own build for this many words."""
+    return COMPILED / f"v1model-{words}"
+
+
+def builtin(words: int = DEFAULT_WORDS) -> Pipeline:
+    """The build that ships with the package."""
+    directory = builtin_directory(words)
+    if not directory.is_dir():
+        raise PipelineError(
+            f"no built-in pipeline has {words} words a packet; build one with "
+            f"`python -m p4src.build --words {words} --out DIR` and pass --pipeline DIR"
+        )
+    return load(directory)
+
+
+def load(directory: str | Path) -> Pipeline:
+    """The build in `directory`, with the profile that its JSON implies."""
+    directory = Path(directory).absolute()
+    config, p4info = directory / CONFIG_NAME, directory / P4INFO_NAME
+    cure = f"build it with `python -m p4src.build --out {directory}`"
+    for path in (config, p4info):
+        if not path.is_file():
+            raise PipelineError(f"pipeline {directory} has no {path.name}; {cure}")
+    try:
+        program = json.loads(config.read_bytes())
+        headers = {header["name"]: header["fields"] for header in program["header_types"]}
+        registers = {array["name"].split(".")[-1]: array for array in program["register_arrays"]}
+        words = sum(field[1] for field in headers["words_h"]) // 32
+        bitmaps = registers["slot_heard"]
+        return Pipeline(p4info, config, words, int(bitmaps["size"]), int(bitmaps["bitwidth"]))
+    except OSError as error:
+        raise PipelineError(f"cannot read {config}: {error.strerror}") from error
+    except KeyError as error:
+        raise PipelineError(
+            f"{config} is not a build of the switchsum program (it has no {error}); {cure}"
+        ) from error
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        raise PipelineError(f"{config} is not BMv2 JSON; {cure}") from error
