@@ -1,0 +1,1 @@
+"""The controller's gRPC API, its client and its credentials."""

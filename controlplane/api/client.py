@@ -1,0 +1,187 @@
+"""A blocking, thread-safe client of the controller."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import grpc
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.api import limits
+from controlplane.api.address import split_address
+from controlplane.api.controller_pb2_grpc import ControllerStub
+from p4src.protocol import VERSION
+
+_TIMEOUT = 5.0
+
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time allowed for connecting
+    ("grpc.keepalive_time_ms", limits.KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", limits.KEEPALIVE_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", limits.KEEPALIVE_TIMEOUT_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 256 << 20),
+)
+
+_REFUSALS = {
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.UNIMPLEMENTED,
+}
+
+
+class ControllerError(Exception):
+    """A call failed. If `refused`, it would fail again; otherwise it is worth a retry."""
+
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    """HOST:PORT."""
+    token: str | None = field(default=None, repr=False)
+    """A job's or the operator's. It is sent over TLS only."""
+    ca: str | None = field(default=None, repr=False)
+    """The PEM text of the authority that signed the controller's certificate. None: no TLS."""
+
+
+class Plans(Iterator[pb.Plan]):
+    """A group's plans. Iteration ends after `cancel`; any other end raises ControllerError."""
+
+    def __init__(self, call: Any, endpoint: Endpoint) -> None:
+        self._call = call
+        self._endpoint = endpoint
+        self._cancelled = False
+
+    def __next__(self) -> pb.Plan:
+        try:
+            plan: pb.Plan = next(self._call)
+        except grpc.RpcError as error:
+            if self._cancelled:
+                raise StopIteration from None
+            raise _explain(error, self._endpoint) from None
+        except StopIteration:
+            raise ControllerError(f"the controller at {self._endpoint.address} hung up") from None
+        return plan
+
+    def cancel(self) -> None:
+        """Stop attending. Any thread may call it."""
+        self._cancelled = True
+        self._call.cancel()
+
+
+class Client:
+    """One connection, made on first use and again after a failure. Calls raise ControllerError."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        try:
+            split_address(endpoint.address)
+        except ValueError as error:
+            raise ControllerError(f"the controller's address {error}", refused=True) from None
+        self._metadata: tuple[tuple[str, str], ...] = ()
+        target = f"dns:///{endpoint.address}"
+        if endpoint.ca is None:
+            self._channel = grpc.insecure_channel(target, _OPTIONS)
+        else:
+            if "BEGIN CERTIFICATE" not in endpoint.ca:
+                raise ControllerError("the CA file holds no certificate; use ca.pem", refused=True)
+            if token := (endpoint.token or "").strip():
+                if not re.fullmatch(r"[!-~]{1,4096}", token):
+                    raise ControllerError("the token is malformed; copy it again", refused=True)
+                self._metadata = (("authorization", f"Bearer {token}"),)
+            trust = grpc.ssl_channel_credentials(endpoint.ca.encode())
+            self._channel = grpc.secure_channel(target, trust, _OPTIONS)
+        self._stub = ControllerStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every call."""
+        self._channel.close()
+
+    def attend(self, request: pb.AttendRequest) -> Plans:
+        """Attend a group until the result is cancelled. Errors come when it is iterated."""
+        return Plans(self._call(self._stub.Attend, request, None), self.endpoint)
+
+    def abandon(self, request: pb.AbandonRequest, timeout: float = _TIMEOUT) -> None:
+        self._call(self._stub.Abandon, request, timeout)
+
+    def status(self, timeout: float = _TIMEOUT) -> pb.StatusReply:
+        reply: pb.StatusReply = self._call(self._stub.Status, pb.StatusRequest(), timeout)
+        return reply
+
+    def ping(self, timeout: float = _TIMEOUT) -> None:
+        """Wait up to `timeout` seconds for the controller to answer."""
+        request = pb.PingRequest(protocol=VERSION)
+        try:
+            self._call(self._stub.Ping, request, timeout, wait=True)
+        except ControllerError as error:
+            if error.refused:
+                raise
+            # A call that does not wait is told why there is no connection.
+            self._call(self._stub.Ping, request, min(timeout, 0.5))
+
+    def wait_ready(self, timeout: float = 30.0) -> None:
+        """Wait up to `timeout` seconds until the controller has programmed every switch."""
+        try:
+            self._call(self._stub.WaitReady, pb.WaitReadyRequest(), timeout, wait=True)
+        except ControllerError as error:
+            if error.refused:
+                raise
+            switches = self.status(min(timeout, 2.0)).switches
+            if late := [s for s in switches if s.state in ("connecting", "down")]:
+                others = f" (nor are {len(late) - 1} more)" if len(late) > 1 else ""
+                raise ControllerError(
+                    f"switch {late[0].name} is not ready after {timeout:g} s{others}: "
+                    f"{late[0].reason}"
+                ) from None
+
+    def _call(self, method: Any, request: object, timeout: float | None, wait: bool = False) -> Any:
+        try:
+            return method(request, timeout=timeout, metadata=self._metadata, wait_for_ready=wait)
+        except grpc.RpcError as error:
+            raise _explain(error, self.endpoint) from None
+        except ValueError:
+            raise ControllerError("the connection to the controller is closed") from None
+
+
+def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
+    code, details = error.code(), " ".join((error.details() or "").split())
+    where = f"the controller at {endpoint.address}"
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return ControllerError(
+            f"{endpoint.address} is no switchsum controller of this version", True
+        )
+    if code in _REFUSALS:
+        return ControllerError(f"{where} refused: {details}", refused=True)
+    lowered = details.lower()
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED or "timed out" in lowered:
+        cause = "it does not answer; check the address"
+    elif "connection refused" in lowered:
+        cause = "nothing listens there; start `switchsum controller` or correct the address"
+    elif "resolv" in lowered or "lookup" in lowered:
+        cause = "its name does not resolve; correct the address"
+    elif endpoint.ca is not None and re.search("ssl|tls|handshake|peer name|verif", lowered):
+        cause = "TLS failed; check that it runs with this CA's --credentials, made for that address"
+    elif endpoint.ca is None and re.search("failed to connect.*(closed|reset)", lowered):
+        cause = "it closed the connection; if it runs with --credentials, set SWITCHSUM_CA"
+    else:
+        cause = details or code.name.lower()
+    return ControllerError(f"cannot reach {where}: {cause}")

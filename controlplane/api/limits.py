@@ -1,0 +1,15 @@
+"""What the controller accepts. It refuses anything larger at once."""
+
+MAX_NAME = 256  # characters in the name of a job, a group or a host
+MAX_REASON = 512  # characters of an Abandon's reason that are kept
+MAX_HOSTS = 1024  # in a group
+MAX_RANKS = 1024  # of a group on one host
+MAX_GROUPS = 256  # in a job
+MAX_JOBS = 1024
+MAX_REQUEST_BYTES = 64 * 1024
+
+DEFAULT_PORT = 48865
+
+# Both ends of a connection ping at this interval, and give up on an answer after the timeout.
+KEEPALIVE_MS = 5000
+KEEPALIVE_TIMEOUT_MS = 5000

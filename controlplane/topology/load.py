@@ -1,0 +1,62 @@
+"""From a spec or a file to a topology, and back to a file."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import yaml
+
+from controlplane.topology.complete import complete
+from controlplane.topology.document import LineError, read_document
+from controlplane.topology.generators import FORMS, generate
+from controlplane.topology.model import Link, Topology, TopologyError
+from controlplane.topology.schema import VERSION, read_draft
+from controlplane.topology.units import format_delay, format_rate
+
+
+def load_topology(spec: str | Path) -> Topology:
+    """Read `star:4`, `leafspine:2x2x4`, `fattree:4` or a YAML file. Raises TopologyError."""
+    spec = str(spec)
+    if not os.path.isfile(spec):
+        try:
+            if draft := generate(spec):
+                return complete(draft)
+        except TopologyError as error:
+            raise TopologyError(f"topology {spec!r}: {error}") from None
+    try:
+        return complete(read_draft(read_document(Path(spec))))
+    except LineError as error:
+        raise TopologyError(f"{spec}:{error.line}: {_shorten(str(error))}") from None
+    except OSError as error:
+        raise TopologyError(
+            f"cannot read the topology {spec!r}: {error.strerror}; give {FORMS}"
+        ) from None
+
+
+def dump_topology(topology: Topology) -> str:
+    """YAML that `load_topology` reads back as the same topology."""
+    document = {
+        "version": VERSION,
+        "subnet": topology.subnet,
+        "hosts": [dataclasses.asdict(host) for host in topology.hosts],
+        "switches": [dataclasses.asdict(switch) for switch in topology.switches],
+        "links": [_link(link) for link in topology.links],
+    }
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(document, Dumper=dumper, sort_keys=False, default_flow_style=None, width=400)
+
+
+def _link(link: Link) -> dict[str, object]:
+    keys: dict[str, object] = {"a": link.a, "a_port": link.a_port}
+    keys |= {"b": link.b, "b_port": link.b_port}
+    if link.rate is not None:
+        keys["rate"] = format_rate(link.rate)
+    if link.delay:
+        keys["delay"] = format_delay(link.delay)
+    return keys
+
+
+def _shorten(cause: str) -> str:
+    """One line of bounded length, whatever the file had in the value that it quotes."""
+    cause = " ".join(cause.split())
+    return cause if len(cause) <= 300 else f"{cause[:100]} … {cause[-150:]}"

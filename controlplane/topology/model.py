@@ -1,0 +1,71 @@
+"""A topology as plain data, with nothing left to fill in."""
+
+from dataclasses import dataclass
+
+from p4src.protocol import DEFAULT_WORDS, UDP_PORT
+
+DEFAULT_SLOTS = 16384
+DEFAULT_SUBNET = "10.0.0.0/16"
+
+MAX_HOSTS = 4096
+MAX_SWITCHES = 1024
+MAX_PORT = 510  # v1model's ports have nine bits, and 511 drops
+
+
+class TopologyError(ValueError):
+    """A topology, rate or delay is wrong. The message is one line with the place and the cause."""
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    address: str
+    mac: str
+
+
+@dataclass(frozen=True)
+class Switch:
+    name: str
+    aggregates: bool = True
+    """False for a switch that only forwards."""
+    slots: int = DEFAULT_SLOTS
+    """How many of its pipeline's slots the controller may lease."""
+    words: int = DEFAULT_WORDS
+    """Per packet."""
+    address: str = "127.0.0.1"
+    """With `udp_port`, where its children send contributions."""
+    udp_port: int = UDP_PORT
+    mac: str = "02:00:00:00:00:00"
+    p4runtime: str | None = None
+    """HOST:PORT of its P4Runtime server."""
+    device_id: int = 1
+    socket: bool = False
+    """True for an aggregation server: it has no links, and serves any host."""
+    tls: bool = True
+    """False if its P4Runtime server is plain even when the controller has credentials."""
+
+    @property
+    def bridges(self) -> bool:
+        """Whether it is taken for an Ethernet switch that needs no controller."""
+        return not self.aggregates and self.p4runtime is None
+
+
+@dataclass(frozen=True)
+class Link:
+    a: str
+    a_port: int
+    b: str
+    b_port: int
+    rate: float | None = None
+    """Bits a second, each way. None if unknown or unlimited."""
+    delay: float = 0.0
+    """Seconds, one way."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    hosts: tuple[Host, ...]
+    switches: tuple[Switch, ...]
+    links: tuple[Link, ...]
+    subnet: str = DEFAULT_SUBNET
+    """Holds the address of every host, and of every switch that has links."""

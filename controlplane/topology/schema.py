@@ -1,0 +1,248 @@
+"""What a topology file may say, and its short forms."""
+
+import difflib
+import ipaddress
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+
+from controlplane.api.address import split_address
+from controlplane.topology.document import LineError, Value
+from controlplane.topology.model import DEFAULT_SLOTS, MAX_PORT
+from controlplane.topology.units import parse_delay, parse_rate
+from p4src.protocol import BLOCK_BYTES, DEFAULT_WORDS, UDP_PORT
+
+VERSION = 1
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", text):
+        raise ValueError(f"{text!r} is not a name; use up to 63 letters, digits, '_', '.' and '-'")
+    return text
+
+
+def _address(text: str) -> str:
+    try:
+        address = ipaddress.IPv4Interface(text).ip
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IPv4 address, such as 10.0.0.1") from None
+    if address.is_multicast or address.is_unspecified or address.is_reserved:
+        raise ValueError(f"{text} cannot be a node's own address")
+    return str(address)
+
+
+def _subnet(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Network(text, strict=False))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IPv4 subnet, such as 10.0.0.0/16") from None
+
+
+def _mac(text: str) -> str:
+    digits = re.sub("[:.-]", "", text.lower())
+    if not re.fullmatch("[0-9a-f][02468ace][0-9a-f]{10}", digits):
+        raise ValueError(f"{text!r} is not a unicast MAC address, such as 02:00:00:00:00:01")
+    return bytes.fromhex(digits).hex(":")
+
+
+def _server(text: str) -> str:
+    split_address(text)
+    return text
+
+
+def _words(words: int) -> int:
+    if words < 1 or BLOCK_BYTES // 4 % words:
+        raise ValueError(f"{words} does not divide a block's {BLOCK_BYTES // 4} words")
+    return words
+
+
+def _rate(text: str) -> float | None:
+    return None if text.lower() in ("none", "unlimited") else parse_rate(text)
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Address = Annotated[str, AfterValidator(_address)]
+Mac = Annotated[str, AfterValidator(_mac)]
+Port = Annotated[int, Field(ge=0, le=MAX_PORT)]
+Slots = Annotated[int, Field(ge=0, le=65536)]
+Words = Annotated[int, AfterValidator(_words)]
+Rate = Annotated[float | None, BeforeValidator(_rate)]
+Delay = Annotated[float, BeforeValidator(parse_delay)]
+
+
+class Entry(BaseModel):
+    lines: dict[str, int] = {}
+    """The line of each key that the file gave, and under "" the entry's own."""
+
+    def line(self, key: str = "") -> int:
+        return self.lines.get(key, self.lines.get("", 0))
+
+
+class HostEntry(Entry):
+    name: Name
+    address: Address | None = None
+    mac: Mac | None = None
+
+
+class SwitchEntry(HostEntry):
+    aggregates: bool = True
+    slots: Slots = DEFAULT_SLOTS
+    words: Words = DEFAULT_WORDS
+    udp_port: Annotated[int, Field(ge=1, le=65535)] = UDP_PORT
+    p4runtime: Annotated[str, AfterValidator(_server)] | None = None
+    device_id: Annotated[int, Field(ge=0, lt=1 << 64)] = 1
+    socket: bool = False
+    tls: bool = True
+
+
+class LinkEntry(Entry):
+    a: Name
+    a_port: Port | None = None
+    b: Name
+    b_port: Port | None = None
+    rate: Rate = None
+    delay: Delay = 0.0
+
+
+class _Defaults(Entry):
+    rate: Rate = None
+    delay: Delay = 0.0
+    slots: Slots = DEFAULT_SLOTS
+    words: Words = DEFAULT_WORDS
+    tls: bool = True
+
+
+class Draft(Entry):
+    """A topology whose addresses, MACs and ports may still be missing."""
+
+    subnet: Annotated[str, AfterValidator(_subnet)] | None = None
+    hosts: list[HostEntry] = []
+    switches: list[SwitchEntry] = []
+    links: list[LinkEntry] = []
+
+
+_E = TypeVar("_E", bound=Entry)
+_Keys = dict[str, Value]
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:100], list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def read_draft(document: Value) -> Draft:
+    """Raises LineError."""
+    if not isinstance(document.data, dict):
+        raise LineError(document.line, "expected a mapping with hosts, switches and links")
+    top = _keys(document, "the file")
+    version = top.get("version")
+    if version and version.data not in (str(VERSION), f"{VERSION}.0"):
+        given = f"version {version.data!r}" if isinstance(version.data, str) else "this version"
+        raise LineError(
+            version.line, f"cannot read {given}; this switchsum reads version {VERSION}"
+        )
+    _check_keys(top, ["version", "subnet", "defaults", "hosts", "switches", "links"], "the file")
+    nothing = Value(None, document.line)
+    defaults = _keys(top.get("defaults", nothing), "defaults")
+    _validate(_Defaults, defaults, document.line, "defaults")
+
+    def entry(model: type[_E], keys: _Keys, line: int, what: str) -> _E:
+        inherited = {key: value for key, value in defaults.items() if key in model.model_fields}
+        return _validate(model, inherited | keys, line, what)
+
+    draft = _validate(Draft, {"subnet": top.get("subnet", nothing)}, document.line, "the file")
+    for keys, line in _nodes(top.get("hosts", nothing), "hosts"):
+        draft.hosts.append(entry(HostEntry, keys, line, "a host"))
+    for keys, line in _nodes(top.get("switches", nothing), "switches"):
+        draft.switches.append(entry(SwitchEntry, keys, line, "a switch"))
+    links = top.get("links", nothing)
+    if not isinstance(links.data, list | None):
+        raise LineError(links.line, "links must be a list, with items such as `- [h1, s1]`")
+    for link in links.data or []:
+        draft.links.append(entry(LinkEntry, _link(link), link.line, "a link"))
+    return draft
+
+
+def _keys(value: Value, what: str) -> _Keys:
+    """A mapping's keys, whatever their letter case and with `-` for `_`."""
+    if not isinstance(value.data, dict | None):
+        raise LineError(value.line, f"expected `key: value` pairs for {what}")
+    keys: _Keys = {}
+    for written, item in (value.data or {}).items():
+        key = written.lower().replace("-", "_")
+        if key in keys:
+            raise LineError(item.line, f"duplicate key {key!r}, first on line {keys[key].line}")
+        keys[key] = item
+    return keys
+
+
+def _nodes(section: Value, what: str) -> Iterator[tuple[_Keys, int]]:
+    """Nodes from a mapping by name, or a list of `h1`, `{name: h1, ...}` or `h1: {...}`."""
+    if isinstance(section.data, str):
+        raise LineError(section.line, f"{what} must be a list of names, or a mapping by name")
+    items = section.data or []
+    if isinstance(items, dict):
+        items = [Value({name: value}, value.line) for name, value in items.items()]
+    for item in items:
+        if not isinstance(item.data, dict):
+            yield {"name": item}, item.line
+            continue
+        if len(item.data) == 1:
+            [(name, settings)] = item.data.items()
+            if isinstance(section.data, dict) or not isinstance(settings.data, str):
+                yield {"name": Value(name, item.line)} | _keys(settings, name), item.line
+                continue
+        yield _keys(item, what), item.line
+
+
+def _link(link: Value) -> _Keys:
+    """A link from `[h1, s1:2]`, `[h1, s1, {rate: 1gbit}]` or `{a: h1, b: s1, ...}`."""
+    if isinstance(link.data, dict):
+        keys = _keys(link, "a link")
+    elif isinstance(link.data, list) and len(link.data) in (2, 3):
+        a, b, *rest = link.data
+        settings = _keys(rest[0], "a link's third item, such as {rate: 1gbit}") if rest else {}
+        _check_keys(settings, ["a_port", "b_port", "rate", "delay"], "a link")
+        keys = {"a": a, "b": b} | settings
+    else:
+        raise LineError(link.line, "a link joins two nodes; write it as [h1, s1]")
+    for side in "ab":
+        end = keys.get(side)
+        if end and isinstance(end.data, str) and ":" in end.data:
+            if f"{side}_port" in keys:
+                raise LineError(end.line, f"the port of {end.data!r} is given twice")
+            name, _, port = end.data.partition(":")
+            keys |= {side: Value(name, end.line), f"{side}_port": Value(port, end.line)}
+    return keys
+
+
+def _check_keys(keys: _Keys, known: list[str], what: str) -> None:
+    for key, value in keys.items():
+        if key not in known:
+            hint = suggestion(key, known) or f"; the keys are {', '.join(known)}"
+            raise LineError(value.line, f"unknown key {key!r} in {what}{hint}")
+
+
+def _validate(model: type[_E], keys: _Keys, line: int, what: str) -> _E:
+    _check_keys(keys, [key for key in model.model_fields if key != "lines"], what)
+    lines = {"": line} | {key: value.line for key, value in keys.items()}
+    fields: dict[str, Any] = {"lines": lines}
+    for key, value in keys.items():
+        if isinstance(value.data, list | dict):
+            raise LineError(value.line, f"{key} takes a single value")
+        if value.data is not None:
+            fields[key] = value.data
+    try:
+        return model.model_validate(fields)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = str(error["loc"][0])
+        if error["type"] == "missing":
+            cause = f"{what} needs the key {key!r}"
+        elif error["type"] == "value_error":
+            cause = f"{key}: {error['ctx']['error']}"
+        else:
+            cause = f"{key}: {error['msg'].replace('Input', repr(error['input'])).split(', un')[0]}"
+        raise LineError(lines.get(key, line), cause) from None
