@@ -1,1 +1,29 @@
-"""In-network gradient aggregation for stock PyTorch."""
+"""In-network gradient aggregation for stock PyTorch.
+
+Importing this package makes "switchsum" a backend of torch.distributed. It does not import torch.
+"""
+
+from typing import Any
+
+from switchsum import _imports, _stats
+
+__all__ = ["stats"]
+
+
+def stats() -> dict[str, Any]:
+    """What this process's groups have done so far.
+
+    path         "switch" or "peer", for the oldest group that is alive; None before there is one
+    bytes        sent by this host's agent for these groups, by path
+    retransmits  packets that it sent again
+    """
+    return _stats.snapshot()
+
+
+def _register() -> None:
+    from switchsum.backend import register
+
+    register()
+
+
+_imports.after_import("torch", _register)

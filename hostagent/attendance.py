@@ -1,0 +1,78 @@
+"""Keeps one group in touch with the controller, off the path of its collectives."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.api.client import Client, ControllerError, Endpoint, Plans
+
+_RETRY_SECONDS = 0.25
+_REFUSED_RETRY_SECONDS = 10.0
+
+
+class Attendance:
+    """`plan` is the controller's last word. It outlives the controller, as its leases do."""
+
+    def __init__(self, endpoint: Endpoint | None, request: pb.AttendRequest) -> None:
+        self.plan = pb.Plan(reason="the controller has not answered")
+        self._request = request
+        self._abandoned = pb.AbandonRequest()
+        self._settled, self._closed = threading.Event(), threading.Event()
+        self._client: Client | None = None
+        self._plans: Plans | None = None
+        try:
+            if endpoint is None:
+                raise ControllerError("no controller is set (SWITCHSUM_CONTROLLER)")
+            self._client = Client(endpoint)
+        except ControllerError as error:
+            self._miss(error)
+        else:
+            threading.Thread(target=self._attend, args=(self._client,), daemon=True).start()
+
+    def wait(self, timeout: float) -> None:
+        """Wait for leases, or for a reason to expect none soon."""
+        self._settled.wait(timeout)
+
+    def abandon(self, version: int, reason: str) -> None:
+        """Ask for new leases in place of those of a plan that the hosts have left."""
+        request = self._request
+        self._abandoned = pb.AbandonRequest(
+            job=request.job, group=request.group, version=version, reason=reason[:200]
+        )
+        if self.plan.version == version:
+            threading.Thread(target=self._report, daemon=True).start()
+
+    def close(self) -> None:
+        """Give the leases back."""
+        self._closed.set()
+        if self._plans is not None:
+            self._plans.cancel()
+        if self._client is not None:
+            self._client.close()
+
+    def _report(self) -> None:
+        # A controller that misses this sends the plan again when it is back, and hears it then.
+        if self._client is not None:
+            with contextlib.suppress(ControllerError):
+                self._client.abandon(self._abandoned)
+
+    def _miss(self, error: ControllerError) -> None:
+        if not self.plan.trees:
+            self.plan = pb.Plan(reason=str(error))
+        self._settled.set()
+
+    def _attend(self, client: Client) -> None:
+        while not self._closed.is_set():
+            try:
+                self._plans = client.attend(self._request)
+                for plan in self._plans:
+                    self.plan = plan
+                    if not plan.waiting:
+                        self._settled.set()
+                    if plan.trees and plan.version == self._abandoned.version:
+                        self._report()
+            except ControllerError as error:
+                self._miss(error)
+                self._closed.wait(_REFUSED_RETRY_SECONDS if error.refused else _RETRY_SECONDS)

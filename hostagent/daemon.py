@@ -1,0 +1,158 @@
+"""The agent: accepts this host's ranks, and runs a thread for each process group."""
+
+from __future__ import annotations
+
+import errno
+import gc
+import json
+import logging
+import secrets
+import select
+import signal
+import socket
+import threading
+from dataclasses import dataclass
+
+import pydantic
+
+from hostagent import address, messages
+from hostagent.layout import GroupError
+from hostagent.link import Link, LinkClosed
+from hostagent.lobby import Lobby
+from p4src.protocol import VERSION
+
+log = logging.getLogger(__name__)
+
+MOST_GROUPS = 256
+_IDLE_SECONDS = 2.0
+
+
+class AgentError(Exception):
+    """The agent cannot start. The text is one line for the user."""
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = None
+    """What messages call this host. By default its host name."""
+    address: str | None = None
+    """The IPv4 address for gradients. By default each group's ranks choose it."""
+    socket: str | None = None
+    """The name of the socket that ranks connect to, where one host runs several agents."""
+    controller: str | None = None
+    """For jobs that name no controller themselves."""
+    transient: bool = False
+    """Exit once no rank is connected."""
+
+
+class _Agent:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._id = secrets.token_hex(8)
+        self._lock = threading.Lock()
+        self._lobbies: dict[str, Lobby] = {}
+        self.threads: list[threading.Thread] = []
+
+    def accept(self, connection: socket.socket) -> None:
+        thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
+        thread.start()
+        self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
+
+    def stop(self) -> None:
+        for lobby in list(self._lobbies.values()):
+            if (group := lobby.group) is not None:
+                group.stop(f"the agent on {self._name()} was stopped")
+        for thread in self.threads:
+            thread.join(1.0 / len(self.threads))
+
+    def _name(self) -> str:
+        return self._options.name or socket.gethostname()
+
+    def _serve(self, connection: socket.socket) -> None:
+        link, lobby, name = Link(connection), None, ""
+        failure: str | None = None
+        try:
+            if not address.peer_is_trusted(connection):
+                raise GroupError("this agent serves only the user who runs it")
+            hello = self._read_hello(link)
+            name, lobby = hello.group, self._enter(hello)
+            ip, port = lobby.listener.getsockname()
+            host = messages.Host(agent=self._id, name=self._name(), address=ip, port=port)
+            link.send(messages.WELCOME + host.model_dump_json().encode())
+            join = messages.Join.model_validate_json(link.receive(messages.JOIN))
+            if not lobby.join(link, join):
+                return  # the thread of the last rank to join runs the group
+            lobby.serve(join, self._options.controller)
+        except LinkClosed:
+            failure = f"a rank on {self._name()} exited while the group was forming"
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            failure = f"the agent refused {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except (GroupError, ValueError, OSError) as error:
+            failure = str(error)
+        if failure is not None:
+            link.send(messages.ERROR + failure.encode(), optional=True)
+        if lobby is not None and (failure is None or lobby.group is None):
+            with self._lock:
+                self._lobbies.pop(name, None)
+            lobby.close(failure)
+            gc.collect()  # the group's threads and handlers refer to each other, and to its memory
+        link.close()
+
+    @staticmethod
+    def _read_hello(link: Link) -> messages.Hello:
+        hello = json.loads(link.receive(messages.HELLO))
+        if (theirs := hello.get("protocol") if isinstance(hello, dict) else None) != VERSION:
+            raise GroupError(
+                f"the rank speaks protocol {theirs} and its agent {VERSION}; "
+                "restart the agent from the same switchsum"
+            )
+        return messages.Hello.model_validate(hello)
+
+    def _enter(self, hello: messages.Hello) -> Lobby:
+        with self._lock:
+            if hello.group not in self._lobbies:
+                if len(self._lobbies) >= MOST_GROUPS:
+                    raise GroupError(f"the agent already serves its limit of {MOST_GROUPS} groups")
+                self._lobbies[hello.group] = Lobby(
+                    hello.group, self._options.address or hello.address
+                )
+            return self._lobbies[hello.group]
+
+
+def _listen(options: Options) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        if options.address is not None:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as trial:
+                try:
+                    trial.bind((options.address, 0))
+                except OSError:
+                    raise AgentError(
+                        f"--address {options.address} is no IPv4 address of this host"
+                    ) from None
+        listener.bind(address.socket_address(options.socket))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise AgentError("an agent already runs on this host; --socket names another") from None
+        raise AgentError(f"the agent cannot listen: {error}") from None
+    listener.listen(128)
+    return listener
+
+
+def serve(options: Options) -> None:
+    """Run until SIGTERM or SIGINT. Raises AgentError."""
+    agent = _Agent(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _listen(options) as listener:
+        print("ready", flush=True)
+        try:
+            while True:
+                if select.select([listener], [], [], _IDLE_SECONDS if options.transient else None)[
+                    0
+                ]:
+                    agent.accept(listener.accept()[0])
+                elif not any(map(threading.Thread.is_alive, agent.threads)):
+                    return
+        except KeyboardInterrupt:
+            agent.stop()

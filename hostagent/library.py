@@ -1,0 +1,56 @@
+"""The C engine's structures and functions. Calls into it release the GIL."""
+
+import ctypes
+import importlib.util
+from ctypes import c_int, c_int32, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+
+class CTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("filled", c_void_p),
+        ("done", c_void_p),
+        ("local", c_uint32),
+        ("world", c_uint32),
+        ("divisor", c_uint32),
+    )
+
+
+class EngineStats(ctypes.Structure):
+    _fields_ = (
+        ("bytes", c_uint64),
+        ("retransmits", c_uint64),
+        ("results", c_uint64),
+        ("ignored", c_uint64),
+        ("round", c_uint32),
+        ("window", c_uint32),
+        ("error", c_int32),
+    )
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "tensor_filled": (c_uint64, c_void_p),
+    "tensor_exponents": (None, c_void_p, c_void_p, c_uint32, c_void_p),
+    "tensor_add": (None, c_void_p, c_void_p, c_uint32, c_void_p, c_void_p),
+    "tensor_decode": (None, c_void_p, c_void_p, c_uint32, c_void_p, c_void_p),
+    "engine_new": (c_void_p, c_int, c_void_p, c_uint32, c_void_p, c_uint32, c_void_p),
+    "engine_free": (None, c_void_p),
+    "engine_start_raw": (None, c_void_p, c_void_p, c_uint64),
+    "engine_start_sum": (None, c_void_p, c_void_p, c_void_p, c_uint32, c_void_p),
+    "engine_run": (c_int, c_void_p, c_uint32, c_uint32),
+}
+
+
+def _load() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("hostagent._engine")
+    if spec is None or spec.origin is None:
+        raise ImportError("the agent's C engine is not built; install switchsum with pip")
+    library = ctypes.CDLL(spec.origin)
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+lib = _load()

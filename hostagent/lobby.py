@@ -1,0 +1,67 @@
+"""Brings together the ranks of one process group that share this host."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+
+from controlplane.api.client import Endpoint
+from hostagent import messages
+from hostagent.engine import open_socket
+from hostagent.group import Group
+from hostagent.layout import GroupError, Layout
+from hostagent.link import Link
+from hostagent.messages import Join
+
+
+class Lobby:
+    """Owns the group's sockets on this host, from the first rank's greeting to the group's end."""
+
+    def __init__(self, name: str, address: str) -> None:
+        self._name = name
+        self._lock = threading.Lock()
+        self._links: dict[int, Link] = {}
+        self._failure: str | None = None
+        self.group: Group | None = None
+        with contextlib.ExitStack() as sockets:
+            try:
+                self._udp = sockets.enter_context(open_socket(address))
+                self.listener = sockets.enter_context(
+                    socket.create_server((address, 0), backlog=1024)
+                )
+            except OSError as error:
+                raise GroupError(
+                    f"the agent cannot listen on {address}: {error.strerror}; "
+                    "set SWITCHSUM_ADDRESS to an IPv4 address of this host"
+                ) from None
+            self._sockets = sockets.pop_all()
+
+    def join(self, link: Link, join: Join) -> bool:
+        """Take the link over. Return whether the group's last rank on this host has come."""
+        local = Layout(join).local
+        with self._lock:
+            if self._failure is not None:
+                raise GroupError(self._failure)
+            if join.rank in self._links:
+                raise GroupError(f"two processes claim to be rank {join.rank}")
+            self._links[join.rank] = link
+            return sorted(self._links) == local
+
+    def serve(self, join: Join, default_controller: str | None) -> None:
+        """Run the group until it ends."""
+        address = join.controller or default_controller
+        controller = Endpoint(address, join.token, join.ca) if address else None
+        self.group = Group(self._name, join, self._links, self.listener, self._udp, controller)
+        self.group.serve()
+
+    def close(self, failure: str | None = None) -> None:
+        with self._lock:
+            self._failure = self._failure or failure or "the group has ended"
+            links, self._links = self._links, {}
+        for link in links.values():
+            if failure is not None:
+                link.send(messages.ERROR + failure.encode(), optional=True)
+            link.close()
+        self._sockets.close()
+        self.group = None

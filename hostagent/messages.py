@@ -1,0 +1,94 @@
+"""What a rank and its agent say to each other, one Unix datagram a message.
+
+A message is a byte for its kind, then its body. Set-up messages are JSON, checked by pydantic;
+those of a collective are packed, because they are on the path of every step.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from p4src.protocol import BLOCK_BYTES
+
+# From the rank.
+HELLO, JOIN, SUBMIT, FREE, BYE = b"H", b"J", b"S", b"F", b"B"
+# From the agent.
+WELCOME, READY, PROGRESS, DONE, PULSE, NOTE, DEATH, ERROR = (bytes([k]) for k in b"wrpd.nxe")
+
+MOST_RANKS = 1024
+MOST_LOCAL_RANKS = 64
+MOST_BLOCKS = (64 << 30) // BLOCK_BYTES
+SMALL_BYTES = 4096  # tensors up to this size are gathered whole
+MESSAGE_BYTES = 1 << 17
+
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+Path = Literal["switch", "peer"]
+PATHS: tuple[Path, ...] = ("switch", "peer")
+
+
+class Hello(BaseModel, frozen=True):
+    protocol: int
+    group: Name
+    address: Name  # where this host meets the others, unless the agent has an address of its own
+
+
+class Host(BaseModel, frozen=True):
+    """The body of WELCOME: where the agent waits for the group's other agents."""
+
+    agent: Name  # random: ranks that see the same one share a host
+    name: Name
+    address: Name
+    port: int = Field(gt=0, lt=65536)
+
+
+class Join(BaseModel, frozen=True):
+    job: Name
+    rank: int = Field(ge=0)
+    hosts: list[Host] = Field(min_length=1, max_length=MOST_RANKS)
+    placement: list[int] = Field(min_length=1, max_length=MOST_RANKS)  # each rank's host
+    labels: list[int] = Field(max_length=MOST_RANKS)  # each rank's number in the whole job
+    key: Name
+    timeout: float = Field(gt=0)
+    controller: str | None
+    token: str | None
+    ca: str | None
+
+
+_SUBMIT = struct.Struct("<cdIIc2sH")
+
+
+class Submit(NamedTuple):
+    """A rank's part in a collective.
+
+    With `blocks`, it is a float32 sum in a shared buffer, whose descriptor comes along the first
+    time. Otherwise `payload` is reduced, and without one the ranks only meet.
+    """
+
+    description: bytes  # all ranks must give the same
+    timeout: float
+    blocks: int = 0
+    buffer: int = 0
+    operation: bytes = b"+"  # a key of hostagent.small.OPERATIONS
+    dtype: bytes = b"u1"  # as numpy writes it
+    payload: bytes = b""
+
+    def pack(self) -> bytes:
+        head = _SUBMIT.pack(SUBMIT, *self[1:-1], len(self.description))
+        return head + self.description + self.payload
+
+    @staticmethod
+    def unpack(message: bytes) -> Submit:
+        _, timeout, blocks, buffer, operation, dtype, length = _SUBMIT.unpack_from(message)
+        end = _SUBMIT.size + length
+        return Submit(
+            message[_SUBMIT.size : end], timeout, blocks, buffer, operation, dtype, message[end:]
+        )
+
+
+COUNT = struct.Struct("<cQ")  # PROGRESS: leading blocks with a result. FREE: a buffer.
+# DONE and READY: the path, bytes sent to switches and to peers, and packets resent. In DONE the
+# result of a payload follows.
+COUNTERS = struct.Struct("<cBQQQ")

@@ -1,0 +1,98 @@
+/* Datagrams cross the kernel in batches: UDP_SEGMENT on the way out, UDP_GRO on the way in. */
+#pragma once
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/udp.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/socket.h>
+
+enum {
+    BATCH_BYTES = 65000,
+    BATCH_SEGMENTS = 128, /* since Linux 6.9; 64 before */
+    INBOX_READS = 8,
+    INBOX_BYTES = 65536,
+};
+
+/* Equally long datagrams for one destination. */
+struct outbox {
+    int socket;
+    uint32_t segments; /* the most that this kernel and device take in one call */
+    uint32_t size, used;
+    struct sockaddr_in *to;
+    int32_t *error;
+    uint8_t data[BATCH_BYTES];
+};
+
+static inline int outbox_send(struct outbox *o, uint32_t offset, uint32_t length) {
+    union { char bytes[CMSG_SPACE(sizeof(uint16_t))]; struct cmsghdr aligned; } control = {0};
+    struct iovec part = {o->data + offset, length};
+    struct msghdr message = {
+        .msg_name = o->to, .msg_namelen = sizeof *o->to, .msg_iov = &part, .msg_iovlen = 1};
+    if (length > o->size) {
+        uint16_t size = (uint16_t)o->size;
+        control.aligned = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(sizeof size), .cmsg_level = SOL_UDP, .cmsg_type = UDP_SEGMENT};
+        memcpy(CMSG_DATA(&control.aligned), &size, sizeof size);
+        message.msg_control = &control;
+        message.msg_controllen = sizeof control;
+    }
+    return sendmsg(o->socket, &message, 0) < 0 ? errno : 0;
+}
+
+/* A datagram that cannot be sent counts as lost. */
+static inline void outbox_flush(struct outbox *o) {
+    for (uint32_t offset = 0; offset < o->used;) {
+        uint32_t length = o->used - offset;
+        if (length > o->segments * o->size) length = o->segments * o->size;
+        int error = outbox_send(o, offset, length);
+        if ((error == EINVAL || error == EIO) && length > o->size) {
+            o->segments = length > 64 * o->size ? 64 : 1;
+            continue;
+        }
+        *o->error = error;
+        offset += length;
+    }
+    o->used = 0;
+}
+
+/* Room for one more datagram. */
+static inline uint8_t *outbox_next(struct outbox *o, struct sockaddr_in *to, uint32_t size) {
+    if (o->to != to || o->used + size > BATCH_BYTES || o->used >= BATCH_SEGMENTS * size)
+        outbox_flush(o);
+    o->to = to;
+    o->size = size;
+    o->used += size;
+    return o->data + o->used - size;
+}
+
+struct inbox {
+    struct mmsghdr reads[INBOX_READS];
+    struct iovec parts[INBOX_READS];
+    struct sockaddr_in from[INBOX_READS];
+    _Alignas(struct cmsghdr) char control[INBOX_READS][CMSG_SPACE(sizeof(int))];
+    uint8_t data[INBOX_READS][INBOX_BYTES];
+};
+
+/* Read what has arrived, without waiting. Returns the number of reads. */
+static inline int inbox_fill(struct inbox *in, int socket) {
+    for (int i = 0; i < INBOX_READS; i++) {
+        in->parts[i] = (struct iovec){in->data[i], INBOX_BYTES};
+        in->reads[i].msg_hdr = (struct msghdr){
+            .msg_name = &in->from[i], .msg_namelen = sizeof in->from[i],
+            .msg_iov = &in->parts[i], .msg_iovlen = 1,
+            .msg_control = in->control[i], .msg_controllen = sizeof in->control[i]};
+    }
+    int reads = recvmmsg(socket, in->reads, INBOX_READS, MSG_DONTWAIT, NULL);
+    return reads < 0 ? 0 : reads;
+}
+
+/* The length of the datagrams in read i; the last may be shorter. */
+static inline size_t inbox_segment(struct inbox *in, int i) {
+    struct cmsghdr *c = CMSG_FIRSTHDR(&in->reads[i].msg_hdr);
+    int size = 0;
+    if (c && c->cmsg_level == SOL_UDP && c->cmsg_type == UDP_GRO)
+        memcpy(&size, CMSG_DATA(c), sizeof size);
+    return size > 0 ? (size_t)size : in->reads[i].msg_len;
+}

@@ -1,0 +1,44 @@
+/* Block fixed point: float32 blocks to lanes and back. Every path uses this one codec, which is
+ * why a sum has the same bits on all of them. */
+#pragma once
+
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum {
+    BLOCK_BYTES = 1024,
+    BLOCK_WORDS = BLOCK_BYTES / 4,
+    /* A block's exponent is 0 if all of it is zero, and otherwise the least e with every
+     * magnitude below 2^(e - EXPONENT_BIAS). */
+    EXPONENT_BIAS = 149,
+    /* The block has a NaN or an infinity, or its sum could overflow: lanes cannot carry it. */
+    EXPONENT_REDO = 0xffff,
+};
+
+/* One host's side of an all-reduce. Buffers are padded with zeros to whole blocks, and a block's
+ * result replaces its input in all of them. */
+struct tensor {
+    float **data;                /* a buffer for each rank on this host */
+    const uint64_t **filled;     /* how many blocks each of those ranks has written so far */
+    uint8_t *done;               /* for each block: 1 once it holds the result */
+    uint32_t local;              /* ranks on this host */
+    uint32_t world;              /* ranks in the group */
+    uint32_t divisor;            /* 1 for a sum, `world` for an average */
+};
+
+/* How many leading blocks every local rank has written. */
+EXPORT uint64_t tensor_filled(const struct tensor *t);
+
+uint16_t block_exponent(const struct tensor *t, uint32_t block);
+/* Lanes are big-endian and need no alignment. */
+void block_encode(const struct tensor *t, uint32_t block, uint16_t exponent, uint8_t *lanes);
+void block_decode(const struct tensor *t, uint32_t block, uint16_t exponent, const uint8_t *lanes);
+
+/* The same over lists of blocks. `tensor_add` adds this host's lanes to those already there. */
+EXPORT void tensor_exponents(const struct tensor *t, const uint32_t *blocks, uint32_t count,
+                             uint16_t *exponents);
+EXPORT void tensor_add(const struct tensor *t, const uint32_t *blocks, uint32_t count,
+                       const uint16_t *exponents, uint8_t *lanes);
+EXPORT void tensor_decode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
+                          const uint16_t *exponents, const uint8_t *lanes);

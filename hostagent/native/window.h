@@ -1,0 +1,79 @@
+/* The congestion window, in blocks. It follows delay: it grows until a round trip takes
+ * QUEUE_TARGET longer than the shortest one seen, and shrinks beyond that. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define MICROSECONDS 1000ull
+#define MILLISECONDS (1000 * MICROSECONDS)
+
+/* Enough to keep a link busy while a host is descheduled, and little enough to leave a TCP flow
+ * its part of the queue. */
+#define QUEUE_TARGET (4 * MILLISECONDS)
+#define SHORTEST_TIMEOUT (3 * MILLISECONDS)
+#define LONGEST_TIMEOUT (100 * MILLISECONDS)
+
+enum {
+    WINDOW_LEAST = 24,
+    WINDOW_FIRST = 64,
+    /* One host's loss stalls a block for all, so 1% on each of 8 links already means resending
+     * 9% of the blocks. Only more than a quarter is taken for congestion. */
+    LOSS_PERCENT = 25,
+    LOSS_SAMPLE = 256,
+};
+
+struct window {
+    uint32_t size, most;
+    bool limiting;      /* the window held a block back in this interval */
+    uint64_t base;      /* the shortest round trip seen */
+    uint64_t smoothed;
+    uint64_t shortest;  /* in this interval, which lasts about one round trip */
+    uint64_t interval_start;
+    uint32_t answered, resent;
+};
+
+static inline void window_resize(struct window *w, uint64_t size) {
+    size = size < WINDOW_LEAST ? WINDOW_LEAST : size;
+    w->size = size > w->most ? w->most : (uint32_t)size;
+}
+
+static inline void window_init(struct window *w, uint32_t most) {
+    *w = (struct window){.most = most, .base = UINT64_MAX, .shortest = UINT64_MAX};
+    window_resize(w, WINDOW_FIRST);
+}
+
+/* A block that was sent once, at `sent`, has its result. The wait includes the slowest host's. */
+static inline void window_sample(struct window *w, uint64_t sent, uint64_t now) {
+    uint64_t trip = now - sent;
+    w->base = trip < w->base ? trip : w->base;
+    w->shortest = trip < w->shortest ? trip : w->shortest;
+    if (sent <= w->interval_start) return;
+
+    uint64_t wanted = w->base + QUEUE_TARGET;
+    uint64_t fitting = w->size * wanted / (w->shortest + 1);
+    if (w->shortest > wanted)
+        window_resize(w, fitting > w->size * 3 / 4 ? fitting : w->size * 3 / 4);
+    else if (w->limiting)
+        window_resize(w, (w->size + (fitting < 3 * w->size ? fitting : 3 * w->size) + 1) / 2);
+    w->smoothed = w->smoothed ? (3 * w->smoothed + w->shortest) / 4 : w->shortest;
+    w->interval_start = now;
+    w->shortest = UINT64_MAX;
+    w->limiting = false;
+}
+
+static inline void window_count(struct window *w, bool resent) {
+    w->resent += resent;
+    if (++w->answered < LOSS_SAMPLE) return;
+    if (w->resent * 100 > w->answered * LOSS_PERCENT) window_resize(w, w->size / 2);
+    w->answered = w->resent = 0;
+}
+
+/* How long to wait for a block that has been resent `tries` times. */
+static inline uint64_t window_timeout(const struct window *w, uint32_t tries) {
+    uint64_t first = 2 * w->smoothed > SHORTEST_TIMEOUT ? 2 * w->smoothed : SHORTEST_TIMEOUT;
+    uint64_t later = first << (tries < 16 ? tries / 2 : 8);
+    uint64_t most = w->base != UINT64_MAX && 2 * w->base > LONGEST_TIMEOUT ? 2 * w->base
+                                                                           : LONGEST_TIMEOUT;
+    return later < most ? later : most;
+}

@@ -1,0 +1,117 @@
+"""The switch path: one attempt at a collective through the trees of one plan."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from controlplane.api import controller_pb2 as pb
+from hostagent.collective import Collective
+from hostagent.engine import Engine
+from hostagent.layout import Layout
+from hostagent.peer import wait_for_input
+from hostagent.roster import Roster
+from hostagent.tensor import Blocks
+
+STALL_SECONDS = 1.0  # without a result, while every rank has given its part
+_SLICE_MILLISECONDS = 25  # between looks at anything but packets
+_SLICE_BLOCKS = 2048
+_DIGEST_BYTES = 8
+_LAST_ROUND = 1 << 31  # leaves room for the largest tensor
+
+
+class PlanFailed(Exception):
+    """The plan is of no more use. The text says why."""
+
+
+class SwitchPath:
+    def __init__(
+        self,
+        plan: pb.Plan,
+        udp: socket.socket,
+        layout: Layout,
+        roster: Roster,
+        objection: Callable[[int], str | None],
+    ) -> None:
+        """`objection` gives the reason, if there is one, to stop using a plan's version."""
+        self.plan = plan
+        self.engine = Engine(udp, plan.trees)
+        self.proven = False  # it has carried a collective
+        self._layout, self._roster, self._objection = layout, roster, objection
+        self._share = min(sum(tree.share for tree in plan.trees), 1.0)
+        self._first_rank = sum(map(len, layout.ranks[: layout.index]))
+
+    def divide(self, blocks: Blocks) -> tuple[Blocks, Blocks]:
+        """The blocks for the switches and those for the peers. One window's worth needs no help."""
+        count = max(round(len(blocks) * self._share), self.engine.cells)
+        return blocks[:count], blocks[count:]
+
+    def run(self, collective: Collective) -> None:
+        """Raises PlanFailed. Blocks that lanes cannot carry are left undone, on every host."""
+        self._look_up()
+        if self.engine.stats.round >= _LAST_ROUND:
+            raise PlanFailed("the lease's round numbers are used up")
+        layout, tensor = self._layout, collective.tensor
+        if tensor is None:
+            size = len(collective.payload) // len(layout.local)
+            collective.gathered = self._gather(
+                collective, collective.payload, self._first_rank * size, layout.world * size
+            )
+        else:
+            # The opening round: all hosts learn each other's exponents for the first window.
+            window = collective.blocks[: self.engine.cells]
+            wait_for_input(tensor, window, self._roster.check)
+            own = tensor.exponents(window).tobytes()
+            every = self._gather(
+                collective, own, layout.index * len(own), len(layout.hosts) * len(own)
+            )
+            opening = np.frombuffer(every, np.uint16).reshape(len(layout.hosts), -1).max(axis=0)
+            self.engine.start_sum(tensor, collective.blocks, opening)
+            self._finish(collective)
+        self.proven = True
+
+    def _gather(self, collective: Collective, own: bytes, offset: int, total: int) -> bytes:
+        """Each host writes its own bytes and zeros elsewhere, so the sum is an exact all-gather.
+
+        Digests of the description go first, at places that do not depend on it.
+        """
+        hosts, index = len(self._layout.hosts), self._layout.index
+        text = b"%d %d %b" % (collective.number, collective.attempt, collective.description)
+        digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
+        start = hosts * _DIGEST_BYTES
+        data = self.engine.start_raw(start + total)
+        data[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] = digest
+        data[start + offset : start + offset + len(own)] = own
+        self._finish(collective)
+        if data[:start] != digest * hosts:
+            raise PlanFailed("the switch returned a sum that the hosts did not send")
+        return data[start:].tobytes()
+
+    def _finish(self, collective: Collective) -> None:
+        stats, results, quiet_since = self.engine.stats, -1, 0.0
+        while not self.engine.run(_SLICE_BLOCKS, _SLICE_MILLISECONDS):
+            self._look_up()
+            if stats.results != results or self._roster.absent():
+                results, quiet_since = stats.results, time.monotonic()
+                collective.progress()
+            elif time.monotonic() - quiet_since > STALL_SECONDS:
+                raise PlanFailed(self._describe_stall())
+
+    def _look_up(self) -> None:
+        self._roster.check()
+        if reason := self._objection(self.plan.version):
+            raise PlanFailed(reason)
+
+    def _describe_stall(self) -> str:
+        switches = ", ".join(sorted({tree.switch for tree in self.plan.trees}))
+        host, error = self._layout.hosts[self._layout.index].name, self.engine.stats.error
+        cause = f" (sending fails: {os.strerror(error)})" if error else ""
+        return (
+            f"{host} has had no result from switch {switches} for {STALL_SECONDS:g} s, though "
+            f"every rank has sent its part{cause}"
+        )

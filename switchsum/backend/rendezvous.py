@@ -1,0 +1,92 @@
+"""Introduces the ranks' agents to each other, through torch's store."""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+from datetime import timedelta
+
+import pydantic
+import torch.distributed as dist
+
+from hostagent import messages
+from p4src.protocol import VERSION
+from switchsum import settings
+from switchsum.backend.connection import Connection, Failure
+
+_FORMING_SECONDS = 60.0  # more than the agents allow each other
+_default_job: list[str] = []  # named after this process's first group
+
+
+def fresh_store(store: dist.Store, size: int) -> dist.Store:
+    """A part of the store that an earlier group of the same name has not written to."""
+    return dist.PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
+
+
+def join(store: dist.Store, rank: int, labels: list[int], timeout: timedelta) -> Connection:
+    """Ask this host's agent to serve the group. Its READY comes next."""
+    if len(labels) > messages.MOST_RANKS:
+        raise Failure(f"the group has {len(labels)} ranks; the limit is {messages.MOST_RANKS}")
+    secret = bytes(store.compare_set("secret", "", secrets.token_hex(16)))
+    group = hmac.digest(secret, b"group", "sha256").hex()[:16]
+    _default_job.append(f"job-{group[:6]}")
+    address, authority = settings.address(), settings.authority()
+
+    # Wait for all ranks first, so that the agents need not wait long for each other.
+    store.set(f"job/{rank}", job := settings.job() or _default_job[0])
+    if len(jobs := set(_gather(store, "job", labels, timeout))) > 1:
+        names = ", ".join(sorted(name.decode() for name in jobs))
+        raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
+
+    connection = Connection()
+    try:
+        hello = messages.Hello(protocol=VERSION, group=group, address=address)
+        connection.send(messages.HELLO + hello.model_dump_json().encode())
+        store.set(f"host/{rank}", connection.receive(_FORMING_SECONDS)[1:].decode())
+        of_rank = list(
+            map(messages.Host.model_validate_json, _gather(store, "host", labels, timeout))
+        )
+        hosts = list(dict.fromkeys(of_rank))
+        request = messages.Join(
+            job=job,
+            rank=rank,
+            hosts=hosts,
+            placement=[hosts.index(host) for host in of_rank],
+            labels=labels,
+            # Anybody who reaches the store can read it; the token keeps the key from them.
+            key=hmac.digest(secret, b"key" + (settings.token() or "").encode(), "sha256").hex(),
+            timeout=timeout.total_seconds(),
+            controller=settings.controller(),
+            token=settings.token(),
+            ca=authority,
+        )
+        connection.send(messages.JOIN + request.model_dump_json().encode())
+    except BaseException as error:
+        connection.close()
+        if isinstance(error, pydantic.ValidationError):
+            first = error.errors()[0]
+            raise Failure(f"the {first['loc'][0]} is refused: {first['msg']}") from None
+        raise
+    return connection
+
+
+def await_ready(connection: Connection) -> bytes:
+    try:
+        return connection.receive(_FORMING_SECONDS)
+    except Failure as failure:
+        connection.close()
+        raise Failure(f"the process group could not form: {failure}") from None
+
+
+def _gather(store: dist.Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:
+    keys = [f"{topic}/{rank}" for rank in range(len(labels))]
+    try:
+        store.wait(keys, timeout)
+    except dist.DistStoreError:
+        late = [
+            str(label) for label, key in zip(labels, keys, strict=True) if not store.check([key])
+        ]
+        raise Failure(
+            f"rank {', '.join(late)} did not join the group within {timeout.total_seconds():g} s"
+        ) from None
+    return [store.get(key) for key in keys]

@@ -1,0 +1,67 @@
+"""What a training process takes from its environment. A bad value raises ValueError."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+_SIOCGIFADDR = 0x8915
+
+
+def _get(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def controller() -> str | None:
+    return _get("SWITCHSUM_CONTROLLER")
+
+
+def token() -> str | None:
+    return _get("SWITCHSUM_TOKEN")
+
+
+def job() -> str | None:
+    return _get("SWITCHSUM_JOB")
+
+
+def agent() -> str | None:
+    return _get("SWITCHSUM_AGENT")
+
+
+def authority() -> str | None:
+    """The PEM text of the authority that signed the controller's certificate."""
+    if (path := _get("SWITCHSUM_CA")) is None:
+        return None
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError as error:
+        raise ValueError(f"SWITCHSUM_CA: cannot read {path}: {error.strerror}") from None
+
+
+def address() -> str:
+    """The IPv4 address at which other hosts reach this one.
+
+    It is the first there is of: SWITCHSUM_ADDRESS, the address of Gloo's interface, the address
+    that leads to MASTER_ADDR, and what the host's name resolves to, as for Gloo.
+    """
+    if chosen := _get("SWITCHSUM_ADDRESS"):
+        return chosen
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        if interfaces := _get("GLOO_SOCKET_IFNAME"):
+            name = interfaces.split(",")[0]
+            try:
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()[:15]))
+            except OSError:
+                raise ValueError(f"GLOO_SOCKET_IFNAME: {name} has no IPv4 address") from None
+            return socket.inet_ntoa(answer[20:24])
+        try:
+            if master := _get("MASTER_ADDR"):
+                probe.connect((master, 9))  # only asks the routing table; nothing is sent
+            else:
+                probe.bind((socket.gethostname(), 0))
+        except OSError:
+            return "127.0.0.1"
+        return str(probe.getsockname()[0])
