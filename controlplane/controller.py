@@ -1,0 +1,354 @@
+"""The controller's decisions, in order: schedule, make durable, install, announce.
+
+It runs on one event loop and never waits, so no switch or agent can hold up another.
+"""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import finsy as fy
+import grpc
+
+from controlplane import entries, lease_ids
+from controlplane.api.credentials import Credentials
+from controlplane.driver.switch import Driver, Health
+from controlplane.groups import Attendant, GroupState, Refusal, Registry, version
+from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member
+from controlplane.scheduling.schedule import schedule
+from controlplane.scheduling.trees import still_fits
+from controlplane.state import Record, State, StateError
+
+log = logging.getLogger(__name__)
+
+GRACE = 20.0  # seconds after a restart in which a group's hosts have to attend again
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # before granting again to a group that keeps failing
+_SOUND_AFTER = 60.0  # a grant that lasts this long ends a run of failures
+_SAVE_RETRY = 2.0
+_EVENTS = 256
+
+
+class Event(NamedTuple):
+    time: float
+    job: str
+    text: str
+
+
+class Controller:
+    def __init__(
+        self,
+        fabric: Fabric,
+        schemas: Mapping[str, fy.P4Schema],
+        state: State,
+        credentials: Credentials | None,
+        grace: float = GRACE,
+    ) -> None:
+        """`schemas` has the pipeline of each switch to drive."""
+        self.fabric = fabric
+        self.groups = Registry()
+        self.events: deque[Event] = deque(maxlen=_EVENTS)
+        self.drivers = {
+            name: Driver(
+                fabric.switches[name],
+                schema,
+                functools.partial(fabric.routing.table, name),
+                credentials,
+                self,
+            )
+            for name, schema in schemas.items()
+        }
+        self.ready = asyncio.Event()
+        """Set while every switch that it drives is up."""
+        self._state = state
+        self._grace = grace
+        self._last_id = state.last_id
+        self._dirty = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._save_retry: asyncio.TimerHandle | None = None
+        self._recover()
+
+    async def run(self) -> None:
+        """Serve until cancelled. From then on nothing is revoked, so the leases keep working."""
+        grace = self._loop.call_later(self._grace, self._end_grace)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for driver in self.drivers.values():
+                    tasks.create_task(driver.run())
+                while True:
+                    await self._dirty.wait()
+                    self._dirty.clear()
+                    self._decide()
+        finally:
+            grace.cancel()
+
+    def dismiss(self) -> None:
+        """End the agents' calls, once `run` is over."""
+        for group in self.groups:
+            for attendant in group.attendants.values():
+                attendant.end(grpc.StatusCode.UNAVAILABLE, "it is stopping")
+
+    # What agents ask.
+
+    def attend(self, key: GroupKey, host: int, size: int, member: Member, seen: int) -> Attendant:
+        """Add a host that has `seen` plans up to that version. Raises Refusal."""
+        group = self.groups.get(key)
+        if group and group.size != size and not group.attendants:
+            self._disband(group, "it came back with another size")
+            group = None
+        group = group or self.groups.add(key, size)
+        _check_fits(group, host, size, member)
+        if lease_ids.credible(seen, time.time()):
+            self._last_id = max(self._last_id, seen)
+        if earlier := group.attendants.get(host):
+            earlier.end(grpc.StatusCode.ABORTED, f"another call attends as host {host} of {group}")
+        known, fresh = group.members.get(host), not group.members
+        attendant = group.attendants[host] = Attendant(group, host)
+        group.members[host] = member
+        if fresh:
+            self._wait(group, "")
+        elif known and (known.address, known.udp_port) != (member.address, member.udp_port):
+            self._wait(group, f"{member.name} came back with another address")
+        if group.complete and not group.recovering:
+            self._dirty.set()
+        return attendant
+
+    def leave(self, attendant: Attendant) -> None:
+        group = attendant.group
+        if attendant.ending:
+            return
+        was_complete = group.complete
+        del group.attendants[attendant.host]
+        member = group.members.pop(attendant.host)
+        if not group.attendants:
+            self._disband(group, "its last host left")
+        elif was_complete:
+            self._wait(group, f"{member.name} left")
+
+    def abandon(self, key: GroupKey, plan: int, reason: str) -> None:
+        group = self.groups.get(key)
+        if group and group.grant.trees and plan == version(group.grant):
+            for name in _crossed(group.grant) & self.drivers.keys():
+                self.drivers[name].audit()
+            self._fail(group, f"the hosts abandoned it ({reason or 'no reason given'})")
+
+    # What drivers report.
+
+    def switch_changed(self, switch: str) -> None:
+        driver = self.drivers[switch]
+        if driver.health is Health.UP:
+            self._record("", f"switch {switch} is up")
+        else:
+            self._record("", f"switch {switch} is down: {driver.reason}", logging.WARNING)
+            for group in self.groups:
+                if switch in _crossed(group.grant):
+                    self._revoke(group, f"switch {switch} is down")
+        self._dirty.set()
+
+    def switch_reset(self, switch: str) -> None:
+        self._record("", f"switch {switch} was given the pipeline")
+        try:
+            self._state.save_reset(switch)
+        except StateError as error:
+            log.error("%s", error)  # it costs one more reset after a restart
+
+    def leases_installed(self) -> None:
+        for group in self.groups:
+            if group.grant.trees and group.announced is not group.grant:
+                self._announce_if_installed(group)
+
+    def lease_lost(self, lease: int, cause: str) -> None:
+        for group in self.groups:
+            if any(tree.id == lease for tree in group.grant.trees):
+                self._fail(group, cause)
+
+    # Taking leases away.
+
+    def _revoke(self, group: GroupState, cause: str) -> None:
+        """Drop the group's leases. Its hosts hear of it with the next decision."""
+        if group.grant.trees:
+            self._record(group.key.job, f"{group}: plan {version(group.grant)} revoked: {cause}")
+            group.grant = Grant((), cause)
+            self._dirty.set()
+
+    def _wait(self, group: GroupState, cause: str) -> None:
+        """Revoke the group's leases because of who attends."""
+        self._revoke(group, cause)
+        group.forget_absent()
+        reason = f"waiting for all {group.size} hosts to attend"
+        group.grant = Grant((), f"{cause}; {reason}" if cause else reason)
+        group.announce(group.grant, waiting=True)
+
+    def _disband(self, group: GroupState, cause: str) -> None:
+        self._revoke(group, cause)
+        self.groups.remove(group)
+
+    def _fail(self, group: GroupState, cause: str) -> None:
+        """Revoke the group's leases, and from the second failure in a row pause before the next."""
+        self._revoke(group, cause)
+        lasted = self._loop.time() - group.granted_at
+        group.failures = 1 if lasted > _SOUND_AFTER else group.failures + 1
+        if group.failures > 1:
+            seconds = min(_FIRST_PAUSE * 2 ** min(group.failures - 2, 16), _LONGEST_PAUSE)
+            group.pause = self._loop.call_later(seconds, self._end_pause, group)
+            group.grant = Grant(
+                (),
+                f"{group.failures} plans in a row failed, so the next waits {seconds:g} s: {cause}",
+            )
+            group.announce(group.grant)
+
+    def _end_pause(self, group: GroupState) -> None:
+        group.pause = None
+        self._dirty.set()
+
+    # Restarts.
+
+    def _recover(self) -> None:
+        working = self.drivers.keys() | self._bridges()
+        for key, record in self._state.groups.items():
+            if all(
+                still_fits(self.fabric, record.members, tree.shape, working)
+                and all(r.stop <= self.fabric.switches[s].slots for s, r in tree.ranges().items())
+                for tree in record.grant.trees
+            ):
+                group = self.groups.add(key, len(record.members))
+                group.members, group.grant = dict(enumerate(record.members)), record.grant
+                self._record(key.job, f"{group}: plan {version(group.grant)} recovered")
+            else:
+                self._record(key.job, f"job {key.job}, group {key.group}: the topology has changed")
+        for name, leases in self._leases().items():
+            self.drivers[name].want(leases)
+            self.drivers[name].resume(leases, reset=name not in self._state.reset_switches)
+        self._dirty.set()
+
+    def _end_grace(self) -> None:
+        for group in self.groups:
+            if group.recovering:
+                absent = next(m for h, m in group.members.items() if h not in group.attendants)
+                cause = f"{absent.name} did not attend within {self._grace:g} s of the restart"
+                (self._wait if group.attendants else self._disband)(group, cause)
+
+    # Giving leases.
+
+    def _decide(self) -> None:
+        up, connecting = self._switches(Health.UP), self._switches(Health.CONNECTING)
+        (self.ready.set if len(up) == len(self.drivers) else self.ready.clear)()
+        for group in self.groups:
+            if group.recovering and not group.grant.trees:
+                (self._wait if group.attendants else self._disband)(group, group.grant.reason)
+        groups = [group for group in self.groups if group.complete]
+        wanted = schedule(
+            self.fabric,
+            up | self._bridges(),
+            [
+                Group(g.key, g.hosts(), g.recovering or bool(connecting & _crossed(g.grant)))
+                for g in groups
+            ],
+            {group.key: group.grant for group in groups},
+        )
+        # A paused group's share stays free, so that its failures do not resize its neighbours.
+        groups = [group for group in groups if not group.pause]
+        grants = {group: self._issue(group.grant, wanted[group.key]) for group in groups}
+        for group, grant in self._save(grants).items():
+            self._adopt(group, grant, undecided=bool(connecting))
+        for name, leases in self._leases().items():
+            self.drivers[name].want(leases)
+
+    def _issue(self, current: Grant, wanted: Grant) -> Grant:
+        """Any change gives all of a grant's trees new ids, so that its version grows."""
+        if wanted.trees == current.trees:
+            return (
+                current if wanted.reason == current.reason else Grant(current.trees, wanted.reason)
+            )
+        trees = []
+        for tree in wanted.trees:
+            issued = lease_ids.next_id(self._last_id, time.time())
+            if issued is None:
+                return Grant((), "lease ids are used up; restart the controller with a new --state")
+            self._last_id = issued
+            trees.append(dataclasses.replace(tree, id=issued))
+        return Grant(tuple(trees), wanted.reason)
+
+    def _save(self, grants: dict[GroupState, Grant]) -> dict[GroupState, Grant]:
+        """Make the grants durable. If that fails, return them without the new trees."""
+        records = {g.key: Record(g.hosts(), grant) for g, grant in grants.items() if grant.trees}
+        try:
+            self._state.save(self._last_id, records)
+        except StateError as error:
+            if self._save_retry:
+                self._save_retry.cancel()
+            else:
+                self._record("", f"{error}; no leases are granted until it can", logging.ERROR)
+            self._save_retry = self._loop.call_later(_SAVE_RETRY, self._dirty.set)
+            refused = Grant((), f"the controller {error}")
+            return {
+                group: refused if version(grant) > version(group.grant) else grant
+                for group, grant in grants.items()
+            }
+        self._save_retry = None
+        return grants
+
+    def _adopt(self, group: GroupState, grant: Grant, undecided: bool) -> None:
+        if version(grant) > version(group.grant):
+            group.granted_at = self._loop.time()
+            self._record(group.key.job, f"{group}: plan {version(grant)}: {grant.reason}")
+        elif not grant.trees and undecided:
+            grant = Grant((), "waiting for the switches to be programmed")
+        elif not grant.trees and grant != group.announced:
+            self._record(group.key.job, f"{group}: no leases: {grant.reason}")
+        group.grant = grant
+        if grant.trees:
+            self._announce_if_installed(group)
+        else:
+            group.announce(grant, waiting=undecided)
+
+    def _announce_if_installed(self, group: GroupState) -> None:
+        if all(
+            tree.id in self.drivers[switch].installed
+            for tree in group.grant.trees
+            for switch in tree.shape.switches
+        ):
+            group.announce(group.grant)
+
+    def _leases(self) -> dict[str, dict[int, entries.Lease]]:
+        leases: dict[str, dict[int, entries.Lease]] = {name: {} for name in self.drivers}
+        for tree in (tree for group in self.groups for tree in group.grant.trees):
+            for node, base in zip(tree.shape.nodes, tree.bases, strict=True):
+                # Ranges are disjoint and start on even slots, so this names a group uniquely.
+                multicast_group = base // 2 + 1
+                leases[node.switch][tree.id] = entries.Lease(
+                    tree.id, base, tree.slots, node.children, node.parent, multicast_group
+                )
+        return leases
+
+    def _switches(self, health: Health) -> set[str]:
+        return {name for name, driver in self.drivers.items() if driver.health is health}
+
+    def _bridges(self) -> set[str]:
+        return {name for name, switch in self.fabric.switches.items() if switch.bridges}
+
+    def _record(self, job: str, text: str, level: int = logging.INFO) -> None:
+        self.events.append(Event(time.time(), job, text))
+        log.log(level, "%s", text)
+
+
+def _crossed(grant: Grant) -> set[str]:
+    return {switch for tree in grant.trees for switch in tree.shape.crossed}
+
+
+def _check_fits(group: GroupState, host: int, size: int, member: Member) -> None:
+    invalid = grpc.StatusCode.INVALID_ARGUMENT
+    if size != group.size:
+        raise Refusal(invalid, f"{group} has {group.size} hosts, but {member.name} counts {size}")
+    for index in group.attendants:
+        other = group.members[index]
+        if index != host and (other.address, other.udp_port) == (member.address, member.udp_port):
+            raise Refusal(
+                invalid,
+                f"{other.name} and {member.name} of {group} both send from "
+                f"{member.address}:{member.udp_port}; give each agent its own --address",
+            )

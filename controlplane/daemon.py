@@ -1,0 +1,171 @@
+"""The controller process: checks its options, then serves until SIGTERM or SIGINT."""
+
+import asyncio
+import dataclasses
+import logging
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import finsy as fy
+import grpc
+from google.protobuf.text_format import ParseError
+
+from controlplane.api import credentials, limits
+from controlplane.api.address import is_loopback, split_address
+from controlplane.api.controller_pb2_grpc import add_ControllerServicer_to_server
+from controlplane.controller import GRACE, Controller
+from controlplane.driver import tables
+from controlplane.scheduling.model import Fabric
+from controlplane.service import Service
+from controlplane.state import State, StateError
+from controlplane.topology import Topology, TopologyError, load_topology
+from p4src import pipeline
+from p4src.protocol import DEFAULT_WORDS, MAX_CHILDREN
+
+log = logging.getLogger(__name__)
+
+_SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second controller would share the port, unnoticed
+    ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
+    ("grpc.keepalive_time_ms", limits.KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", limits.KEEPALIVE_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", limits.KEEPALIVE_TIMEOUT_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", limits.KEEPALIVE_MS // 5),
+    # After a restart, every agent's calls arrive at once.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
+)
+
+
+class StartError(Exception):
+    """The controller cannot start. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Options:
+    topology: str
+    """A generator's spec, or a YAML file."""
+    listen: str = f"127.0.0.1:{limits.DEFAULT_PORT}"
+    """Port 0 takes a free one, which the ready line names."""
+    state: Path | None = None
+    """Without it, every start resets the switches."""
+    pipeline: Path | None = None
+    """A build of the P4 program for all switches, in place of the built-in ones."""
+    credentials: Path | None = None
+    insecure: bool = False
+    """Allows an address other than loopback without credentials."""
+    grace: float = GRACE
+
+
+def serve(options: Options) -> None:
+    """Raises StartError. Leases stay on the switches when it returns."""
+    try:
+        _check_listen(options)
+        keys = credentials.load(options.credentials) if options.credentials else None
+        fabric, schemas = _profiles(load_topology(options.topology), options.pipeline)
+        with State(options.state) as state:
+            asyncio.run(_serve(options, fabric, schemas, state, keys))
+    except (TopologyError, StateError, pipeline.PipelineError, credentials.CredentialsError) as e:
+        raise StartError(str(e)) from None
+
+
+def _check_listen(options: Options) -> None:
+    try:
+        host, port = split_address(options.listen)
+    except ValueError as error:
+        raise StartError(f"--listen: {error}") from None
+    if options.credentials and options.insecure:
+        raise StartError("give either --credentials or --insecure, not both")
+    if not (is_loopback(host) or options.credentials or options.insecure):
+        raise StartError(
+            f"{host} is not a loopback address; give --credentials DIR, or --insecure to let "
+            "anyone who reaches it act on every job"
+        )
+    # gRPC does not say why it cannot bind.
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "not a host name"
+        raise StartError(f"cannot listen on {options.listen}: {cause}; change --listen") from None
+
+
+def _profiles(topology: Topology, own: Path | None) -> tuple[Fabric, dict[str, fy.P4Schema]]:
+    """The fabric within what its pipelines can do, and the pipeline of each switch to drive."""
+    builds: dict[int | None, tuple[pipeline.Pipeline, fy.P4Schema]] = {}
+    if own:
+        builds[None] = _read(pipeline.load(own))
+    switches, schemas, unmanaged = [], {}, []
+    for switch in topology.switches:
+        if switch.p4runtime:
+            words = None if own else switch.words if switch.aggregates else DEFAULT_WORDS
+            if words and words not in builds:
+                builds[words] = _read(pipeline.builtin(words))
+            build, schemas[switch.name] = builds[words]
+            if switch.aggregates and switch.slots > build.slots:
+                log.warning("switch %s: its pipeline has only %d slots", switch.name, build.slots)
+            slots = min(switch.slots, build.slots)
+            switch = dataclasses.replace(switch, words=build.words, slots=slots)
+        elif switch.aggregates:
+            unmanaged.append(switch.name)
+        switches.append(switch)
+    if unmanaged:
+        log.warning(
+            "cannot use %s%s: give each switch a p4runtime address in a topology file",
+            ", ".join(unmanaged[:4]),
+            ", …" * (len(unmanaged) > 4),
+        )
+    fan_in = min([MAX_CHILDREN, *(build.fan_in for build, _ in builds.values())])
+    return Fabric(dataclasses.replace(topology, switches=tuple(switches)), fan_in), schemas
+
+
+def _read(build: pipeline.Pipeline) -> tuple[pipeline.Pipeline, fy.P4Schema]:
+    try:
+        schema = fy.P4Schema(build.p4info, build.config.read_bytes())
+        tables.queries(schema)
+    except (OSError, ValueError, ParseError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise StartError(
+            f"{build.p4info} does not describe the switchsum program: {cause}"
+        ) from None
+    return build, schema
+
+
+async def _serve(
+    options: Options,
+    fabric: Fabric,
+    schemas: dict[str, fy.P4Schema],
+    state: State,
+    keys: credentials.Credentials | None,
+) -> None:
+    controller = Controller(fabric, schemas, state, keys, options.grace)
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    add_ControllerServicer_to_server(Service(controller, keys), server)
+    try:
+        if keys:
+            identity = grpc.ssl_server_credentials([(keys.key, keys.cert)])
+            port = server.add_secure_port(options.listen, identity)
+        else:
+            port = server.add_insecure_port(options.listen)
+    except RuntimeError:
+        raise StartError(f"cannot listen on {options.listen}; change --listen") from None
+    running = asyncio.create_task(controller.run())
+    stop = asyncio.Event()
+    running.add_done_callback(lambda _: stop.set())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await server.start()
+    print(f"ready on {split_address(options.listen)[0]}:{port}", flush=True)
+    await stop.wait()
+    # The controller stops first, so that the end of the agents' calls revokes nothing.
+    running.cancel()
+    await asyncio.wait([running])
+    controller.dismiss()
+    await server.stop(1)
+    if not running.cancelled():
+        running.result()

@@ -1,0 +1,1 @@
+"""Keeps each switch's pipeline and tables as the controller wants them, over P4Runtime."""

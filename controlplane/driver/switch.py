@@ -1,0 +1,246 @@
+"""One switch's driver: a task that connects, repairs the tables and follows the wanted leases."""
+
+import asyncio
+import contextlib
+import copy
+import enum
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+import finsy as fy
+import grpc
+from finsy.proto import p4r
+
+from controlplane import entries
+from controlplane.api.credentials import Credentials
+from controlplane.driver import tables
+from controlplane.driver.session import TIMEOUT, Rejected, Session, SessionError, open_channel
+from controlplane.topology import Switch
+
+log = logging.getLogger(__name__)
+
+_PROBE_INTERVAL = 2.0  # seconds between signs of life asked of a switch that holds leases
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # before another session with a switch that is reachable
+
+
+class Health(enum.StrEnum):
+    CONNECTING = "connecting"  # the first attempt is not over
+    UP = "up"
+    DOWN = "down"
+
+
+class Listener(Protocol):
+    def switch_changed(self, switch: str) -> None:
+        """Its health is different."""
+
+    def switch_reset(self, switch: str) -> None:
+        """It was given the pipeline, so its slots are clear."""
+
+    def leases_installed(self) -> None: ...
+
+    def lease_lost(self, lease: int, cause: str) -> None:
+        """A lease is not on its switch, and never will be under this id."""
+
+
+class Driver:
+    """An id is installed once. A switch without its entries may have lost its slots too, and would
+    then count a contribution twice, so such a lease is reported lost and not written again.
+    """
+
+    def __init__(
+        self,
+        switch: Switch,
+        schema: fy.P4Schema,
+        routes: Callable[[], list[entries.Route]],
+        credentials: Credentials | None,
+        listener: Listener,
+    ) -> None:
+        self.health = Health.CONNECTING
+        self.reason = f"connecting to {switch.p4runtime}"
+        self.installed: dict[int, tables.Rows] = {}
+        self._switch = switch
+        self._identity = entries.Identity(switch.mac, switch.address, switch.udp_port)
+        self._schema = copy.copy(schema)
+        self._routes = routes
+        self._credentials = credentials if switch.tls else None
+        self._listener = listener
+        self._wanted: Mapping[int, entries.Lease] = {}
+        self._written: set[int] = set()
+        self._must_reset = False
+        self._must_audit = False
+        self._wake = asyncio.Event()
+
+    def want(self, leases: Mapping[int, entries.Lease]) -> None:
+        """Make these the switch's leases, by id. The others are deleted first."""
+        if leases.keys() != self._wanted.keys():
+            self._wanted = leases
+            self._written &= leases.keys()
+            self._wake.set()
+
+    def resume(self, leases: Iterable[int], reset: bool) -> None:
+        """Before `run`: the ids that should be on the switch, and whether to clear it anyway."""
+        self._written, self._must_reset = set(leases), reset
+
+    def audit(self) -> None:
+        """Read the tables and repair them, before the next lease is installed."""
+        self._must_audit = True
+        self._wake.set()
+
+    async def run(self) -> None:
+        """Drive the switch until cancelled. Whatever it holds then keeps working."""
+        assert self._switch.p4runtime is not None
+        async with open_channel(self._switch.p4runtime, self._credentials) as channel:
+            pause = _FIRST_PAUSE
+            while True:
+                session = Session(channel, self._switch.device_id)
+                try:
+                    await self._serve(session)
+                except (SessionError, grpc.RpcError, TimeoutError) as error:
+                    reachable = channel.get_state() == grpc.ChannelConnectivity.READY
+                    again = reachable and self.health is Health.DOWN
+                    pause = min(2 * pause, _LONGEST_PAUSE) if again else _FIRST_PAUSE
+                    self._set(Health.DOWN, self._explain(error))
+                finally:
+                    session.close()
+                await _sleep_while_connected(channel, pause)
+                await channel.channel_ready()
+
+    async def _serve(self, session: Session) -> None:
+        async with asyncio.timeout(TIMEOUT):
+            primary = await session.arbitrate()
+        if primary:
+            tasks = [asyncio.create_task(job(session)) for job in (self._follow, _until_deposed)]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+            done.pop().result()
+        self._set(Health.DOWN, "another controller is its primary; stop one of the two")
+        while await session.next_verdict() == fy.GRPCStatusCode.ALREADY_EXISTS:
+            pass
+        raise SessionError("the other controller has left it")
+
+    async def _follow(self, session: Session) -> None:
+        self._schema.set_p4runtime_version(await session.version())
+        await self._repair(session)
+        self._set(Health.UP, "")
+        while True:
+            self._wake.clear()
+            if self._must_audit:
+                await self._repair(session)
+            elif revoked := [lease for lease in self.installed if lease not in self._wanted]:
+                await self._delete(session, revoked)
+            elif new := self._wanted.keys() - self._written:
+                await self._install(session, self._wanted[min(new)])
+            else:
+                await self._rest(session)
+
+    async def _rest(self, session: Session) -> None:
+        """Wait for work. A dead process closes its stream, but a frozen one has to be asked."""
+        try:
+            async with asyncio.timeout(_PROBE_INTERVAL if self.installed else None):
+                await self._wake.wait()
+        except TimeoutError:
+            self._must_audit |= await session.cookie() != self._schema.p4cookie
+
+    async def _delete(self, session: Session, leases: list[int]) -> None:
+        rows = [row for lease in leases for row in reversed(self.installed.pop(lease).values())]
+        try:
+            await session.write(p4r.Update.DELETE, (row.entity for row in rows))
+        except Rejected:
+            self._must_audit = True
+
+    async def _install(self, session: Session, lease: entries.Lease) -> None:
+        self._written.add(lease.id)
+        try:
+            rows = self._rows(lease)
+            await session.write(p4r.Update.INSERT, (row.entity for row in rows.values()))
+        except (Rejected, ValueError) as error:
+            self._must_audit = True
+            self._listener.lease_lost(lease.id, f"switch {self._switch.name}: {error}")
+        else:
+            self.installed[lease.id] = rows
+            self._listener.leases_installed()
+
+    async def _repair(self, session: Session) -> None:
+        """Leave the switch with the pipeline, its routes, and the wanted leases that are whole."""
+        self._must_audit = False
+        if self._must_reset or await session.cookie() != self._schema.p4cookie:
+            await session.push(self._schema)
+            self._must_reset = False
+            self._listener.switch_reset(self._switch.name)
+        wanted = await asyncio.to_thread(self._own_rows)
+        present = tables.index(await session.read(tables.queries(self._schema)))
+        expected = {id: self._rows(self._wanted[id]) for id in self._written}
+        self.installed = {id: rows for id, rows in expected.items() if tables.holds(present, rows)}
+        for lease in expected.keys() - self.installed.keys():
+            self._listener.lease_lost(lease, f"switch {self._switch.name} had lost its entries")
+        for rows in self.installed.values():
+            wanted |= rows
+        extra = [row.entity for key, row in present.items() if key not in wanted]
+        missing = [row.entity for key, row in wanted.items() if key not in present]
+        wrong = [
+            row.entity
+            for key, row in wanted.items()
+            if key in present and present[key].value != row.value
+        ]
+        await session.write(p4r.Update.DELETE, extra)
+        await session.write(p4r.Update.MODIFY, wrong)
+        await session.write(p4r.Update.INSERT, missing)
+        if extra or wrong or missing:
+            counts = len(missing), len(wrong), len(extra)
+            log.info(
+                "switch %s: entries added %d, corrected %d, deleted %d", self._switch.name, *counts
+            )
+        self._listener.leases_installed()
+
+    def _own_rows(self) -> tables.Rows:
+        return tables.encode(entries.switch_entries(self._identity, self._routes()), self._schema)
+
+    def _rows(self, lease: entries.Lease) -> tables.Rows:
+        return tables.encode(entries.lease_entries(self._identity, lease), self._schema)
+
+    def _set(self, health: Health, reason: str) -> None:
+        if (health, reason) != (self.health, self.reason):
+            self.health, self.reason = health, reason
+            if health is Health.DOWN:
+                self.installed = {}
+            self._listener.switch_changed(self._switch.name)
+
+    def _explain(self, error: Exception) -> str:
+        address = self._switch.p4runtime
+        if isinstance(error, SessionError):
+            return str(error)
+        if not isinstance(error, grpc.aio.AioRpcError):
+            return f"{address} does not answer"
+        details = " ".join((error.details() or "").split())
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return f"{address} does not answer"
+        if error.code() != grpc.StatusCode.UNAVAILABLE:
+            return f"{address} answered {error.code().name}: {details}"
+        if "refused" in details:
+            return f"nothing listens at {address}"
+        if "failed to connect" not in details:
+            return f"the connection to {address} broke: {details}"
+        if re.search("ssl|tls|handshake|closed|reset|peer name", details, re.IGNORECASE):
+            if self._credentials is None:
+                return f"{address} hung up; if it wants TLS, give the controller its --credentials"
+            return f"TLS to {address} failed; give it the same credentials, or mark it `tls: false`"
+        return f"cannot connect to {address}: {details.rpartition(': ')[2]}"
+
+
+async def _until_deposed(session: Session) -> None:
+    while await session.next_verdict() == fy.GRPCStatusCode.OK:
+        pass
+
+
+async def _sleep_while_connected(channel: grpc.aio.Channel, seconds: float) -> None:
+    """Pause before troubling a switch again, unless it goes away: it may come back healed."""
+    await asyncio.sleep(_FIRST_PAUSE)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds - _FIRST_PAUSE):
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)

@@ -1,0 +1,113 @@
+"""Which hosts attend which groups, and the plan that each host is due."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import grpc
+
+from controlplane.api import limits
+from controlplane.scheduling.model import Grant, GroupKey, Member
+
+
+class Refusal(Exception):
+    """A call that the controller will not serve."""
+
+    def __init__(self, code: grpc.StatusCode, cause: str) -> None:
+        super().__init__(cause)
+        self.code = code
+
+
+@dataclass(eq=False)
+class Attendant:
+    """One host's Attend call."""
+
+    group: "GroupState"
+    host: int
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    ending: Refusal | None = None
+    """Why the controller ends the call. The host does not leave its group by that."""
+
+    def end(self, code: grpc.StatusCode, cause: str) -> None:
+        self.ending = Refusal(code, cause)
+        self.news.set()
+
+
+@dataclass(eq=False)
+class GroupState:
+    key: GroupKey
+    size: int
+    members: dict[int, Member] = field(default_factory=dict)
+    """By host index: those that attend, and after a restart those that are expected to."""
+    attendants: dict[int, Attendant] = field(default_factory=dict)
+    grant: Grant = field(default_factory=lambda: Grant((), ""))
+    """What the switches should hold for it."""
+    announced: Grant | None = None
+    """What its hosts are told. None while the switches have yet to confirm recovered leases."""
+    waiting: bool = False
+    granted_at: float = 0.0
+    failures: int = 0
+    """Grants in a row that were abandoned or lost soon after they were made."""
+    pause: asyncio.TimerHandle | None = None
+    """Runs out when it may be granted leases again."""
+
+    @property
+    def complete(self) -> bool:
+        return len(self.members) == self.size
+
+    @property
+    def recovering(self) -> bool:
+        return len(self.attendants) < len(self.members)
+
+    def hosts(self) -> tuple[Member, ...]:
+        return tuple(self.members[host] for host in range(self.size))
+
+    def forget_absent(self) -> None:
+        self.members = {host: self.members[host] for host in self.attendants}
+
+    def announce(self, grant: Grant, waiting: bool = False) -> None:
+        if grant is not self.announced or waiting != self.waiting:
+            self.announced, self.waiting = grant, waiting
+            for attendant in self.attendants.values():
+                attendant.news.set()
+
+    def __str__(self) -> str:
+        return f"job {self.key.job}, group {self.key.group}"
+
+
+def version(grant: Grant | None) -> int:
+    return max((tree.id for tree in grant.trees), default=0) if grant else 0
+
+
+class Registry:
+    """The groups, in order of arrival."""
+
+    def __init__(self) -> None:
+        self._groups: dict[GroupKey, GroupState] = {}
+        self._counts: dict[str, int] = {}
+
+    def __iter__(self) -> Iterator[GroupState]:
+        return iter(list(self._groups.values()))
+
+    def get(self, key: GroupKey) -> GroupState | None:
+        return self._groups.get(key)
+
+    def add(self, key: GroupKey, size: int) -> GroupState:
+        """Raises Refusal past a limit."""
+        full = grpc.StatusCode.RESOURCE_EXHAUSTED
+        count = self._counts.get(key.job, 0)
+        if not count and len(self._counts) >= limits.MAX_JOBS:
+            raise Refusal(full, f"it serves {limits.MAX_JOBS} jobs already, which is the limit")
+        if count >= limits.MAX_GROUPS:
+            raise Refusal(full, f"job {key.job} has {count} groups already, which is the limit")
+        self._counts[key.job] = count + 1
+        self._groups[key] = GroupState(key, size)
+        return self._groups[key]
+
+    def remove(self, group: GroupState) -> None:
+        if group.pause:
+            group.pause.cancel()
+        del self._groups[group.key]
+        self._counts[group.key.job] -= 1
+        if not self._counts[group.key.job]:
+            del self._counts[group.key.job]

@@ -1,0 +1,1 @@
+"""Who gets which slots. Pure functions of plain data: no sockets, no clock."""

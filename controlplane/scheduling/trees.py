@@ -1,0 +1,215 @@
+"""Builds the tree of switches that sums a group's packets."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
+
+from controlplane.entries import Neighbour
+from controlplane.routing import Hop
+from controlplane.scheduling.model import Fabric, Member, Node, Shape
+from controlplane.topology import Switch
+
+_NO_MAC = "00:00:00:00:00:00"  # behind a socket, the kernel finds the next hop
+
+
+class NoTree(Exception):
+    """The message says why."""
+
+
+class _Sender(NamedTuple):
+    """A host or a switch that needs a parent."""
+
+    node: str
+    address: str
+    udp_port: int
+
+
+def find_shape(
+    fabric: Fabric,
+    members: Sequence[Member],
+    healthy: Set[str],
+    roomy: Set[str],
+    load: Mapping[str, int],
+) -> Shape:
+    """The shallowest tree over `healthy` switches that sums only on `roomy` ones. Raises NoTree.
+
+    Of equally good roots it takes the one with the least `load`. Socket switches come last.
+    """
+    if len(members) < 2:
+        raise NoTree("the group has one host, so there is nothing for a switch to sum")
+    aggregators = [switch for switch in fabric.switches.values() if switch.aggregates]
+    if not aggregators:
+        raise NoTree("no switch of the topology aggregates")
+    linked = [switch.name for switch in aggregators if not switch.socket]
+    roots = sorted((s.name for s in aggregators if s.socket), key=lambda s: load.get(s, 0))
+    causes = []
+    if linked:
+        try:
+            roots = _rank(fabric, members, linked, healthy, load) + roots
+        except NoTree as cause:
+            causes.append(cause)
+    for root in roots:
+        try:
+            return build_shape(fabric, members, root, healthy, roomy)
+        except NoTree as cause:
+            causes.append(cause)
+    raise causes[0]
+
+
+def build_shape(
+    fabric: Fabric, members: Sequence[Member], root: str, healthy: Set[str], roomy: Set[str]
+) -> Shape:
+    """The tree with this root. Raises NoTree."""
+    switch = fabric.switches[root]
+    _check_up(fabric, root, healthy)
+    if root not in roomy:
+        raise NoTree(f"switch {root} has no free slots")
+    if switch.socket:
+        _check_fan_in(fabric, root, len(members))
+        children = tuple(Neighbour(0, _NO_MAC, m.address, m.udp_port) for m in members)
+        node = Node(root, children, None)
+        return Shape((node,), (root,) * len(members), frozenset([root]), switch.words, None, 0.0)
+    hosts = [_Sender(_host(fabric, m), m.address, m.udp_port) for m in members]
+    summing = {s for s in roomy if s in healthy and fabric.switches[s].words == switch.words}
+    return _connect(fabric, switch, hosts, _adopt(fabric, root, hosts, summing), healthy)
+
+
+def still_fits(fabric: Fabric, members: Sequence[Member], shape: Shape, healthy: Set[str]) -> bool:
+    """Whether a shape made earlier is right for these hosts, this fabric and its health."""
+    used = shape.switches
+    if not all(name in fabric.switches and fabric.switches[name].aggregates for name in used):
+        return False
+    try:
+        return build_shape(fabric, members, used[0], healthy, set(used)) == shape
+    except NoTree:
+        return False
+
+
+def _host(fabric: Fabric, member: Member) -> str:
+    if member.address not in fabric.host_at:
+        raise NoTree(
+            f"{member.name} sends from {member.address}, which no host of the topology has"
+        )
+    return fabric.host_at[member.address]
+
+
+def _check_up(fabric: Fabric, switch: str, healthy: Set[str]) -> None:
+    if switch not in healthy:
+        driven = fabric.switches[switch].p4runtime
+        raise NoTree(f"switch {switch} " + ("is down" if driven else "has no p4runtime address"))
+
+
+def _check_fan_in(fabric: Fabric, switch: str, children: int) -> None:
+    if children > fabric.fan_in:
+        raise NoTree(
+            f"switch {switch} would have {children} children, and sums at most {fabric.fan_in}"
+        )
+
+
+def _rank(
+    fabric: Fabric,
+    members: Sequence[Member],
+    roots: list[str],
+    healthy: Set[str],
+    load: Mapping[str, int],
+) -> list[str]:
+    leaves = Counter(fabric.routing.leaf(_host(fabric, member)) for member in members)
+    for leaf in leaves:
+        _check_up(fabric, leaf, healthy)
+    tables = [fabric.routing.distances(leaf) for leaf in leaves]
+
+    def cost(root: str) -> tuple[int, int, int]:
+        distances = [table[root] for table in tables]
+        return max(distances), sum(distances), load.get(root, 0)
+
+    return sorted(roots, key=cost)
+
+
+def _adopt(
+    fabric: Fabric, root: str, hosts: list[_Sender], summing: Set[str]
+) -> dict[str, list[_Sender]]:
+    """Each summing switch's children, the root's first.
+
+    Senders move along their routes to the root, the farthest first. A switch that can sum takes
+    as many of those that pass it as its fan-in allows, if that is at least two, and sends in
+    their place.
+    """
+    routing = fabric.routing
+    distance = routing.distances(root)
+    passing: dict[str, list[_Sender]] = {}
+    for host in hosts:
+        passing.setdefault(routing.leaf(host.node), []).append(host)
+    families: dict[str, list[_Sender]] = {}
+    for level in range(max(distance[leaf] for leaf in passing), 0, -1):
+        for name in [name for name in passing if distance[name] == level]:
+            senders = passing.pop(name)
+            if name in summing and len(senders) > 1:
+                switch = fabric.switches[name]
+                families[name] = senders[: fabric.fan_in]
+                senders = [
+                    _Sender(name, switch.address, switch.udp_port),
+                    *senders[fabric.fan_in :],
+                ]
+            passing.setdefault(routing.hop(name, root).peer, []).extend(senders)
+    _check_fan_in(fabric, root, len(passing[root]))
+    return {root: passing[root]} | dict(reversed(families.items()))
+
+
+def _connect(
+    fabric: Fabric,
+    root: Switch,
+    hosts: list[_Sender],
+    families: dict[str, list[_Sender]],
+    healthy: Set[str],
+) -> Shape:
+    routing = fabric.routing
+    nodes, crossed, rates = [], {root.name}, []
+    parents: dict[str, Neighbour] = {}
+    first: dict[_Sender, str] = {}
+    delays = {root.name: 0.0}
+    for name, senders in families.items():
+        switch, children = fabric.switches[name], []
+        for sender in senders:
+            up, down = _wire(fabric, sender.node, name, healthy)
+            mac = routing.next_mac(down[0], sender.node)
+            children.append(Neighbour(down[0].port, mac, sender.address, sender.udp_port))
+            mac = routing.next_mac(up[0], name)
+            parents[sender.node] = Neighbour(up[0].port, mac, switch.address, switch.udp_port)
+            first[sender] = name
+            delays[sender.node] = delays[name] + sum(hop.link.delay for hop in up + down)
+            crossed.update(hop.peer for hop in up + down if hop.peer in fabric.switches)
+            rates += [hop.link.rate for hop in up + down if hop.link.rate]
+        nodes.append(Node(name, tuple(children), parents.get(name)))
+    return Shape(
+        tuple(nodes),
+        tuple(first[host] for host in hosts),
+        frozenset(crossed),
+        root.words,
+        min(rates, default=None),
+        max(delays.values()),
+    )
+
+
+def _wire(
+    fabric: Fabric, child: str, parent: str, healthy: Set[str]
+) -> tuple[list[Hop], list[Hop]]:
+    """The paths up and down between a child and its parent.
+
+    Each end admits the other's packets on the port by which it sends its own. An end picks its
+    port, but the switches in between follow their routes, so not every choice comes back.
+    """
+    routing = fabric.routing
+    cause = f"the routes between {child} and {parent} use different ports each way"
+    for choice in routing.choices(child, parent):
+        up = list(routing.path(choice, parent))
+        last = up[-1]
+        before = up[-2].peer if len(up) > 1 else child
+        down = list(routing.path(Hop(last.peer_port, before, last.port, last.link), child))
+        if down[-1].peer_port == choice.port:
+            dead = [
+                h.peer for h in up + down if h.peer in fabric.switches and h.peer not in healthy
+            ]
+            if not dead:
+                return up, down
+            cause = f"switch {dead[0]} is down"
+    raise NoTree(cause)

@@ -1,0 +1,160 @@
+"""The gRPC service: checks who calls and what they ask, and passes it to the controller."""
+
+import ipaddress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TypeAlias
+
+import grpc
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.api import limits
+from controlplane.api.controller_pb2_grpc import ControllerServicer
+from controlplane.api.credentials import Caller, Credentials
+from controlplane.controller import Controller
+from controlplane.groups import Attendant, Refusal, version
+from controlplane.scheduling.model import GroupKey, Member
+from controlplane.status import status
+from p4src.protocol import VERSION
+
+Context: TypeAlias = grpc.aio.ServicerContext
+
+
+class Service(ControllerServicer):
+    def __init__(self, controller: Controller, credentials: Credentials | None) -> None:
+        self._controller = controller
+        self._credentials = credentials
+
+    async def Attend(self, request: pb.AttendRequest, context: Context) -> AsyncIterator[pb.Plan]:
+        async with _refusing(context):
+            _check_protocol(request.protocol)
+            key = self._authorize(context, request.job, request.group)
+            attendant = self._controller.attend(
+                key, request.host, request.hosts, _member(request), request.last_version
+            )
+        try:
+            sent = None
+            while not attendant.ending:
+                attendant.news.clear()
+                plan = self._plan(attendant)
+                # A new plan revokes the one before, so a new reason alone is no cause to send one.
+                if plan and (news := plan.version or (plan.reason, plan.waiting)) != sent:
+                    sent = news
+                    yield plan
+                await attendant.news.wait()
+        finally:
+            self._controller.leave(attendant)
+        await context.abort(attendant.ending.code, str(attendant.ending))
+
+    async def Abandon(self, request: pb.AbandonRequest, context: Context) -> pb.AbandonReply:
+        async with _refusing(context):
+            key = self._authorize(context, request.job, request.group)
+        reason = "".join(c if c.isprintable() else " " for c in request.reason[: limits.MAX_REASON])
+        self._controller.abandon(key, request.version, reason)
+        return pb.AbandonReply()
+
+    async def Ping(self, request: pb.PingRequest, context: Context) -> pb.PingReply:
+        async with _refusing(context):
+            _check_protocol(request.protocol)
+            if _token(context):
+                self._identify(context)
+        return pb.PingReply()
+
+    async def WaitReady(self, request: pb.WaitReadyRequest, context: Context) -> pb.WaitReadyReply:
+        async with _refusing(context):
+            self._identify(context)
+        await self._controller.ready.wait()
+        return pb.WaitReadyReply()
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusReply:
+        async with _refusing(context):
+            caller = self._identify(context)
+        return status(self._controller, caller.job)
+
+    def _identify(self, context: Context) -> Caller:
+        if self._credentials is None:
+            return Caller(None)
+        token = _token(context)
+        if caller := self._credentials.identify(token):
+            return caller
+        cause = "the token is not from its credentials" if token else "it needs a token"
+        raise Refusal(grpc.StatusCode.UNAUTHENTICATED, f"{cause}; set SWITCHSUM_TOKEN to the job's")
+
+    def _authorize(self, context: Context, job: str, group: str) -> GroupKey:
+        caller = self._identify(context)
+        _check_name("job", job)
+        _check_name("group", group)
+        if caller.job not in (None, job):
+            raise Refusal(
+                grpc.StatusCode.PERMISSION_DENIED, f"the token is for job {caller.job}, not {job}"
+            )
+        return GroupKey(job, group)
+
+    def _plan(self, attendant: Attendant) -> pb.Plan | None:
+        grant = attendant.group.announced
+        if grant is None:
+            return None
+        plan = pb.Plan(version=version(grant), reason=grant.reason, waiting=attendant.group.waiting)
+        for tree in grant.trees:
+            switch = self._controller.fabric.switches[tree.shape.first[attendant.host]]
+            plan.trees.add(
+                lease=tree.id,
+                positions=tree.slots // 2,
+                words=tree.shape.words,
+                share=tree.share,
+                switch=switch.name,
+                address=switch.address,
+                udp_port=switch.udp_port,
+            )
+        return plan
+
+
+@asynccontextmanager
+async def _refusing(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        await context.abort(refusal.code, str(refusal))
+
+
+def _token(context: Context) -> str:
+    header = dict(context.invocation_metadata() or ()).get("authorization", "")
+    return str(header).removeprefix("Bearer ")
+
+
+def _invalid(cause: str) -> Refusal:
+    return Refusal(grpc.StatusCode.INVALID_ARGUMENT, cause)
+
+
+def _check_protocol(protocol: int) -> None:
+    if protocol != VERSION:
+        raise Refusal(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f"it speaks protocol version {VERSION} and this host {protocol}; "
+            "install the same release of switchsum on both",
+        )
+
+
+def _check_name(what: str, name: str) -> None:
+    if not 0 < len(name) <= limits.MAX_NAME or not name.isprintable():
+        raise _invalid(f"a {what}'s name must be 1 to {limits.MAX_NAME} printable characters")
+
+
+def _member(request: pb.AttendRequest) -> Member:
+    if not 0 < request.hosts <= limits.MAX_HOSTS:
+        raise _invalid(f"a group has 1 to {limits.MAX_HOSTS} hosts, not {request.hosts}")
+    if request.host >= request.hosts:
+        raise _invalid(f"host index {request.host} is not below the {request.hosts} hosts")
+    if len(request.ranks) > limits.MAX_RANKS:
+        raise _invalid(f"a host has at most {limits.MAX_RANKS} ranks, not {len(request.ranks)}")
+    name = request.name or f"host {request.host}"
+    _check_name("host", name)
+    try:
+        address = ipaddress.IPv4Address(request.address)
+    except ValueError:
+        raise _invalid(f"{request.address[:64]!r} is not an IPv4 address") from None
+    if address.is_unspecified or address.is_multicast or address.is_reserved:
+        raise _invalid(f"{name} cannot send from {address}; give its agent an --address")
+    if not 0 < request.udp_port <= 0xFFFF:
+        raise _invalid(f"{request.udp_port} is not a UDP port")
+    return Member(name, str(address), request.udp_port, tuple(request.ranks))

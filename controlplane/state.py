@@ -1,0 +1,151 @@
+"""What a controller remembers across a restart, in SQLite."""
+
+import fcntl
+import os
+import sqlite3
+import stat
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from controlplane.scheduling.model import Grant, GroupKey, Member
+
+VERSION = 1
+_APPLICATION_ID = 0x5353554D  # "SSUM"
+_HEADER = struct.Struct(">16s44xI4xI")  # SQLite's magic, user_version and application_id
+
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+CREATE TABLE lease_ids (last INTEGER NOT NULL);
+INSERT INTO lease_ids VALUES (0);
+CREATE TABLE reset_switches (name TEXT PRIMARY KEY);
+CREATE TABLE groups (job TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (job, name));
+COMMIT;
+"""
+
+
+class StateError(Exception):
+    """The state cannot be read or written. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """A group that holds leases."""
+
+    members: tuple[Member, ...]
+    grant: Grant
+
+
+_RECORD = TypeAdapter(Record)
+
+
+class State:
+    """One controller's state: a file that it holds a lock on, or memory if `path` is None.
+
+    Each write is one transaction, and on disk when it returns. Everything raises StateError.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        with ExitStack() as stack:
+            if path is not None:
+                stack.callback(os.close, _claim(path))
+            try:
+                self._db = sqlite3.connect(path.absolute() if path else ":memory:", timeout=1)
+                stack.callback(self._db.close)
+                self._load()
+            except (sqlite3.Error, ValidationError, ValueError) as error:
+                cause = str(error).partition("\n")[0]
+                raise StateError(
+                    f"cannot read the state in {path} ({cause}); move it away to start afresh"
+                ) from None
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def _load(self) -> None:
+        db = self._db
+        db.execute("PRAGMA synchronous = EXTRA")
+        if not db.execute("PRAGMA page_count").fetchone()[0]:
+            db.executescript(_SCHEMA)
+        if db.execute("PRAGMA quick_check").fetchone()[0] != "ok":
+            raise ValueError("it is damaged")
+        [(last_id,)] = db.execute("SELECT last FROM lease_ids")
+        self.last_id = int(last_id)
+        self.reset_switches = {name for (name,) in db.execute("SELECT name FROM reset_switches")}
+        self.groups = {
+            GroupKey(job, name): _RECORD.validate_json(record)
+            for job, name, record in db.execute("SELECT * FROM groups ORDER BY rowid")
+        }
+
+    def save(self, last_id: int, groups: Mapping[GroupKey, Record]) -> None:
+        """Replace the highest id issued and the groups that hold leases."""
+        gone = [key for key in self.groups if key not in groups]
+        changed = [
+            (*key, _RECORD.dump_json(record).decode())
+            for key, record in groups.items()
+            if key not in self.groups or _ids(self.groups[key]) != _ids(record)
+        ]
+        if gone or changed:
+            with self._transaction() as db:
+                db.execute("UPDATE lease_ids SET last = ?", (last_id,))
+                db.executemany("DELETE FROM groups WHERE job = ? AND name = ?", gone)
+                db.executemany("REPLACE INTO groups VALUES (?, ?, ?)", changed)
+            self.last_id, self.groups = last_id, dict(groups)
+
+    def save_reset(self, switch: str) -> None:
+        """Note that the switch's slots hold no lease id from before this state."""
+        if switch not in self.reset_switches:
+            with self._transaction() as db:
+                db.execute("INSERT INTO reset_switches VALUES (?)", (switch,))
+            self.reset_switches.add(switch)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._db:
+                yield self._db
+        except sqlite3.Error as error:
+            raise StateError(f"cannot write the state in {self._path}: {error}") from None
+
+
+def _ids(record: Record) -> list[int]:
+    return [tree.id for tree in record.grant.trees]
+
+
+def _claim(path: Path) -> int:
+    """Lock the file, and check whose it is before SQLite can touch it."""
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, descriptor)
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise StateError(f"{path} is not a regular file; name one for the state")
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            header = os.read(descriptor, _HEADER.size)
+        except BlockingIOError:
+            raise StateError(f"another controller uses {path}; stop it or name another") from None
+        except OSError as error:
+            raise StateError(f"cannot open the state file {path}: {error.strerror}") from None
+        if header:
+            magic, version, application = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+            if (magic, application) != (b"SQLite format 3\0", _APPLICATION_ID):
+                raise StateError(f"{path} is not a switchsum state file; name another")
+            if version != VERSION:
+                raise StateError(
+                    f"{path} has state version {version}, and this switchsum reads {VERSION}; "
+                    "run the release that wrote it, or name another file"
+                )
+        stack.pop_all()
+    return descriptor

@@ -1,0 +1,91 @@
+"""The controller's state as a StatusReply."""
+
+from collections import Counter
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.controller import Controller
+from controlplane.groups import GroupState, version
+from controlplane.topology import Switch
+
+
+def status(controller: Controller, job: str | None) -> pb.StatusReply:
+    """Everything, or the switches and what belongs to `job`."""
+    reply = pb.StatusReply()
+    jobs: dict[str, pb.JobStatus] = {}
+    used: Counter[str] = Counter()
+    for group in controller.groups:
+        for tree in group.grant.trees:
+            used.update(dict.fromkeys(tree.shape.switches, tree.slots))
+        if job in (None, group.key.job):
+            if group.key.job not in jobs:
+                jobs[group.key.job] = reply.jobs.add(name=group.key.job)
+            jobs[group.key.job].groups.append(_group(group))
+            reply.leases.extend(_leases(controller, group))
+    for switch in controller.fabric.switches.values():
+        reply.switches.append(_switch(controller, switch, used[switch.name]))
+    for event in controller.events:
+        if job is None or event.job in ("", job):
+            reply.events.add(time=event.time, job=event.job, text=event.text)
+    return reply
+
+
+def _group(group: GroupState) -> pb.GroupStatus:
+    hosts = [
+        pb.HostStatus(
+            host=host,
+            name=member.name,
+            address=member.address,
+            udp_port=member.udp_port,
+            ranks=member.ranks,
+            attending=host in group.attendants,
+        )
+        for host, member in sorted(group.members.items())
+    ]
+    return pb.GroupStatus(
+        name=group.key.group,
+        size=group.size,
+        hosts=hosts,
+        version=version(group.announced),
+        reason=group.grant.reason,
+        waiting=group.waiting,
+    )
+
+
+def _leases(controller: Controller, group: GroupState) -> list[pb.LeaseStatus]:
+    leases = []
+    for tree in group.grant.trees:
+        switches = [controller.fabric.switches[name] for name in tree.shape.switches]
+        names = {(switch.address, switch.udp_port): switch.name for switch in switches}
+        names |= {
+            (member.address, member.udp_port): member.name for member in group.members.values()
+        }
+        for node, base in zip(tree.shape.nodes, tree.bases, strict=True):
+            lease = pb.LeaseStatus(
+                id=tree.id,
+                job=group.key.job,
+                group=group.key.group,
+                switch=node.switch,
+                base=base,
+                slots=tree.slots,
+                share=tree.share,
+                children=[names[child.address, child.udp_port] for child in node.children],
+                parent=names[node.parent.address, node.parent.udp_port] if node.parent else "",
+                installed=tree.id in controller.drivers[node.switch].installed,
+            )
+            leases.append(lease)
+    return leases
+
+
+def _switch(controller: Controller, switch: Switch, used: int) -> pb.SwitchStatus:
+    driver = controller.drivers.get(switch.name)
+    slots = switch.slots if switch.aggregates else 0
+    return pb.SwitchStatus(
+        name=switch.name,
+        state=driver.health.value if driver else "unmanaged",
+        reason=driver.reason if driver else "the topology gives it no p4runtime address",
+        p4runtime=switch.p4runtime or "",
+        aggregates=switch.aggregates,
+        words=switch.words,
+        slots=slots,
+        free_slots=slots - used,
+    )

@@ -1,0 +1,44 @@
+"""`switchsum controller`: the daemon that programs the switches and leases their slots."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from controlplane.api.limits import DEFAULT_PORT
+from switchsum.cli.errors import UserError
+
+
+def controller(
+    topo: Annotated[
+        str, typer.Option(metavar="FILE.yaml", help="The hosts, switches and links to drive.")
+    ],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where agents reach the controller.")
+    ] = f"127.0.0.1:{DEFAULT_PORT}",
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep leases here, so that jobs run through a restart."),
+    ] = None,
+    pipeline: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Push your own build of the P4 program.")
+    ] = None,
+    credentials: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Use TLS with agents and switches, and require tokens."),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without credentials.")
+    ] = False,
+) -> None:
+    """Run the controller, which programs the switches and leases their slots to jobs."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
+    from controlplane import daemon
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s controller: %(message)s")
+    try:
+        daemon.serve(daemon.Options(topo, listen, state, pipeline, credentials, insecure))
+    except daemon.StartError as error:
+        raise UserError(str(error)) from None
