@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,13 @@ def source_hash(root: Path = SOURCES) -> str:
     return digest.hexdigest()
 
 
+def compiler_version() -> str:
+    """The installed compiler's version, such as 1.2.5.16."""
+    done = subprocess.run([COMPILER, "--version"], capture_output=True, text=True, check=False)
+    found = re.search(r"Version (\S+)", done.stdout + done.stderr)
+    return found[1] if found else "unknown"
+
+
 def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pipeline:
     """Compile into `out`. If the compiler fails, `out` is left as it was."""
     if shutil.which(COMPILER) is None:
@@ -50,6 +58,7 @@ def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pi
             raise PipelineError(f"{COMPILER} rejected {SOURCES / MAIN}; see its messages above")
         program = json.loads(config.read_bytes(), object_hook=_without_source_info)
         program["program"] = Path(MAIN).name
+        program["__meta__"]["compiler_version"] = compiler_version()
         files = {
             CONFIG_NAME: json.dumps(program, indent=1) + "\n",
             P4INFO_NAME: p4info.read_text(encoding="utf-8"),

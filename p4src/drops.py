@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 # Both are indexed by reason, and a switch's count is their sum.
-COUNTERS = ("Ingress.ingress_drops.by_reason", "Egress.egress_drops.by_reason")
+COUNTERS = ("ingress_drops.by_reason", "egress_drops.by_reason")
 
 
 class DropReason(IntEnum):

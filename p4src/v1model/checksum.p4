@@ -5,13 +5,13 @@
     hdr.ipv4.flags, hdr.ipv4.fragment_offset, hdr.ipv4.ttl, hdr.ipv4.protocol, \
     hdr.ipv4.src, hdr.ipv4.dst }
 
-control VerifyChecksum(inout headers_t hdr, inout metadata_t meta) {
+control VerifyIpv4(inout headers_t hdr, inout metadata_t meta) {
     apply {
         verify_checksum(hdr.ipv4.isValid(), IPV4_FIELDS, hdr.ipv4.checksum, HashAlgorithm.csum16);
     }
 }
 
-control UpdateChecksum(inout headers_t hdr, inout metadata_t meta) {
+control UpdateIpv4(inout headers_t hdr, inout metadata_t meta) {
     apply {
         update_checksum(hdr.ipv4.isValid(), IPV4_FIELDS, hdr.ipv4.checksum, HashAlgorithm.csum16);
     }

@@ -2,8 +2,8 @@
 // of an aggregation packet's size is parsed as one. If it is routed instead, the deparser puts
 // the same bytes back. A frame that ends early leaves the remaining headers invalid.
 
-parser Parser(packet_in packet, out headers_t hdr, inout metadata_t meta,
-              inout standard_metadata_t std) {
+parser SwitchParser(packet_in packet, out headers_t hdr, inout metadata_t meta,
+                    inout standard_metadata_t std) {
     state start {
         packet.extract(hdr.ethernet);
         transition select(hdr.ethernet.ethertype) {
@@ -42,7 +42,7 @@ parser Parser(packet_in packet, out headers_t hdr, inout metadata_t meta,
     }
 }
 
-control Deparser(packet_out packet, in headers_t hdr) {
+control SwitchDeparser(packet_out packet, in headers_t hdr) {
     apply {
         packet.emit(hdr);
     }

@@ -44,7 +44,7 @@
 #include "arp.p4"
 #include "drops.p4"
 
-control Ingress(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control SwitchIngress(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
     Admission() admission;
     Claim() claim;
     Bitmap() bitmap;
@@ -96,7 +96,7 @@ control Ingress(inout headers_t hdr, inout metadata_t meta, inout standard_metad
     }
 }
 
-control Egress(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control SwitchEgress(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
     Replicas() replicas;
     Drops() egress_drops;
 
@@ -108,4 +108,5 @@ control Egress(inout headers_t hdr, inout metadata_t meta, inout standard_metada
     }
 }
 
-V1Switch(Parser(), VerifyChecksum(), Ingress(), Egress(), UpdateChecksum(), Deparser()) main;
+V1Switch(SwitchParser(), VerifyIpv4(), SwitchIngress(), SwitchEgress(), UpdateIpv4(),
+         SwitchDeparser()) main;
