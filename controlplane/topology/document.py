@@ -61,6 +61,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
     line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
     if "\t" in lines[line - 1].removesuffix(lines[line - 1].lstrip()):
         return LineError(line, "YAML does not allow tabs in indentation; use spaces")
+    if lines[line - 1].startswith("```"):
+        return LineError(line, "this Markdown fence is not YAML; remove it")
     context = ""
     if error.context and error.context_mark:
         context = f" ({error.context} from line {error.context_mark.line + 1})"

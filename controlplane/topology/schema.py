@@ -138,7 +138,7 @@ def read_draft(document: Value) -> Draft:
         raise LineError(document.line, "expected a mapping with hosts, switches and links")
     top = _keys(document, "the file")
     version = top.get("version")
-    if version and version.data not in (str(VERSION), f"{VERSION}.0"):
+    if version and version.data not in (None, str(VERSION), f"{VERSION}.0"):
         given = f"version {version.data!r}" if isinstance(version.data, str) else "this version"
         raise LineError(
             version.line, f"cannot read {given}; this switchsum reads version {VERSION}"
