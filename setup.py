@@ -1,0 +1,77 @@
+"""Builds the C parts. They are plain shared libraries, loaded with ctypes."""
+
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from softswitch import library
+from softswitch.translate import translate
+
+WARNINGS = ["-Wall", "-Wextra"] + (["-Werror"] if os.getenv("SWITCHSUM_WERROR") == "1" else [])
+
+
+def files(folder: str, pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path(folder).glob(pattern))
+
+
+class Program(Extension):
+    """A compiled P4 program for the native switch. Its C is written during the build."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(
+            f"softswitch.{library.program_name(source)}",
+            sources=[],
+            include_dirs=["softswitch/native"],
+            extra_compile_args=[*library.FLAGS, *WARNINGS],
+        )
+        self.source = source
+
+
+class BuildLibraries(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        if isinstance(ext, Program):
+            path = Path(self.build_temp, f"{ext.name}.c")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists() or path.read_text() != ext.source:
+                path.write_text(ext.source)
+            ext.sources = [str(path)]
+        super().build_extension(ext)
+
+    def run(self) -> None:
+        super().run()
+        current = {Path(self.get_ext_fullpath(ext.name)) for ext in self.extensions}
+        folder = Path(self.get_ext_fullpath("softswitch._runtime")).parent
+        for stale in set(folder.glob(f"{library.PROGRAM_PREFIX}*.so")) - current:
+            stale.unlink()
+
+
+def libraries() -> list[Extension]:
+    found = [
+        Extension(
+            "softswitch._runtime",
+            sources=files("softswitch/native", "*.c"),
+            depends=files("softswitch/native", "*.h"),
+            extra_compile_args=[*library.FLAGS, *WARNINGS],
+        )
+    ]
+    if engine := files("hostagent/native", "*.c"):
+        found.append(
+            Extension(
+                "hostagent._engine",
+                sources=engine,
+                depends=files("hostagent/native", "*.h"),
+                libraries=["m"],
+                extra_compile_args=["-O3", "-fno-math-errno", "-ffp-contract=off", *WARNINGS],
+            )
+        )
+    configs = files("p4src/compiled", "v1model-*/switchsum.json")
+    sources = {translate(Path(config).read_bytes()).source for config in configs}
+    return found + [Program(source) for source in sorted(sources)]
+
+
+setup(ext_modules=libraries(), cmdclass={"build_ext": BuildLibraries})

@@ -1,0 +1,104 @@
+/* Arithmetic on values wider than 64 bits.
+ *
+ * A wide value is a pointer to big-endian bytes that nobody changes while the packet lives, so
+ * parsing and assigning one moves no data. Each operation in a program has a buffer of its own,
+ * `to`, which it fills and returns. Sizes are in bytes and known at compile time. */
+#pragma once
+
+#include "bytes.h"
+
+/* Hides the size, or the compiler picks `rep movs`, which starts slowly. The C library picks the
+ * widest vector moves that the machine has. */
+INLINE uint8_t *copy(void *to, const void *from, size_t size)
+{
+    if (size > 128)
+        __asm__("" : "+r"(size));
+    return memcpy(to, from, size);
+}
+
+static __attribute__((noinline, unused)) void
+add_with_carry(uint8_t *to, const uint8_t *a, const uint8_t *b, size_t size, bool subtract)
+{
+    uint64_t carry = subtract;
+    while (size) {
+        size_t step = size >= 4 ? 4 : 1;
+        size -= step;
+        uint64_t flip = subtract ? (UINT64_C(1) << 8 * step) - 1 : 0;
+        carry += load(a + size, step) + (load(b + size, step) ^ flip);
+        store(to + size, step, carry);
+        carry >>= 8 * step;
+    }
+}
+
+/* Adds 64-bit limbs side by side, which vectorizes, and starts over only if one overflowed. */
+INLINE const uint8_t *wide_add(uint8_t *restrict to, const uint8_t *a, const uint8_t *b,
+                               size_t size)
+{
+    uint64_t carries = 0;
+    for (size_t at = 0; at + 8 <= size; at += 8) {
+        uint64_t x = load(a + at, 8), y = load(b + at, 8), sum = x + y;
+        carries |= (x & y) | ((x | y) & ~sum);
+        store(to + at, 8, sum);
+    }
+    if (unlikely(carries >> 63 || size % 8))
+        add_with_carry(to, a, b, size, false);
+    return to;
+}
+
+INLINE const uint8_t *wide_subtract(uint8_t *to, const uint8_t *a, const uint8_t *b, size_t size)
+{
+    add_with_carry(to, a, b, size, true);
+    return to;
+}
+
+#define BITWISE(name, op)                                                                        \
+    INLINE const uint8_t *name(uint8_t *restrict to, const uint8_t *a, const uint8_t *b,         \
+                               size_t size)                                                      \
+    {                                                                                            \
+        for (size_t at = 0; at < size; at++)                                                     \
+            to[at] = a[at] op b[at];                                                             \
+        return to;                                                                               \
+    }
+BITWISE(wide_and, &)
+BITWISE(wide_or, |)
+BITWISE(wide_xor, ^)
+
+/* Byte `index` of `a`, counted from its low end. Zero beyond either end. */
+INLINE unsigned byte_of(const uint8_t *a, size_t size, uint64_t index)
+{
+    return index < size ? a[size - 1 - index] : 0;
+}
+
+INLINE const uint8_t *wide_left(uint8_t *to, const uint8_t *a, uint64_t bits, size_t size)
+{
+    for (size_t i = 0; i < size; i++) {
+        unsigned pair = byte_of(a, size, i - bits / 8) << 8 | byte_of(a, size, i - bits / 8 - 1);
+        to[size - 1 - i] = (uint8_t)(pair >> (8 - bits % 8));
+    }
+    return to;
+}
+
+INLINE const uint8_t *wide_right(uint8_t *to, const uint8_t *a, size_t a_size, uint64_t bits,
+                                 size_t size)
+{
+    for (size_t i = 0; i < size; i++) {
+        uint64_t low = i + bits / 8;
+        unsigned pair = byte_of(a, a_size, low + 1) << 8 | byte_of(a, a_size, low);
+        to[size - 1 - i] = (uint8_t)(pair >> bits % 8);
+    }
+    return to;
+}
+
+INLINE const uint8_t *wide_extend(uint8_t *to, const uint8_t *a, size_t a_size, size_t size)
+{
+    memset(to, 0, size - a_size);
+    copy(to + size - a_size, a, a_size);
+    return to;
+}
+
+INLINE const uint8_t *widen(uint8_t *to, uint64_t value, size_t size)
+{
+    memset(to, 0, size - 8);
+    store(to + size - 8, 8, value);
+    return to;
+}

@@ -1,0 +1,1 @@
+"""The native switch's P4Runtime server."""

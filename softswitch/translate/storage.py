@@ -1,0 +1,189 @@
+"""Gives headers, metadata, registers and counters their places in C.
+
+A packet's headers and metadata are the members of `struct state`, reached through `s`. A header
+keeps its wire format: its narrow fields in byte arrays, each wide field as a pointer. Everything
+that outlives a packet, and the buffers of wide operations, lie at fixed offsets from `m`.
+"""
+
+from dataclasses import dataclass, field
+
+from softswitch.errors import ProgramError
+from softswitch.layout import Array, cell_size, ones
+from softswitch.translate import checks
+from softswitch.translate.checks import Json, bit_width, integer, quote, refuse
+
+STANDARD = "standard_metadata"
+SUPPLIED = {
+    "ingress_port",
+    "egress_spec",
+    "egress_port",
+    "instance_type",
+    "packet_length",
+    "mcast_grp",
+    "egress_rid",
+    "checksum_error",
+    "parser_error",
+}
+ZEROS = "m"  # the start of memory is never written
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Field:
+    member: str
+    width: int
+    offset: int | None = None  # bits into `member`, if that is a byte array
+
+    def get(self) -> str:
+        if self.width > 64:
+            return self.member
+        if self.offset is None:
+            return f"(uint64_t){self.member}"
+        return f"get_bits({self.member}, {self.offset}, {self.width})"
+
+    def set(self, value: str) -> str:
+        if self.width > 64:
+            return f"{self.member} = {value};"
+        if self.offset is None:
+            return f"{self.member} = ({value}) & {ones(self.width):#x}u;"
+        return f"set_bits({self.member}, {self.offset}, {self.width}, {value});"
+
+
+@dataclass(frozen=True)
+class Run:
+    """Bytes of a header: one wide field, or the narrow fields between two wide ones."""
+
+    member: str
+    size: int
+    wide: bool
+
+
+@dataclass
+class Header:
+    valid: str
+    fields: dict[str, Field] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(run.size for run in self.runs)
+
+
+class Storage:
+    def __init__(self, config: Json) -> None:
+        self.members: list[str] = []
+        self.initial: list[str] = []  # statements for the members that do not start as zero
+        self.constants: dict[tuple[str, tuple[int, ...]], str] = {}
+        self.memory_size = checks.MAX_WIDTH // 8
+        self._state_size = 0
+        self._source_size = 0
+
+        types = {kind["name"]: kind["fields"] for kind in config["header_types"]}
+        self.headers = {
+            header["name"]: self._header(header, types[header["header_type"]])
+            for header in config["headers"]
+        }
+        self.registers = {
+            each["name"]: self._array(each, bit_width(each["bitwidth"], quote(each["name"])))
+            for each in config.get("register_arrays", [])
+        }
+        self.counters = {
+            each["name"]: self._array(each, 128) for each in config.get("counter_arrays", [])
+        }
+
+    def field(self, reference: Json) -> Field:
+        header, name = reference
+        if header == STANDARD and name not in SUPPLIED:
+            refuse(f"the standard metadata field {quote(name)}")
+        if name == "$valid$":
+            return Field(self.headers[header].valid, 1)
+        return self.headers[header].fields[name]
+
+    def standard(self, name: str) -> Field:
+        found = self.field((STANDARD, name))
+        integer(found.width, 1, 32, f"the width of {name}")
+        return found
+
+    def buffer(self, size: int) -> str:
+        return f"m + {self._allocate(size)}"
+
+    def constant(self, kind: str, values: list[int]) -> str:
+        """The name of an array of `kind` with these values."""
+        if (kind, tuple(values)) not in self.constants:
+            self.charge(8 * len(values))
+        return self.constants.setdefault((kind, tuple(values)), f"constant{len(self.constants)}")
+
+    def charge(self, source_bytes: int) -> None:
+        """Counts generated C, which a small input could otherwise multiply without bound."""
+        self._source_size += source_bytes
+        if self._source_size > checks.MAX_SOURCE_BYTES:
+            raise ProgramError(f"the pipeline needs over {checks.MAX_SOURCE_BYTES >> 20} MiB of C")
+
+    def _allocate(self, size: int) -> int:
+        offset = self.memory_size
+        self.memory_size += -(-size // CACHE_LINE) * CACHE_LINE
+        if self.memory_size > checks.MAX_MEMORY_BYTES:
+            limit = checks.MAX_MEMORY_BYTES >> 20
+            raise ProgramError(f"the pipeline's registers and counters need over {limit} MiB")
+        return offset
+
+    def _array(self, array: Json, width: int) -> Array:
+        name = quote(array["name"])
+        if array.get("is_direct"):
+            refuse(f"direct counters ({name})")
+        size = integer(array["size"], 1, checks.MAX_MEMORY_BYTES, f"the size of {name}")
+        # A spare cell, or one index of equally large arrays would always share a cache set.
+        return Array(self._allocate((size + 1) * cell_size(width)), size, width)
+
+    def _member(self, declaration: str, size: int) -> str:
+        name = f"f{len(self.members)}"
+        self.members.append(declaration.format(name))
+        self._state_size += size
+        if self._state_size > checks.MAX_STATE_BYTES:
+            raise ProgramError(f"headers and metadata need over {checks.MAX_STATE_BYTES} bytes")
+        return f"s->{name}"
+
+    def _scalar(self, width: int) -> Field:
+        size = cell_size(width)
+        if width <= 64:
+            return Field(self._member(f"uint{8 * size}_t {{}};", size), width)
+        member = self._member("const uint8_t *{};", 8)
+        self.initial.append(f"{member} = {ZEROS};")
+        return Field(member, width)
+
+    def _header(self, instance: Json, fields: Json) -> Header:
+        header = Header(self._scalar(1).member)
+        metadata = instance["metadata"]
+        if metadata:
+            self.initial.append(f"{header.valid} = 1;")
+        narrow: list[tuple[str, int]] = []
+        for name, declared, *signed in fields:
+            what = f"field {quote(name)} of {quote(instance['name'])}"
+            width = bit_width(declared, what)
+            if any(signed):
+                refuse(f"signed integers ({what})")
+            if metadata:
+                if instance["name"] != STANDARD or name in SUPPLIED:
+                    header.fields[name] = self._scalar(width)
+            elif width <= 64:
+                narrow.append((name, width))
+            else:
+                self._add_run(header, narrow, f"a wide field that starts within a byte ({what})")
+                narrow = []
+                header.fields[name] = self._scalar(width)
+                header.runs.append(Run(header.fields[name].member, width // 8, wide=True))
+        self._add_run(header, narrow, f"a header of partial bytes ({quote(instance['name'])})")
+        return header
+
+    def _add_run(self, header: Header, fields: list[tuple[str, int]], misaligned: str) -> None:
+        size, spare = divmod(sum(width for _, width in fields), 8)
+        if spare:
+            refuse(misaligned)
+        if not size:
+            return
+        member = self._member(f"uint8_t {{}}[{size}];", size)
+        header.runs.append(Run(member, size, wide=False))
+        offset = 0
+        for name, width in fields:
+            header.fields[name] = Field(member, width, offset)
+            offset += width
