@@ -1,0 +1,51 @@
+# `make demo` and `make test` set everything up on a fresh Debian machine, into .venv.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV := .venv
+BIN := $(VENV)/bin
+
+LAB_PACKAGES := gcc libc6-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
+TEST_PACKAGES := nftables spin clang libclang-rt-dev
+
+# The native switch's build of the P4 program is C too, which softswitch writes from p4c's output.
+C_INPUTS := setup.py $(shell find hostagent/native softswitch p4src/compiled \
+	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
+
+.PHONY: demo test lint p4 setup lab-packages test-packages
+.NOTPARALLEL:
+
+demo: setup
+	$(BIN)/switchsum demo
+
+test: test-packages setup
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+p4: lab-packages $(VENV)/.dependencies
+	$(BIN)/python -m p4src.build
+	$(MAKE) setup
+
+setup: lab-packages $(VENV)/.compiled
+
+lab-packages:
+	@sh .ci/debian-packages $(LAB_PACKAGES)
+
+test-packages:
+	@sh .ci/debian-packages $(LAB_PACKAGES) $(TEST_PACKAGES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.dependencies: pyproject.toml | $(BIN)/pip
+	@echo "Installing $(TORCH) and switchsum's other Python packages into $(VENV)"
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	@touch $@ $(VENV)/.compiled
+
+$(VENV)/.compiled: $(VENV)/.dependencies $(C_INPUTS)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@

@@ -1,0 +1,87 @@
+"""Runs the ranks in a lab for each backend, and puts their timings together."""
+
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from switchsum.bench.sizes import BARRIER
+from switchsum.lab import machine
+from switchsum.lab.fabric import Fabric
+from switchsum.lab.launch import start_lab
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One backend at one size. An iteration takes as long as its slowest rank."""
+
+    median_seconds: float
+    best_seconds: float
+    seconds: list[float]
+    path: str
+    """`switch`, `peer` or `gloo`, or several joined by `+`."""
+    bytes_per_host: int
+    """What a host's interface sends for one collective, as the mean over the hosts."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Both backends at one size."""
+
+    collective: str
+    bytes: int
+    switchsum: Timing
+    gloo: Timing | None
+    speedup: float | None
+    """Gloo's median over switchsum's."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A whole run. It exists only if every sum was right."""
+
+    fabric: Fabric
+    hosts: int
+    ranks: int
+    iterations: int
+    results: list[Result]
+
+
+def compare(
+    fabric: Fabric,
+    sizes: Sequence[int],
+    iterations: int,
+    nproc_per_host: int = 1,
+    gloo: bool = True,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Comparison:
+    """Time switchsum on `fabric`, then Gloo on bridges with the same links. Raises `LabError`."""
+    hosts = len(fabric.topology().hosts)
+
+    def measure(backend: str, on: Fabric) -> list[Timing]:
+        progress(f"timing {backend} on {hosts} hosts with --switch {on.switch}")
+        command = [*machine.PYTHON, "-m", "switchsum.bench.rank", backend, str(iterations)]
+        with start_lab(on, loopback=False, agents=backend != "gloo") as lab:
+            job = lab.run([*command, *map(str, sizes)], nproc_per_host=nproc_per_host)
+        job.check()
+        lines = [rank.stdout.splitlines()[-len(sizes) :] for rank in job.ranks]
+        return [combine([json.loads(line) for line in row]) for row in zip(*lines, strict=True)]
+
+    ours = measure("switchsum", fabric)
+    theirs = measure("gloo", replace(fabric, switch="bridge")) if gloo else [None] * len(sizes)
+    results = []
+    for size, own, other in zip(sizes, ours, theirs, strict=True):
+        speedup = other.median_seconds / own.median_seconds if other else None
+        results.append(
+            Result("barrier" if size == BARRIER else "all_reduce", size, own, other, speedup)
+        )
+    return Comparison(fabric, hosts, hosts * nproc_per_host, iterations, results)
+
+
+def combine(ranks: Sequence[dict[str, Any]]) -> Timing:
+    """One timing from what each rank reported for a size."""
+    seconds = [max(times) for times in zip(*(rank["seconds"] for rank in ranks), strict=True)]
+    path = "+".join(sorted({path for rank in ranks for path in rank["paths"]}, reverse=True))
+    sent = round(statistics.mean(rank["sent"] for rank in ranks))
+    return Timing(statistics.median(seconds), min(seconds), seconds, path, sent)

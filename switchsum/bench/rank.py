@@ -1,0 +1,114 @@
+"""One rank of the benchmark: `python -m switchsum.bench.rank BACKEND ITERATIONS SIZE...`.
+
+It prints a line of JSON for each size, and fails on the first wrong result.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import switchsum
+from switchsum.bench.sizes import BARRIER
+
+_PERIOD = 262_139
+"""A prime, so that no packet, block or chunk that lands in the wrong place still fits."""
+_WARM_UPS = 2
+
+
+class Values:
+    """Inputs that differ by rank, element and iteration, and their sum in float64.
+
+    They repeat one random stretch under changing powers of two, so that checking a large tensor
+    takes neither much memory nor much time.
+    """
+
+    def __init__(self, rank: int, world: int) -> None:
+        self._sum = torch.zeros(_PERIOD, dtype=torch.float64)
+        for other in range(world):
+            values = torch.rand(_PERIOD, generator=torch.Generator().manual_seed(other)) * 2 - 1
+            self._sum += values
+            if other == rank:
+                self._own = values
+        # The worst case of adding `world` float32 values below 1, in any order.
+        self._tolerance = world * world * 2.0**-24
+
+    def fill(self, tensor: torch.Tensor, iteration: int) -> None:
+        """Write this rank's input."""
+        for _, part, factor in _parts(tensor, iteration):
+            torch.mul(self._own[: len(part)], factor, out=part)
+
+    def mistake(self, tensor: torch.Tensor, iteration: int) -> str | None:
+        """Describe the first element that is not the sum, if there is one."""
+        for offset, part, factor in _parts(tensor, iteration):
+            expected = self._sum[: len(part)] * factor
+            close = (part - expected).abs() <= self._tolerance * abs(factor)
+            if not close.all():
+                at = int((~close).nonzero()[0])
+                return f"element {offset + at} is {float(part[at])!r}, not {float(expected[at])!r}"
+        return None
+
+
+def _parts(tensor: torch.Tensor, iteration: int) -> Iterator[tuple[int, torch.Tensor, float]]:
+    for index, offset in enumerate(range(0, len(tensor), _PERIOD)):
+        yield offset, tensor[offset : offset + _PERIOD], (-2.0) ** ((iteration + index) % 5)
+
+
+def _sent() -> int:
+    interface = os.environ["GLOO_SOCKET_IFNAME"]
+    return int(Path("/sys/class/net", interface, "statistics/tx_bytes").read_text())
+
+
+def _bytes_by_path(backend: str) -> dict[str, int]:
+    return dict(switchsum.stats()["bytes"]) if backend == "switchsum" else {}
+
+
+def _measure(backend: str, size: int, iterations: int, values: Values) -> dict[str, object]:
+    tensor = torch.empty(size // 4)
+    seconds, sent, paths = [], [], set()
+    for iteration in range(-_WARM_UPS, iterations):
+        values.fill(tensor, iteration)
+        before = _bytes_by_path(backend)
+        dist.barrier()
+        bytes_before_barrier = _sent()
+        dist.barrier()
+        bytes_at_start = _sent()
+        start = time.perf_counter()
+        if size == BARRIER:
+            dist.barrier()
+        else:
+            dist.all_reduce(tensor)
+        elapsed = time.perf_counter() - start
+        # Checking now would take a core from the ranks that are still being timed.
+        dist.barrier()
+        if iteration >= 0:
+            seconds.append(elapsed)
+            barrier_bytes = bytes_at_start - bytes_before_barrier
+            sent.append(max(0, _sent() - bytes_at_start - barrier_bytes))
+            after = _bytes_by_path(backend)
+            paths |= {path for path in after if after[path] > before[path]}
+        dist.barrier()
+        if mistake := values.mistake(tensor, iteration):
+            sys.exit(f"wrong sum of {size} bytes on rank {dist.get_rank()}: {mistake}")
+    return {"seconds": seconds, "sent": statistics.median(sent), "paths": sorted(paths or ["gloo"])}
+
+
+def main() -> None:
+    """Measure each size on the command line."""
+    backend, iterations, *sizes = sys.argv[1:]
+    dist.init_process_group(backend)
+    values = Values(dist.get_rank(), dist.get_world_size())
+    for size in sizes:
+        print(json.dumps(_measure(backend, int(size), int(iterations), values)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

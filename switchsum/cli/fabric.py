@@ -1,0 +1,60 @@
+"""What the commands that use a lab share: the FABRIC flags, and a tidy end."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from switchsum.cli.errors import UserError
+from switchsum.lab.errors import LabError
+
+if TYPE_CHECKING:
+    from switchsum.lab.fabric import Fabric
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Fabric", show_default=False)
+
+
+Topo = Annotated[
+    str | None,
+    _flag("SPEC", "star:N, leafspine:SxLxH, fattree:K or a YAML file. Default: star:4."),
+]
+Switch = Annotated[str | None, _flag("KIND", "native (the default), bmv2 or bridge.")]
+Slots = Annotated[int | None, _flag("N", "Slots that each switch may lease out.")]
+Pipeline = Annotated[Path | None, _flag("DIR", "Your own build of the P4 program.")]
+Rate = Annotated[str | None, _flag("BITS", "Each link's rate, such as 500mbit.")]
+Loss = Annotated[float | None, _flag("P", "The chance that a link drops a datagram.")]
+Delay = Annotated[str | None, _flag("TIME", "Each link's one-way delay, such as 1ms.")]
+Seed = Annotated[int | None, _flag("N", "Decides which datagrams are dropped.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+_NAMES = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed")
+
+
+def given(*values: object) -> dict[str, Any]:
+    """Those of the eight flags, passed in the order above, that the user has set."""
+    return {name: value for name, value in zip(_NAMES, values, strict=True) if value is not None}
+
+
+def fabric_of(flags: dict[str, Any]) -> "Fabric":
+    """The fabric that the `given` flags describe."""
+    from switchsum.lab.fabric import Fabric
+
+    return Fabric(**flags)
+
+
+@contextmanager
+def tidy_end() -> Iterator[None]:
+    """Report a lab's error as the user's, and unwind on SIGTERM and SIGHUP as on Ctrl-C."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except LabError as error:
+        raise UserError(str(error)) from None

@@ -1,0 +1,66 @@
+"""`switchsum run`: a command on each host of a lab, as torchrun would start it."""
+
+import os
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from typing import Annotated
+
+import typer
+
+from switchsum.cli import fabric as flags
+from switchsum.cli.errors import UserError
+
+_writing = threading.Lock()
+
+
+def _relay(stream: int, lines: bytes) -> None:
+    # A reader that has gone, such as `head`, is no reason to end the job.
+    with _writing, suppress(OSError):
+        while lines:
+            lines = lines[os.write(stream, lines) :]
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
+    lab: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this running lab, not a throwaway one.")
+    ] = None,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="h1,h2", help="The hosts, in rank order. Default: all.")
+    ] = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The job's name. Default: a new one.")
+    ] = None,
+    nproc_per_host: Annotated[
+        int, typer.Option(metavar="K", min=1, max=1024, help="Ranks on each host.")
+    ] = 1,
+    topo: flags.Topo = None,
+    switch: flags.Switch = None,
+    slots: flags.Slots = None,
+    pipeline: flags.Pipeline = None,
+    rate: flags.Rate = None,
+    loss: flags.Loss = None,
+    delay: flags.Delay = None,
+    seed: flags.Seed = None,
+) -> None:
+    """Run a command on each host of a lab, with torchrun's variables set."""
+    from switchsum.lab import machine
+    from switchsum.lab.client import Lab
+
+    chosen = flags.given(topo, switch, slots, pipeline, rate, loss, delay, seed)
+    if lab is not None and chosen:
+        raise UserError(f"--{next(iter(chosen))} cannot change a running lab; give it to `lab up`")
+    names = None if hosts is None else hosts.replace(",", " ").split()
+    with flags.tidy_end(), ExitStack() as stack:
+        machine.require_command(command)
+        if lab is None:
+            from switchsum.lab.launch import start_lab
+
+            place = stack.enter_context(start_lab(flags.fabric_of(chosen)))
+        else:
+            place = Lab(lab)
+        done = place.run(command, hosts=names, nproc_per_host=nproc_per_host, job=job, relay=_relay)
+    if done.failed is not None:
+        print(f"switchsum: {done.failure()}", file=sys.stderr)
+        raise typer.Exit(done.ranks[done.failed].exit_code)

@@ -1,0 +1,5 @@
+"""The lab's error."""
+
+
+class LabError(Exception):
+    """A lab cannot do what was asked. The message is meant for the user."""
