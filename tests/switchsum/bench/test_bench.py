@@ -1,0 +1,73 @@
+"""`switchsum bench`: its checks, its arithmetic, and whole runs."""
+
+import json
+
+import pytest
+import torch
+from rich.console import Console
+
+from switchsum.bench import report
+from switchsum.bench.measure import combine, compare
+from switchsum.bench.rank import Values
+from switchsum.bench.sizes import BARRIER, parse_sizes
+from tests.support.labs import Fabric, needs_mininet, switchsum
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = parse_sizes("Barrier, 4,1k,1.5 KiB,16MB,1g")
+    assert sizes == [BARRIER, 4, 1024, 1536, 16 << 20, 1 << 30]
+
+
+@pytest.mark.parametrize("text", ["", "0", "6", "-4", "4,", "1TiB", "99G", "1e3"])
+def test_wrong_sizes_are_refused(text):
+    with pytest.raises(ValueError, match="is not a"):
+        parse_sizes(text)
+
+
+def test_the_check_passes_a_sum_and_catches_what_a_switch_could_get_wrong():
+    ranks = [Values(rank, 3) for rank in range(3)]
+    inputs = torch.empty(3, 600_000)
+    for values, row in zip(ranks, inputs, strict=True):
+        values.fill(row, iteration=4)
+    total = inputs.sum(dim=0)
+    assert ranks[0].mistake(total, 4) is None
+    assert ranks[0].mistake(total, 5), "a stale result"
+    assert ranks[0].mistake(total.roll(256), 4), "a misplaced block"
+    for wrong in (total - inputs[1], total + inputs[1], torch.full_like(total, torch.nan)):
+        spoiled = torch.cat([total[:-256], wrong[-256:]])
+        assert "element 599744" in ranks[0].mistake(spoiled, 4)
+
+
+def test_an_iteration_takes_as_long_as_its_slowest_rank():
+    timing = combine(
+        [
+            {"seconds": [1, 9, 2], "sent": 10, "paths": ["switch"]},
+            {"seconds": [3, 1, 4], "sent": 20, "paths": ["peer"]},
+        ]
+    )
+    assert (timing.seconds, timing.median_seconds, timing.best_seconds) == ([3, 9, 4], 4, 3)
+    assert (timing.path, timing.bytes_per_host) == ("switch+peer", 15)
+
+
+@needs_mininet
+def test_the_switch_sends_a_tensor_once_where_gloo_sends_more():
+    done = switchsum("bench", "--topo=star:3", "--sizes=barrier,2MiB", "--iterations=3", "--json")
+    assert done.returncode == 0, done.stderr
+    barrier, large = json.loads(done.stdout)["results"]
+    ours, gloo = large["switchsum"], large["gloo"]
+    assert (barrier["collective"], ours["path"], gloo["path"]) == ("barrier", "switch", "gloo")
+    assert 1 <= ours["bytes_per_host"] / large["bytes"] < 1.15
+    assert 1.3 < gloo["bytes_per_host"] / large["bytes"] < 1.5
+    assert large["speedup"] == gloo["median_seconds"] / ours["median_seconds"]
+
+
+@needs_mininet
+@pytest.mark.parametrize(
+    ("fabric", "path"),
+    [(Fabric("star:2", loss=0.05), "switch"), (Fabric("star:2", switch="bridge"), "peer")],
+)
+def test_sums_are_right_under_loss_and_on_the_peer_path(fabric, path):
+    comparison = compare(fabric, [1 << 20], iterations=2, gloo=False)
+    console = Console(record=True, width=80)
+    console.print(report.title(comparison), report.table(comparison))
+    assert console.export_text().split("1 MiB")[1].split()[:2] == ["switchsum", path]
