@@ -31,7 +31,7 @@ class Parser:
         for number, name in enumerate(order):
             lines.append(f"state{number}: __attribute__((unused));")
             for call in states[name]["parser_ops"]:
-                lines.append(" ".join(self._operation(call)))
+                lines.append("\n    ".join(self._operation(call)))
                 self._storage.charge(len(lines[-1]))
             lines += self._select(states[name], jumps)
         return lines
