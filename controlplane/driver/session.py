@@ -4,6 +4,8 @@ finsy's own `Switch` waits up to 15 s between attempts to connect and offers no 
 this uses finsy's messages and stub on a channel of ours.
 """
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -55,7 +57,7 @@ class Session:
         self._stub: Any = p4r_grpc.P4RuntimeStub(channel)
         self._device = device_id
         # The latest controller wins, even while the switch still holds a dead one's stream.
-        self._election = U128.encode(time.time_ns() // 1000)
+        self._election = self._highest = U128.encode(time.time_ns() // 1000)
         self._stream = self._stub.StreamChannel()
 
     def close(self) -> None:
@@ -63,14 +65,24 @@ class Session:
 
     async def arbitrate(self) -> bool:
         """Ask to be the primary. Returns whether the switch agreed."""
+        verdict = await self._bid()
+        if verdict == fy.GRPCStatusCode.NOT_FOUND:
+            # There is no primary, but the switch remembers one that bid higher.
+            self._election = self._highest
+            verdict = await self._bid()
+        return verdict == fy.GRPCStatusCode.OK
+
+    async def _bid(self) -> int:
         bid = p4r.MasterArbitrationUpdate(device_id=self._device, election_id=self._election)
-        await self._stream.write(p4r.StreamMessageRequest(arbitration=bid))
-        return await self.next_verdict() == fy.GRPCStatusCode.OK
+        with contextlib.suppress(asyncio.InvalidStateError):  # it has ended; reading tells why
+            await self._stream.write(p4r.StreamMessageRequest(arbitration=bid))
+        return await self.next_verdict()
 
     async def next_verdict(self) -> int:
         """The status in the switch's next arbitration message."""
         while (message := await self._stream.read()) is not grpc.aio.EOF:
             if message.HasField("arbitration"):
+                self._highest = message.arbitration.election_id
                 return int(message.arbitration.status.code)
         raise SessionError("it ended the session")
 

@@ -97,7 +97,7 @@ class Driver:
                 session = Session(channel, self._switch.device_id)
                 try:
                     await self._serve(session)
-                except (SessionError, grpc.RpcError, TimeoutError) as error:
+                except Exception as error:  # no reply of one switch may end the controller
                     reachable = channel.get_state() == grpc.ChannelConnectivity.READY
                     again = reachable and self.health is Health.DOWN
                     pause = min(2 * pause, _LONGEST_PAUSE) if again else _FIRST_PAUSE
@@ -105,7 +105,10 @@ class Driver:
                 finally:
                     session.close()
                 await _sleep_while_connected(channel, pause)
-                await channel.channel_ready()
+                # An attempt now and then keeps the reason true, such as when TLS starts to fail.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LONGEST_PAUSE):
+                        await channel.channel_ready()
 
     async def _serve(self, session: Session) -> None:
         async with asyncio.timeout(TIMEOUT):
@@ -215,8 +218,10 @@ class Driver:
         address = self._switch.p4runtime
         if isinstance(error, SessionError):
             return str(error)
-        if not isinstance(error, grpc.aio.AioRpcError):
+        if isinstance(error, TimeoutError):
             return f"{address} does not answer"
+        if not isinstance(error, grpc.aio.AioRpcError):
+            return f"its session failed with {error!r}"
         details = " ".join((error.details() or "").split())
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return f"{address} does not answer"
@@ -225,7 +230,7 @@ class Driver:
         if "refused" in details:
             return f"nothing listens at {address}"
         if "failed to connect" not in details:
-            return f"the connection to {address} broke: {details}"
+            return f"the connection to {address} broke"
         if re.search("ssl|tls|handshake|closed|reset|peer name", details, re.IGNORECASE):
             if self._credentials is None:
                 return f"{address} hung up; if it wants TLS, give the controller its --credentials"

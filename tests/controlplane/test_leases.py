@@ -1,14 +1,17 @@
 """Granting and revoking, with real processes."""
 
+import json
 import signal
 import sys
 
 import pytest
-from finsy.proto import p4r
+from finsy.proto import p4i, p4r
+from google.protobuf import text_format
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import ControllerError
 from controlplane.topology import Switch, Topology, load_topology
+from p4src import pipeline
 from tests.support.control_plane import check_sum, granted, request, until
 
 AGENT = """
@@ -114,6 +117,29 @@ def test_a_dead_switch_costs_its_leases_and_returns_with_new_ones(plane):
     check_sum(hosts, granted(hosts, above=before.version))
 
 
+def test_a_lease_that_a_full_table_refuses_leaves_the_others_alone(plane, tmp_path):
+    build, own = pipeline.builtin(), tmp_path / "pipeline"
+    own.mkdir()
+    p4info = text_format.Parse(build.p4info.read_text(), p4i.P4Info())
+    program = json.loads(build.config.read_text())
+    [table] = [table for table in p4info.tables if table.preamble.alias == "senders"]
+    tables = {t["name"]: t for control in program["pipelines"] for t in control["tables"]}
+    table.size = tables[table.preamble.name]["max_size"] = 3
+    (own / build.p4info.name).write_text(str(p4info))
+    (own / build.config.name).write_text(json.dumps(program))
+    plane.switch()
+    plane.controller("--pipeline", own)
+    client = plane.client()
+    a = plane.group(client, job="a")
+    plan = granted(a)
+    b = plane.group(client, job="b")
+    refused = b[0].next(lambda plan: not plan.waiting)
+    assert not refused.trees and "refused an entry" in refused.reason
+    check_sum(a, plan)
+    a[0].leave()
+    check_sum(b, granted(b))
+
+
 def test_a_switch_that_another_controller_emptied_gets_new_ids(plane, client):
     hosts = plane.group(client)
     before = granted(hosts)
@@ -126,9 +152,10 @@ def test_a_switch_that_another_controller_emptied_gets_new_ids(plane, client):
     assert any("another controller" in event.text for event in client.status().events)
 
 
-def test_a_tree_is_on_all_its_switches_before_its_plan_and_moves_off_a_dead_spine(plane):
+@pytest.mark.parametrize("target", ["switch", "bmv2"])
+def test_a_tree_is_on_all_its_switches_before_its_plan_and_moves_off_a_dead_spine(plane, target):
     plane.describe(load_topology("leafspine:2x2x2"))
-    switches = {name: plane.switch(name) for name in plane.switches}
+    switches = {name: getattr(plane, target)(name) for name in plane.switches}
     plane.controller()
     client = plane.client()
     client.wait_ready()

@@ -1,9 +1,11 @@
 """Controllers that stop and start again, with real processes."""
 
+import asyncio
 import resource
 import signal
 import sqlite3
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -11,6 +13,7 @@ from finsy.proto import p4r
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import ControllerError
+from controlplane.driver.session import Session, open_channel
 from controlplane.topology import dump_topology, load_topology
 from tests.support.control_plane import check_sum, granted, until
 from tests.support.topologies import with_switches
@@ -26,9 +29,9 @@ daemon.serve(daemon.Options(topology, listen, pathlib.Path(state), grace=1.0))
 class Running:
     """A group that holds a lease."""
 
-    def __init__(self, plane):
+    def __init__(self, plane, target="switch"):
         self.plane = plane
-        self.switch, self.controller = plane.switch(), plane.controller()
+        self.switch, self.controller = getattr(plane, target)(), plane.controller()
         self.client = plane.client()
         self.client.wait_ready()
         self.empty = plane.tables()
@@ -66,9 +69,10 @@ def test_leases_work_through_a_restart(plane, running, number, status):
     check_sum(hosts, plan, round=3)
 
 
-def test_a_restart_repairs_the_tables_and_keeps_the_lease(plane):
+@pytest.mark.parametrize("target", ["switch", "bmv2"])
+def test_a_restart_repairs_the_tables_and_keeps_the_lease(plane, target):
     plane.describe(load_topology("star:2"))
-    running = Running(plane)
+    running = Running(plane, target)
     before = plane.tables()
     running.stop()
 
@@ -87,6 +91,8 @@ def test_a_restart_repairs_the_tables_and_keeps_the_lease(plane):
     running.start()
     assert running.hosts[0].next() == running.plan
     assert plane.tables() == before
+    running.hosts[0].leave()
+    until(lambda: plane.tables() == running.empty)
 
 
 def test_a_switch_that_restarted_meanwhile_gets_new_ids(plane, running):
@@ -98,6 +104,21 @@ def test_a_switch_that_restarted_meanwhile_gets_new_ids(plane, running):
     plan = granted(running.hosts)
     assert plan.version > running.plan.version
     check_sum(running.hosts, plan)
+
+
+def test_a_switch_that_remembers_a_controller_with_a_later_clock_is_taken_over(plane, monkeypatch):
+    plane.switch()
+
+    async def outbid():
+        async with open_channel(plane.switches["s1"].p4runtime, None) as channel:
+            with monkeypatch.context() as patch:
+                patch.setattr(time, "time_ns", lambda: 1 << 70)
+                session = Session(channel, 1)
+            assert await session.arbitrate()
+
+    asyncio.run(outbid())
+    plane.controller()
+    plane.client().wait_ready()
 
 
 def test_a_lease_that_the_new_topology_has_no_room_for_is_replaced(plane, running):

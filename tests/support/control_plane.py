@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import queue
+import shutil
 import socket
 import struct
 import subprocess
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 
 import finsy as fy
+import pytest
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client, ControllerError, Endpoint
@@ -135,6 +137,16 @@ class ControlPlane(contextlib.ExitStack):
         switch = self.switches[name]
         ports = ["--p4runtime", switch.p4runtime, "--udp", f"127.0.0.1:{switch.udp_port}"]
         return self.spawn([*SWITCHSUM, "switch", *ports, *options])
+
+    def bmv2(self, name: str = "s1") -> subprocess.Popen:
+        """A BMv2 switch without ports, good for its tables only."""
+        if shutil.which("simple_switch_grpc") is None:
+            pytest.skip("needs BMv2's simple_switch_grpc")
+        command = ["simple_switch_grpc", "--no-p4", "--device-id", "1", "--"]
+        process = subprocess.Popen([*command, "--grpc-server-addr", self.switches[name].p4runtime])
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
 
     def controller(self, *options, program=(*SWITCHSUM, "controller")) -> subprocess.Popen:
         where = ["--topo", self.topology_file, "--listen", self.address, "--state", self.state]
