@@ -103,7 +103,7 @@ struct deparser {
 
 INLINE void put_bytes(struct deparser *out, const uint8_t *data, uint32_t size)
 {
-    copy(out->end, data, size);
+    memcpy(out->end, data, size);
     out->end += size;
 }
 

@@ -33,10 +33,13 @@ struct table {
     uint64_t last_key[MAX_KEY_WORDS];
 };
 
-INLINE bool key_matches(const struct match *matches, const uint64_t *key, uint32_t words)
+INLINE bool key_matches(const struct match *matches, const uint64_t *key, uint32_t words,
+                        uint32_t exact_words)
 {
     for (uint32_t i = 0; i < words; i++)
-        if ((key[i] & matches[i].mask) - matches[i].low > matches[i].high - matches[i].low)
+        if (exact_words >> i & 1
+                ? key[i] != matches[i].low
+                : (key[i] & matches[i].mask) - matches[i].low > matches[i].high - matches[i].low)
             return false;
     return true;
 }
@@ -47,7 +50,8 @@ INLINE struct entry **table_chain(struct table *table, struct table_shape shape,
     uint64_t hash = 0;
     for (uint32_t i = 0; i < shape.key_words; i++)
         if (shape.exact_words >> i & 1)
-            hash = (hash ^ hash >> 32 ^ key[i]) * UINT64_C(0x9e3779b97f4a7c15);
+            hash += key[i] * (UINT64_C(0xbf58476d1ce4e5b9) + i * UINT64_C(0x94d049bb133111ea));
+    hash = (hash ^ hash >> 32) * UINT64_C(0x9e3779b97f4a7c15);
     return &table->buckets[hash >> 40 & (shape.buckets - 1)];
 }
 
@@ -55,14 +59,14 @@ INLINE struct entry **table_chain(struct table *table, struct table_shape shape,
 INLINE const uint64_t *table_lookup(struct table *table, struct table_shape shape,
                                     const uint64_t *key)
 {
-    uint64_t differs = !table->cached;
-    for (uint32_t i = 0; i < shape.key_words; i++)
-        differs |= key[i] ^ table->last_key[i];
-    if (!differs)
+    bool same = table->cached;
+    for (uint32_t i = shape.key_words; i--;)
+        same = same && key[i] == table->last_key[i];
+    if (same)
         return table->last_call;
 
     const struct entry *entry = *table_chain(table, shape, key);
-    while (entry && !key_matches(entry->matches, key, shape.key_words))
+    while (entry && !key_matches(entry->matches, key, shape.key_words, shape.exact_words))
         entry = entry->next;
     for (uint32_t i = 0; i < shape.key_words; i++)
         table->last_key[i] = key[i];

@@ -11,8 +11,7 @@
  * widest vector moves that the machine has. */
 INLINE uint8_t *copy(void *to, const void *from, size_t size)
 {
-    if (size > 128)
-        __asm__("" : "+r"(size));
+    __asm__("" : "+r"(size));
     return memcpy(to, from, size);
 }
 
@@ -35,6 +34,7 @@ INLINE const uint8_t *wide_add(uint8_t *restrict to, const uint8_t *a, const uin
                                size_t size)
 {
     uint64_t carries = 0;
+#pragma GCC unroll 1 /* unrolled first, it runs out of registers */
     for (size_t at = 0; at + 8 <= size; at += 8) {
         uint64_t x = load(a + at, 8), y = load(b + at, 8), sum = x + y;
         carries |= (x & y) | ((x | y) & ~sum);

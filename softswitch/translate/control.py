@@ -96,7 +96,7 @@ class Controls:
             rows = ", ".join(
                 f"{{{', '.join(bounds[i : i + 3])}}}" for i in range(0, len(bounds), 3)
             )
-            test = f"key_matches((const struct match[]){{{rows}}}, key, {len(words)})"
+            test = f"key_matches((const struct match[]){{{rows}}}, key, {len(words)}, 0)"
             lines.append(f"if (!call && {test}) call = {self._call(table, entry.call)};")
         return lines
 

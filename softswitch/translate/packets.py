@@ -65,7 +65,7 @@ class Parser:
                     if run.wide:
                         lines.append(f"{run.member} = s->rest;")
                     else:
-                        lines.append(f"copy({run.member}, s->rest, {run.size});")
+                        lines.append(f"memcpy({run.member}, s->rest, {run.size});")
                     lines.append(f"s->rest += {run.size};")
             case "set", [target, source]:
                 value = self._read(source, lines)

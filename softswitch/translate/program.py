@@ -62,8 +62,9 @@ VECTORIZED static void process(struct machine *machine, uint32_t port, const uin
 {
     uint8_t *m = machine->memory;
     struct table *tables = machine->tables;
-    struct state arrived = {.rest = data, .left = size, .size = size, .length = size};
-    struct state *s = &arrived;
+    struct state arrived, leaving, *s = &arrived;
+    s->rest = data;
+    s->left = s->size = s->length = size;
     $initial
     uint64_t error = parse(s, m, tables);
     $verify
@@ -80,8 +81,9 @@ VECTORIZED static void process(struct machine *machine, uint32_t port, const uin
         count = machine->groups[group]->count;
     }
     for (; count; count--, replica++) {
-        struct state leaving = arrived;
         s = &leaving;
+        s->rest = arrived.rest, s->left = arrived.left;
+        s->size = size, s->length = arrived.length;
         $before_egress
         egress(s, m, tables);
         if (equal($spec, DROP_PORT))
@@ -130,6 +132,7 @@ def translate_program(config: Json) -> Program:
         "verify": [standard("parser_error").set("error"), *verify],
         "ingress": ingress,
         "before_egress": [
+            *storage.copies,
             standard("egress_port").set("replica->port"),
             standard("egress_rid").set("replica->instance"),
             standard("egress_spec").set("0"),

@@ -26,6 +26,7 @@ SUPPLIED = {
 }
 ZEROS = "m"  # the start of memory is never written
 CACHE_LINE = 64
+RUN_BITS = 256  # a run ends here if it can, so that it is copied with a few moves
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Run:
-    """Bytes of a header: one wide field, or the narrow fields between two wide ones."""
+    """Bytes of a header: one wide field, or some narrow fields in a row."""
 
     member: str
     size: int
@@ -72,7 +73,9 @@ class Header:
 class Storage:
     def __init__(self, config: Json) -> None:
         self.members: list[str] = []
-        self.initial: list[str] = []  # statements for the members that do not start as zero
+        # Member by member, the compiler leaves out the dead ones. A whole struct it moves slowly.
+        self.initial: list[str] = []  # statements that give `s` its first values
+        self.copies: list[str] = []  # statements that copy `arrived` to `s`
         self.constants: dict[tuple[str, tuple[int, ...]], str] = {}
         self.memory_size = checks.MAX_WIDTH // 8
         self._state_size = 0
@@ -135,9 +138,16 @@ class Storage:
         # A spare cell, or one index of equally large arrays would always share a cache set.
         return Array(self._allocate((size + 1) * cell_size(width)), size, width)
 
-    def _member(self, declaration: str, size: int) -> str:
+    def _member(self, declaration: str, size: int, initial: str | None = None) -> str:
         name = f"f{len(self.members)}"
         self.members.append(declaration.format(name))
+        if initial:
+            self.initial.append(f"s->{name} = {initial};")
+            self.copies.append(f"s->{name} = arrived.{name};")
+        else:
+            self.initial.append(f"memset(s->{name}, 0, {size});")
+            self.copies.append(f"memcpy(s->{name}, arrived.{name}, {size});")
+        self.charge(128)
         self._state_size += size
         if self._state_size > checks.MAX_STATE_BYTES:
             raise ProgramError(f"headers and metadata need over {checks.MAX_STATE_BYTES} bytes")
@@ -146,10 +156,8 @@ class Storage:
     def _scalar(self, width: int) -> Field:
         size = cell_size(width)
         if width <= 64:
-            return Field(self._member(f"uint{8 * size}_t {{}};", size), width)
-        member = self._member("const uint8_t *{};", 8)
-        self.initial.append(f"{member} = {ZEROS};")
-        return Field(member, width)
+            return Field(self._member(f"uint{8 * size}_t {{}};", size, "0"), width)
+        return Field(self._member("const uint8_t *{};", 8, ZEROS), width)
 
     def _header(self, instance: Json, fields: Json) -> Header:
         header = Header(self._scalar(1).member)
@@ -157,6 +165,7 @@ class Storage:
         if metadata:
             self.initial.append(f"{header.valid} = 1;")
         narrow: list[tuple[str, int]] = []
+        bits = 0
         for name, declared, *signed in fields:
             what = f"field {quote(name)} of {quote(instance['name'])}"
             width = bit_width(declared, what)
@@ -167,9 +176,13 @@ class Storage:
                     header.fields[name] = self._scalar(width)
             elif width <= 64:
                 narrow.append((name, width))
+                bits += width
+                if bits >= RUN_BITS and not bits % 8:
+                    self._add_run(header, narrow, what)
+                    narrow, bits = [], 0
             else:
                 self._add_run(header, narrow, f"a wide field that starts within a byte ({what})")
-                narrow = []
+                narrow, bits = [], 0
                 header.fields[name] = self._scalar(width)
                 header.runs.append(Run(header.fields[name].member, width // 8, wide=True))
         self._add_run(header, narrow, f"a header of partial bytes ({quote(instance['name'])})")

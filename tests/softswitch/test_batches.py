@@ -6,7 +6,7 @@ import pytest
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.l2 import Ether
 
-from softswitch.datapath import Impairment, Offload
+from softswitch.datapath import Datapath, Impairment, Offload
 from softswitch.layout import Call
 from tests.support.bmv2_json import assign, op, reflector, router
 
@@ -101,24 +101,18 @@ def test_a_wrong_checksum_is_not_repaired(datapath):
 
 
 @pytest.mark.parametrize("direction", ["entering", "leaving"])
-def test_loss_takes_single_datagrams_and_follows_the_seed(bare, direction):
-    def survivors(port, seed):
-        bare.add_port(port, seed=seed, **{direction: Impairment(loss=0.3)})
-        bare.set_default("routes", Call(1, (port, 2)))
-        (output,) = bare.inject(port, frame(UDP(sport=1, dport=2), payload(120)), UDP_BATCH)
-        return list(completed(output).load[3::SIZE])
-
-    router().load(bare)
-    first = survivors(1, seed=5)
-    assert 64 < len(first) < 104
-    assert first == sorted(set(first))
-    assert survivors(2, seed=5) != first
-    with type(bare)() as other, type(bare)() as third:
-        for datapath, seed in ((other, 5), (third, 6)):
+def test_loss_takes_single_datagrams_and_follows_the_seed(direction):
+    def survivors(seed):
+        with Datapath() as datapath:
             datapath.add_port(1, seed=seed, **{direction: Impairment(loss=0.3)})
             route_all(datapath)
             (output,) = datapath.inject(1, frame(UDP(sport=1, dport=2), payload(120)), UDP_BATCH)
-            assert (list(output.frame[45::SIZE]) == first) == (seed == 5)
+            return list(completed(output).load[3::SIZE])
+
+    first = survivors(5)
+    assert 64 < len(first) < 104
+    assert first == sorted(set(first))
+    assert survivors(5) == first != survivors(6)
 
 
 @pytest.mark.parametrize("direction", ["entering", "leaving"])

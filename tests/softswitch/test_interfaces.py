@@ -1,7 +1,6 @@
 """Two real hosts on either side of the switch, each in a network namespace of its own."""
 
 import contextlib
-import ctypes
 import random
 import shutil
 import socket
@@ -9,7 +8,6 @@ import struct
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -17,38 +15,29 @@ from softswitch.datapath import CLEAN, Impairment
 from softswitch.layout import Call, Key
 from softswitch.sockets import UDP_GRO, kernel_passes_udp_batches, open_interface
 from tests.support.bmv2_json import router
+from tests.support.namespace import Namespace
 
-CLONE_NEWNET = 0x40000000
 UDP_SEGMENT = 103
 FAR = ("10.0.0.2", 5000)
 
 
-class Namespace(ThreadPoolExecutor):
-    """A thread in a network namespace, which lasts as long as the thread and its sockets."""
-
-    def __init__(self):
-        super().__init__(1)
-        if not shutil.which("ip") or self.do(ctypes.CDLL(None).unshare, CLONE_NEWNET):
-            self.shutdown()
-            pytest.skip("needs `ip` and the right to make network namespaces")
-
-    def do(self, function, *arguments, **keywords):
-        return self.submit(function, *arguments, **keywords).result()
-
-    def ip(self, *commands):
-        self.do(subprocess.run, ["ip", "-b", "-"], input="\n".join(commands), text=True, check=True)
-
-    def socket(self, kind):
-        link = self.do(socket.socket, socket.AF_INET, kind)
-        link.settimeout(60)
-        return link
+def open_socket(host, kind):
+    link = host.call(socket.socket, socket.AF_INET, kind)
+    link.settimeout(60)
+    return link
 
 
 @pytest.fixture
 def network():
-    with Namespace() as middle, Namespace() as near, Namespace() as far:
+    with contextlib.ExitStack() as stack:
+        try:
+            middle, near, far = (
+                stack.enter_context(contextlib.closing(Namespace())) for _ in "abc"
+            )
+        except (PermissionError, FileNotFoundError):
+            pytest.skip("needs `ip` and the right to make network namespaces")
         for n, host in ((1, near), (2, far)):
-            thread = host.do(threading.get_native_id)
+            thread = host.call(threading.get_native_id)
             middle.ip(f"link add p{n} type veth peer name eth netns {thread}", f"link set p{n} up")
             host.ip(
                 f"link set eth address 02:00:00:00:00:0{n} up",
@@ -61,7 +50,7 @@ def network():
 def route(datapath, middle, impairment=CLEAN):
     router().load(datapath)
     for n in (1, 2):
-        link = middle.do(open_interface, f"p{n}")
+        link = middle.call(open_interface, f"p{n}")
         datapath.add_port(n, link, entering=impairment, leaving=impairment)
         match = Key("lpm", 32).prefix(0x0A000000 + n, 32)
         datapath.set_entry("routes", [match], 32, Call(1, (n, 0x020000000000 + n)))
@@ -69,15 +58,19 @@ def route(datapath, middle, impairment=CLEAN):
 
 def check_tcp(near, far, size):
     data = random.Random(0).randbytes(size)
-    with far.socket(socket.SOCK_STREAM) as listener, near.socket(socket.SOCK_STREAM) as sender:
+    with (
+        open_socket(far, socket.SOCK_STREAM) as listener,
+        open_socket(near, socket.SOCK_STREAM) as sender,
+    ):
         listener.bind(FAR)
         listener.listen()
         sender.connect(FAR)
-        sending = near.submit(sender.sendall, data)
+        sending = threading.Thread(target=sender.sendall, args=[data])
+        sending.start()
         with listener.accept()[0] as receiver, receiver.makefile("rb") as stream:
             receiver.settimeout(60)
             assert stream.read(size) == data
-        sending.result()
+        sending.join()
 
 
 def disable_offloads(middle):
@@ -86,7 +79,7 @@ def disable_offloads(middle):
         pytest.skip("needs ethtool")
     for name in ("p1", "p2"):
         command = ["ethtool", "-K", name, "tx", "off"]
-        middle.do(subprocess.run, command, check=True, capture_output=True)
+        middle.call(subprocess.run, command, check=True, capture_output=True)
 
 
 @pytest.mark.parametrize("offloads", [True, False])
@@ -99,7 +92,10 @@ def test_udp_batches_cross_whole(network, bare, start, offloads):
     route(bare, middle)
     start()
     data = random.Random(0).randbytes(50 * 1040 + 33)
-    with far.socket(socket.SOCK_DGRAM) as receiver, near.socket(socket.SOCK_DGRAM) as sender:
+    with (
+        open_socket(far, socket.SOCK_DGRAM) as receiver,
+        open_socket(near, socket.SOCK_DGRAM) as sender,
+    ):
         receiver.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
         receiver.bind(FAR)
         sender.sendmsg([data], [(socket.SOL_UDP, UDP_SEGMENT, struct.pack("H", 1040))], 0, FAR)
@@ -127,7 +123,7 @@ def test_tcp_survives_loss_and_delay(network, bare, start):
 def test_the_wire_carries_tcp_and_stops_on_a_signal(network):
     middle, near, far = network
     command = [sys.executable, "-m", "softswitch.wire", "p1", "p2", "--loss=.01", "--delay=100us"]
-    wire = middle.do(subprocess.Popen, command, stdout=subprocess.PIPE, text=True)
+    wire = middle.call(subprocess.Popen, command, stdout=subprocess.PIPE, text=True)
     with wire, contextlib.ExitStack() as cleanup:
         cleanup.callback(wire.terminate)
         assert wire.stdout.readline().startswith("ready")

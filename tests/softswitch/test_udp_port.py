@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from softswitch.datapath import Impairment
-from softswitch.layout import Call
+from softswitch.layout import Call, Match
 from softswitch.sockets import UDP_GRO, open_udp
 from tests.support.bmv2_json import reflector
 
@@ -83,12 +83,18 @@ def test_a_delayed_packet_is_held_back(bare):
 
 def test_tables_change_while_packets_flow(bare, link, client, start):
     bare.add_port(0, link)
+    program = reflector()
+    program.table("extra", {"udp.src": "exact"}, [program.action("nothing")])
+    program.load(bare)
     start()
     done = threading.Event()
+    match = Match(0xFFFF, *[link.getsockname()[1]] * 2)
 
     def churn():
         while not done.is_set():
-            bare.set_default("step0", Call(0, ()))
+            for call in (Call(0, ()), None, Call(0, ())):
+                bare.set_entry("extra", [match], 0, call)
+                bare.set_default("extra", call)
             bare.load(bare.program)
 
     writer = threading.Thread(target=churn)
