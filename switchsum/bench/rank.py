@@ -74,24 +74,23 @@ def _measure(backend: str, size: int, iterations: int, values: Values) -> dict[s
     seconds, sent, paths = [], [], set()
     for iteration in range(-_WARM_UPS, iterations):
         values.fill(tensor, iteration)
-        before = _bytes_by_path(backend)
         dist.barrier()
         bytes_before_barrier = _sent()
         dist.barrier()
-        bytes_at_start = _sent()
+        bytes_at_start, before = _sent(), _bytes_by_path(backend)
         start = time.perf_counter()
         if size == BARRIER:
             dist.barrier()
         else:
             dist.all_reduce(tensor)
         elapsed = time.perf_counter() - start
+        after = _bytes_by_path(backend)
         # Checking now would take a core from the ranks that are still being timed.
         dist.barrier()
         if iteration >= 0:
             seconds.append(elapsed)
             barrier_bytes = bytes_at_start - bytes_before_barrier
             sent.append(max(0, _sent() - bytes_at_start - barrier_bytes))
-            after = _bytes_by_path(backend)
             paths |= {path for path in after if after[path] > before[path]}
         dist.barrier()
         if mistake := values.mistake(tensor, iteration):

@@ -78,8 +78,7 @@ def kill_neighbours(anchor: int) -> None:
     namespace = os.readlink(f"/proc/{anchor}/ns/net")
     for pid in _processes(lambda entry: os.readlink(entry / "ns/net") == namespace):
         if pid != anchor:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            _kill(pid)
 
 
 def kill_descendants() -> None:
@@ -88,12 +87,17 @@ def kill_descendants() -> None:
     def is_child(entry: Path) -> bool:
         return int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid()
 
-    while children := _processes(is_child):
-        for pid in children:
-            with suppress(PermissionError):
-                os.kill(pid, signal.SIGKILL)
-        for pid in children:
+    while killed := list(filter(_kill, _processes(is_child))):
+        for pid in killed:
             os.waitpid(pid, 0)
+
+
+def _kill(pid: int) -> bool:
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def _processes(matches: Callable[[Path], bool]) -> list[int]:

@@ -40,7 +40,7 @@ def start_lab(
         keeper = subprocess.Popen(
             [*prefix, *machine.PYTHON, "-m", "switchsum.lab.keeper", str(folder)],
             env=machine.environment(),
-            stdin=far_end,
+            stdin=far_end.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,

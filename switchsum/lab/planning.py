@@ -231,4 +231,4 @@ def _impairments(loss: float, delay: float) -> list[str]:
 
 
 def _flags(fabric: Fabric) -> dict[str, str | float | None]:
-    return asdict(fabric) | {"pipeline": fabric.pipeline and str(fabric.pipeline)}
+    return asdict(fabric) | {"pipeline": str(fabric.pipeline) if fabric.pipeline else None}

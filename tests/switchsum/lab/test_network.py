@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from controlplane.routing import Routing
+from p4src.pipeline import builtin_directory
 from tests.support.labs import (
     Fabric,
     Lab,
@@ -108,7 +109,7 @@ def test_loss_drops_single_datagrams_of_a_batch_in_both_directions(kind):
 
 def test_hosts_reach_each_other_while_their_switch_is_dead_and_after_it_is_back():
     forwarding = ("cat", "/proc/sys/net/ipv4/ip_forward")
-    with start_lab(Fabric("star:2"), agents=False) as lab:
+    with start_lab(Fabric("star:2", slots=64, pipeline=builtin_directory()), agents=False) as lab:
         assert output(lab, "s1", *forwarding) == "0\n"
         transfer(lab, "h1", "h2")
         lab.kill("s1")
@@ -120,6 +121,6 @@ def test_hosts_reach_each_other_while_their_switch_is_dead_and_after_it_is_back(
         lab.kill("controller")
         lab.start("controller")
         lab.wait_ready()
-        assert [switch.state for switch in lab.status().switches] == ["up"]
+        assert [(switch.state, switch.slots) for switch in lab.status().switches] == [("up", 64)]
         assert lab.log("controller").count("ready") >= 2
         assert b"controller" in Path(f"/proc/{lab.pid('controller')}/cmdline").read_bytes()
