@@ -197,7 +197,7 @@ def test_a_truncated_or_overlong_packet_is_refused(switch):
     whole = bytes(datagram(child, payload))
     assert group.send(0, 10) == ABSORBED
     for frame in (
-        *(whole[:length] for length in (len(whole) - 1, 200, 58, 50, 42)),
+        *(whole[:length] for length in (len(whole) - 1, 100, 58, 50, 42)),
         *(datagram(child, wrong) for wrong in (b"", payload[:16], payload[:-4], payload + b"more")),
     ):
         assert switch.exchange(child.port, bytes(frame)) == dropped(Why.WRONG_LENGTH)
