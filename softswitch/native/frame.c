@@ -45,7 +45,8 @@ INLINE struct frame cut(const struct frame *whole, const struct layout *layout, 
     const uint8_t *headers = layout->headers;
     uint32_t skipped = first * whole->offload.gso_size;
     bool last = first + count == layout->packets;
-    uint32_t size = last ? whole->size - skipped : layout->payload + count * whole->offload.gso_size;
+    uint32_t size =
+        last ? whole->size - skipped : layout->payload + count * whole->offload.gso_size;
     uint8_t *data = whole->data + skipped, *transport = data + layout->transport;
     if (likely(layout->payload == UDP_PAYLOAD))
         memcpy(data, headers, UDP_PAYLOAD);

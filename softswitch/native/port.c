@@ -105,7 +105,8 @@ static int write_udp(struct port *port, const struct virtio_net_hdr *offload, st
     struct sockaddr_in to = {.sin_family = AF_INET};
     memcpy(&to.sin_addr, headers + IPV4_DESTINATION, 4);
     memcpy(&to.sin_port, headers + UDP_DESTINATION, 2);
-    if (to.sin_addr.s_addr == port->address.sin_addr.s_addr && to.sin_port == port->address.sin_port)
+    if (to.sin_addr.s_addr == port->address.sin_addr.s_addr &&
+        to.sin_port == port->address.sin_port)
         return ELOOP;
 
     struct msghdr message = {
@@ -130,13 +131,13 @@ static int write_udp(struct port *port, const struct virtio_net_hdr *offload, st
 static bool try_write(struct port *port, const struct virtio_net_hdr *offload, struct iovec *parts,
                       uint32_t count)
 {
-    int error;
+    int error = 0;
     if (port->config.kind == PORT_INTERFACE)
         error = write_interface(port, offload, parts, count);
     else if (port->config.kind == PORT_UDP)
         error = write_udp(port, offload, parts, count);
-    else
-        error = queue_push(port->captured, 0, port->config.number, offload, parts, count) ? 0 : ENOBUFS;
+    else if (!queue_push(port->captured, 0, port->config.number, offload, parts, count))
+        error = ENOBUFS;
     if (offload->gso_type == GSO_UDP && (error == EINVAL || error == EIO || error == EMSGSIZE))
         return false;
     ++*(error ? &port->counts.dropped : &port->counts.sent);
@@ -188,7 +189,9 @@ void port_send(struct port *port, const struct virtio_net_hdr *offload, struct i
 
 void port_release(struct port *port, uint64_t now)
 {
-    for (struct queued *item; (item = queue_pop(&port->leaving, now)); free(item))
-        if (!try_write(port, &item->frame.offload, &(struct iovec){item->data, item->frame.size}, 1))
+    for (struct queued *item; (item = queue_pop(&port->leaving, now)); free(item)) {
+        struct iovec whole = {item->data, item->frame.size};
+        if (!try_write(port, &item->frame.offload, &whole, 1))
             write_refused(port, &item->frame);
+    }
 }
