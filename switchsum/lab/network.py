@@ -14,10 +14,9 @@ from switchsum.lab.errors import LabError
 from switchsum.lab.layout import CONTROLLER, Layout
 
 
-class _ModestMininet(Mininet):  # type: ignore[misc]
-    @classmethod
-    def init(cls) -> None:
-        """Leave the machine's sysctls alone, which Mininet would raise here."""
+def _empty_network() -> Any:
+    Mininet.inited = True  # or else it tries to raise the machine's sysctls
+    return Mininet(controller=None)
 
 
 class _Shell(Host):  # type: ignore[misc]
@@ -43,7 +42,7 @@ def build(layout: Layout, folder: Path) -> dict[str, Any]:
 
     The controller's node is the calling process's own namespace, and is not among them.
     """
-    net = _ModestMininet(controller=None)
+    net = _empty_network()
     for node in layout.nodes:
         if node.name != CONTROLLER:
             shell = _add(net, layout, node.name, inNamespace=True, launcher=["unshare", "--uts"])
@@ -72,7 +71,7 @@ def configure(layout: Layout, anchors: Mapping[str, int], names: Path | None = N
 
 def attach(layout: Layout, anchors: Mapping[str, int], environments: Mapping[str, Any]) -> Any:
     """A Mininet object for a network that `build` made, with new shells in its namespaces."""
-    net = _ModestMininet(controller=None)
+    net = _empty_network()
     for name, anchor in anchors.items():
         launcher = scripts.enter(anchor, Path.cwd())
         _add(net, layout, name, inNamespace=False, launcher=launcher, env=environments[name])

@@ -57,6 +57,12 @@ def test_bridges_take_the_controllers_paths_through_a_fat_tree():
     assert busy == expected
 
 
+def test_mininet_tries_no_sysctl():
+    with start_lab(Fabric("star:1", switch="bridge"), agents=False) as lab:
+        # In a namespace its attempt fails half way, with a warning.
+        assert (lab.folder / "logs" / "keeper.log").read_text() == ""
+
+
 def test_links_are_shaped_both_ways_and_silent_when_idle():
     with start_lab(Fabric("two-racks.yaml", switch="bridge"), agents=False) as lab:
         assert "rate 500Mbit" in output(lab, "h1", "tc", "class", "show", "dev", "h1-eth0")
