@@ -44,7 +44,7 @@ $(BIN)/pip:
 $(VENV)/.dependencies: pyproject.toml | $(BIN)/pip
 	@echo "Installing $(TORCH) and switchsum's other Python packages into $(VENV)"
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
-	@touch $@ $(VENV)/.compiled
+	@touch $@
 
 $(VENV)/.compiled: $(VENV)/.dependencies $(C_INPUTS)
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .

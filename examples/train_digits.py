@@ -47,6 +47,7 @@ def main() -> None:
     )
     model = nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
 
     step_times = []
     for epoch in range(args.epochs):
@@ -60,6 +61,7 @@ def main() -> None:
             optimizer.step()
             step_times.append(time.perf_counter() - start)
             losses.append(loss.item())
+        schedule.step()
         if dist.get_rank() == 0:
             print(f"epoch {epoch + 1}/{args.epochs}: loss {statistics.mean(losses):.4f}")
 
