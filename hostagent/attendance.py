@@ -69,6 +69,7 @@ class Attendance:
                 self._plans = client.attend(self._request)
                 for plan in self._plans:
                     self.plan = plan
+                    self._request.last_version = max(self._request.last_version, plan.version)
                     if not plan.waiting:
                         self._settled.set()
                     if plan.trees and plan.version == self._abandoned.version:

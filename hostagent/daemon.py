@@ -76,8 +76,7 @@ class _Agent:
                 raise GroupError("this agent serves only the user who runs it")
             hello = self._read_hello(link)
             name, lobby = hello.group, self._enter(hello)
-            ip, port = lobby.listener.getsockname()
-            host = messages.Host(agent=self._id, name=self._name(), address=ip, port=port)
+            host = messages.Host(agent=self._id, name=self._name(), ends=lobby.ends)
             link.send(messages.WELCOME + host.model_dump_json().encode())
             join = messages.Join.model_validate_json(link.receive(messages.JOIN))
             if not lobby.join(link, join):
@@ -115,7 +114,7 @@ class _Agent:
                 if len(self._lobbies) >= MOST_GROUPS:
                     raise GroupError(f"the agent already serves its limit of {MOST_GROUPS} groups")
                 self._lobbies[hello.group] = Lobby(
-                    hello.group, self._options.address or hello.address
+                    hello.group, self._options.address or hello.address, hello.spare
                 )
             return self._lobbies[hello.group]
 

@@ -37,16 +37,17 @@ class Group:
         name: str,
         join: Join,
         links: dict[int, Link],
-        listener: socket.socket,
+        listeners: list[socket.socket],
         udp: socket.socket,
         controller: Endpoint | None,
     ) -> None:
         """Meet the other hosts. Raises GroupError."""
         self._job, self._links = join.job, links
         self._layout = layout = Layout(join)
-        with listener:
-            patience = min(join.timeout, _MEETING_SECONDS)
-            streams = connect_hosts(layout, listener, join.key.encode(), patience)
+        patience = min(join.timeout, _MEETING_SECONDS)
+        streams = connect_hosts(layout, listeners, join.key.encode(), patience)
+        for listener in listeners:
+            listener.close()
         self._roster = Roster(layout, links, streams)
         address, port = udp.getsockname()
         request = pb.AttendRequest(

@@ -9,6 +9,7 @@ import selectors
 import socket
 import struct
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hostagent.layout import GroupError, Layout
@@ -20,6 +21,7 @@ _GREETING = struct.Struct("!9sHH16s")  # magic, protocol, host, nonce
 _MAGIC = b"switchsum"
 _PROOF_BYTES = 32
 _MOST_STRANGERS = 64
+_SPARE_SECONDS = 2.0
 
 
 @dataclass
@@ -32,11 +34,25 @@ class _Attempt:
 
 
 def connect_hosts(
-    layout: Layout, listener: socket.socket, key: bytes, timeout: float
+    layout: Layout, listeners: Sequence[socket.socket], key: bytes, timeout: float
+) -> dict[int, list[socket.socket]]:
+    """Return the routes to each other host. A spare that cannot be had is left out."""
+    streams = {h: [s] for h, s in _connect(layout, 0, listeners[0], key, timeout).items()}
+    if all(len(host.ends) > 1 for host in layout.hosts):
+        try:
+            for host, stream in _connect(layout, 1, listeners[1], key, _SPARE_SECONDS).items():
+                streams[host].append(stream)
+        except GroupError as error:
+            log.warning("no spare route: %s", error)
+    return streams
+
+
+def _connect(
+    layout: Layout, route: int, listener: socket.socket, key: bytes, timeout: float
 ) -> dict[int, socket.socket]:
-    """Call the hosts before this one, and answer those after it. Return a socket for each."""
+    """Call the hosts before this one, and answer those after it."""
     with selectors.DefaultSelector() as selector:
-        meeting = _Meeting(layout, key, selector)
+        meeting = _Meeting(layout, route, key, selector)
         try:
             return meeting.hold(listener, timeout)
         except BaseException:
@@ -49,8 +65,10 @@ def connect_hosts(
 
 
 class _Meeting:
-    def __init__(self, layout: Layout, key: bytes, selector: selectors.BaseSelector) -> None:
-        self._layout, self._key, self._selector = layout, key, selector
+    def __init__(
+        self, layout: Layout, route: int, key: bytes, selector: selectors.BaseSelector
+    ) -> None:
+        self._layout, self._route, self._key, self._selector = layout, route, key, selector
         self.attempts: dict[socket.socket, _Attempt] = {}
         self.connected: dict[int, socket.socket] = {}
         self._refusals: dict[int, str] = {}
@@ -59,7 +77,7 @@ class _Meeting:
         layout, deadline = self._layout, time.monotonic() + timeout
         self._selector.register(listener, selectors.EVENT_READ)
         for host in range(layout.index):
-            address = layout.hosts[host].address, layout.hosts[host].port
+            address = layout.hosts[host].ends[self._route]
             try:
                 source = listener.getsockname()[0], 0
                 self._greet(socket.create_connection(address, timeout, source), host)
@@ -78,9 +96,10 @@ class _Meeting:
 
     def _failure(self, host: int, cause: str) -> str:
         me, other = self._layout.hosts[self._layout.index], self._layout.hosts[host]
+        (here, _), (there, port) = me.ends[self._route], other.ends[self._route]
         return (
-            f"the agent on {me.name} ({me.address}) cannot meet the one on {other.name} "
-            f"({other.address}:{other.port}): {cause}"
+            f"the agent on {me.name} ({here}) cannot meet the one on {other.name} "
+            f"({there}:{port}): {cause}"
         )
 
     def _answer(self, listener: socket.socket) -> None:

@@ -15,10 +15,14 @@ from hostagent.link import Link
 from hostagent.messages import Join
 
 
+def _listen(address: str) -> socket.socket:
+    return socket.create_server((address, 0), backlog=messages.MOST_RANKS)
+
+
 class Lobby:
     """Owns the group's sockets on this host, from the first rank's greeting to the group's end."""
 
-    def __init__(self, name: str, address: str) -> None:
+    def __init__(self, name: str, address: str, spare: str | None) -> None:
         self._name = name
         self._lock = threading.Lock()
         self._links: dict[int, Link] = {}
@@ -27,15 +31,17 @@ class Lobby:
         with contextlib.ExitStack() as sockets:
             try:
                 self._udp = sockets.enter_context(open_socket(address))
-                self.listener = sockets.enter_context(
-                    socket.create_server((address, 0), backlog=1024)
-                )
+                self._listeners = [sockets.enter_context(_listen(address))]
             except OSError as error:
                 raise GroupError(
                     f"the agent cannot listen on {address}: {error.strerror}; "
                     "set SWITCHSUM_ADDRESS to an IPv4 address of this host"
                 ) from None
+            if spare not in (None, address):
+                with contextlib.suppress(OSError):
+                    self._listeners.append(sockets.enter_context(_listen(str(spare))))
             self._sockets = sockets.pop_all()
+        self.ends = tuple(listener.getsockname() for listener in self._listeners)
 
     def join(self, link: Link, join: Join) -> bool:
         """Take the link over. Return whether the group's last rank on this host has come."""
@@ -52,7 +58,7 @@ class Lobby:
         """Run the group until it ends."""
         address = join.controller or default_controller
         controller = Endpoint(address, join.token, join.ca) if address else None
-        self.group = Group(self._name, join, self._links, self.listener, self._udp, controller)
+        self.group = Group(self._name, join, self._links, self._listeners, self._udp, controller)
         self.group.serve()
 
     def close(self, failure: str | None = None) -> None:

@@ -33,6 +33,7 @@ class Hello(BaseModel, frozen=True):
     protocol: int
     group: Name
     address: Name  # where this host meets the others, unless the agent has an address of its own
+    spare: Name | None = None  # its address on a second network that the hosts share
 
 
 class Host(BaseModel, frozen=True):
@@ -40,8 +41,10 @@ class Host(BaseModel, frozen=True):
 
     agent: Name  # random: ranks that see the same one share a host
     name: Name
-    address: Name
-    port: int = Field(gt=0, lt=65536)
+    # Addresses and TCP ports: on the fabric, then perhaps on a second network.
+    ends: tuple[tuple[Name, Annotated[int, Field(gt=0, lt=65536)]], ...] = Field(
+        min_length=1, max_length=2
+    )
 
 
 class Join(BaseModel, frozen=True):

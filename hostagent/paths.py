@@ -16,7 +16,8 @@ from hostagent import messages
 from hostagent.attendance import Attendance
 from hostagent.collective import Collective
 from hostagent.layout import GroupError, Layout
-from hostagent.mesh import Kind, Tag
+from hostagent.line import Tag
+from hostagent.mesh import Kind
 from hostagent.peer import PeerSum, wait_for_input
 from hostagent.rescue import Rescue, Statement, compare
 from hostagent.roster import Roster

@@ -11,7 +11,8 @@ import numpy as np
 from hostagent import small
 from hostagent.buffer import BLOCK_VALUES
 from hostagent.layout import Layout
-from hostagent.mesh import Mesh, Tag
+from hostagent.line import Tag
+from hostagent.mesh import Mesh
 from hostagent.tensor import REDO, Blocks, Exponents, Tensor
 from p4src.protocol import BLOCK_BYTES
 
@@ -38,7 +39,7 @@ class PeerSum:
 
     def run(self, blocks: Blocks, progress: Callable[[], None]) -> None:
         exponents = self._tensor.exponents(blocks)
-        for theirs in self._mesh.exchange(self._tag, exponents).values():
+        for theirs in self._mesh.exchange(self._tag, exponents.copy()).values():
             np.maximum(exponents, theirs.view(np.uint16), out=exponents)
         plain = exponents != REDO
         self._sum_lanes(blocks[plain], exponents[plain], progress)

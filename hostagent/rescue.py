@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from hostagent.collective import Collective
 from hostagent.layout import Layout
-from hostagent.mesh import Kind, Mesh, Tag
+from hostagent.line import Tag
+from hostagent.mesh import Kind, Mesh
 from hostagent.tensor import Bytes
 
 _FINISHED = b"\0"

@@ -7,7 +7,6 @@ agents tell them apart.
 from __future__ import annotations
 
 import json
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -15,12 +14,13 @@ from dataclasses import dataclass
 
 from hostagent import messages
 from hostagent.layout import GroupError, Layout
+from hostagent.line import Tag
 from hostagent.link import Link
-from hostagent.mesh import Kind, Mesh, Tag
+from hostagent.mesh import Kind, Mesh, Streams
 from hostagent.messages import Submit
 from hostagent.tensor import Bytes
 
-BEAT_SECONDS = 0.4
+BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 4.0  # after which an agent counts as dead
 
 
@@ -34,9 +34,7 @@ class End:
 
 
 class Roster:
-    def __init__(
-        self, layout: Layout, links: dict[int, Link], streams: dict[int, socket.socket]
-    ) -> None:
+    def __init__(self, layout: Layout, links: dict[int, Link], streams: Streams) -> None:
         self._layout, self._links = layout, links
         self.mesh = Mesh(streams, self.check)
         self.mesh.handlers.update({Kind.BEAT: self._on_beat, Kind.END: self._on_end})
@@ -47,7 +45,6 @@ class Roster:
         # What each host last said: its current collective, and the ranks that it waits for.
         self._beats = {host: (0, layout.ranks[host]) for host in layout.others}
         self._unended = set(layout.others)  # hosts that may still need a result from here
-        self._untold = set(layout.others)
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._watcher: threading.Thread | None = None
@@ -110,28 +107,29 @@ class Roster:
 
     def _watch(self, on_beat: Callable[[], None]) -> None:
         awake = last = time.monotonic()
-        while True:
+        lines, told = self.mesh.lines, False
+        while not told or self._unended:
             self._wake.clear()
             now = time.monotonic()
             if now - last > SILENCE_SECONDS / 2:
                 awake = now  # it was this process that stood still
             last = now
-            end = self.end
-            if end is not None and end.at <= self.collective:
-                body = json.dumps([end.cause, end.death]).encode()
-                tag = Tag(Kind.END, end.at)
-                self._untold -= {h for h in list(self._untold) if self.mesh.offer(h, tag, body)}
-                if not self._untold and not self._unended:
-                    return
-            else:
+            if (end := self.end) is None or end.at > self.collective:
                 self._watch_ranks(now)
-            tag, body = Tag(Kind.BEAT, self.collective), json.dumps(self._absent_here()).encode()
-            for host in self._unended | self._untold:
-                if now - max(self.mesh.heard(host), awake) > SILENCE_SECONDS:
+            elif not told:
+                body = memoryview(json.dumps([end.cause, end.death]).encode())
+                for line in lines.values():
+                    line.send(Tag(Kind.END, end.at), body, wait=False)
+                told = True
+            tag, absent = Tag(Kind.BEAT, self.collective), self._absent_here()
+            body = memoryview(json.dumps(absent).encode())
+            for host, line in lines.items():
+                if now - max(line.heard, awake) > SILENCE_SECONDS:
                     self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
-                self.mesh.offer(host, tag, body)
+                line.pulse(tag, body)
             on_beat()
-            self._wake.wait(BEAT_SECONDS)
+            if not told or self._unended:
+                self._wake.wait(BEAT_SECONDS)
 
     def _watch_ranks(self, now: float) -> None:
         submits, waited = self.submits, now - self.since
@@ -141,7 +139,7 @@ class Roster:
                 if link.hung_up() and submits is self.submits:
                     self.rank_left(rank, said_goodbye=False)
         timeout = min((submit.timeout for submit in list(submits.values())), default=waited)
-        if waited > max(timeout, 2 * BEAT_SECONDS) and submits and (absent := self.absent()):
+        if waited > max(timeout, 3 * BEAT_SECONDS) and submits and (absent := self.absent()):
             name = self._layout.name(absent)
             self.stop(
                 f"{name} sent nothing for {timeout:g} s; the agent there is alive, so the process "
@@ -149,7 +147,8 @@ class Roster:
             )
 
     def _on_beat(self, host: int, tag: Tag, body: Bytes) -> bool:
-        self._beats[host] = tag.collective, json.loads(body.tobytes())
+        if tag.collective >= self._beats[host][0]:  # a route that comes back brings old ones
+            self._beats[host] = tag.collective, json.loads(body.tobytes())
         return True
 
     def _on_end(self, host: int, tag: Tag, body: Bytes) -> bool:
@@ -159,10 +158,8 @@ class Roster:
         return True
 
     def _on_lost(self, host: int, how: str = "was killed, or its connection broke") -> None:
-        self._untold.discard(host)
         if host in self._unended or (self.end is not None and self.end.at > self.collective):
             self._unended.discard(host)
             name = self._layout.name(self._layout.ranks[host])
             self.stop(f"the agent of {name} {how}", death=True)
-        self.mesh.cut(host)
-        self._wake.set()
+        self.mesh.lines[host].cut()

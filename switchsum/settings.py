@@ -57,11 +57,22 @@ def address() -> str:
             except OSError:
                 raise ValueError(f"GLOO_SOCKET_IFNAME: {name} has no IPv4 address") from None
             return socket.inet_ntoa(answer[20:24])
+        if _get("MASTER_ADDR"):
+            return spare_address() or "127.0.0.1"
         try:
-            if master := _get("MASTER_ADDR"):
-                probe.connect((master, 9))  # only asks the routing table; nothing is sent
-            else:
-                probe.bind((socket.gethostname(), 0))
+            probe.bind((socket.gethostname(), 0))
         except OSError:
             return "127.0.0.1"
         return str(probe.getsockname()[0])
+
+
+def spare_address() -> str | None:
+    """The address that leads to MASTER_ADDR: a network that all hosts share, perhaps a second."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            # This only asks the routing table; nothing is sent.
+            probe.connect((_get("MASTER_ADDR") or "127.0.0.1", 9))
+        except (OSError, UnicodeError):
+            return None
+        found: str = probe.getsockname()[0]
+    return None if found.startswith("127.") else found

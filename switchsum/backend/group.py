@@ -72,6 +72,14 @@ def _called_by_powersgd() -> bool:
     return False
 
 
+def _needs_native_future(tensor: Tensor) -> bool:
+    """DDP's float16 hook in C++ refuses a future that was made in Python."""
+    if tensor.dtype != torch.float16 or not tensor.is_cpu or not tensor.is_contiguous():
+        return False
+    caller = sys._getframe(1).f_back
+    return caller is None or caller.f_code.co_name not in ("all_reduce", "allreduce_coalesced")
+
+
 class ProcessGroupSwitchsum(dist.ProcessGroup):
     """After a collective has failed, every later one raises the same cause."""
 
@@ -165,6 +173,9 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
                 operation.work.finish()
                 return operation.work
             return self._submit(operation, opts)
+        if op == "SUM" and _needs_native_future(tensors[0]):
+            self._channel.submit(Operation(description, []), self._timeout, wait=True).wait()
+            return self._gloo.allreduce(tensors, opts)
         return self._delegate(
             description,
             tensors[0],

@@ -40,7 +40,9 @@ def join(store: dist.Store, rank: int, labels: list[int], timeout: timedelta) ->
 
     connection = Connection()
     try:
-        hello = messages.Hello(protocol=VERSION, group=group, address=address)
+        hello = messages.Hello(
+            protocol=VERSION, group=group, address=address, spare=settings.spare_address()
+        )
         connection.send(messages.HELLO + hello.model_dump_json().encode())
         store.set(f"host/{rank}", connection.receive(_FORMING_SECONDS)[1:].decode())
         of_rank = list(

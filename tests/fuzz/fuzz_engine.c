@@ -1,0 +1,49 @@
+/* Any datagrams into the agent's engine, in the middle of a transfer.
+ *
+ * Input: two bytes of set-up, then records of a 16-byte header, a length and a sender. */
+#include "codec.c"
+#include "engine.c"
+
+enum { BLOCKS = 24, RAW_BYTES = 5000, RECORD = 16 + 3 };
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size < 2) return 0;
+    const uint32_t words = 32u << data[0] % 4, packets = BLOCK_WORDS / words;
+    const struct tree_spec trees[] = {{1, 3 * packets, words, INADDR_LOOPBACK, 1},
+                                      {2, 2, BLOCK_WORDS, INADDR_LOOPBACK, 2}};
+    const uint32_t cells[] = {0, 1, 0, 1};
+    struct engine_stats stats = {0};
+    struct engine *e = engine_new(-1, trees, 2, cells, 4, &stats); /* every send fails */
+
+    float *values = calloc(BLOCKS, BLOCK_BYTES);
+    uint8_t *raw = calloc(5, BLOCK_BYTES), *done = calloc(BLOCKS, 1);
+    uint16_t *exponents = calloc(BLOCKS, sizeof *exponents);
+    uint32_t blocks[BLOCKS];
+    const uint64_t filled = BLOCKS, *all_filled = &filled;
+    const struct tensor tensor = {&values, &all_filled, done, 1, 2u + data[1] * 4u, 1};
+    for (uint32_t i = 0; i < BLOCKS; i++) blocks[i] = i;
+    if (data[0] & 4)
+        engine_start_raw(e, raw, RAW_BYTES);
+    else
+        engine_start_sum(e, &tensor, blocks, BLOCKS, exponents);
+
+    uint64_t now = 0;
+    for (data += 2, size -= 2; size >= RECORD; data += RECORD, size -= RECORD) {
+        now += data[18] * 50 * MICROSECONDS;
+        send_new(e, now);
+        resend_lost(e, now);
+        outbox_flush(&e->out);
+
+        const struct tree *t = &e->trees[data[18] & 1];
+        size_t length = data[16] ? data[16] * 8u - 8 + data[17] % 8 : 16 + t->payload;
+        uint8_t *packet = malloc(length); /* of the exact size, so that any read past it shows */
+        memset(packet, data[17], length);
+        memcpy(packet, data, length < 16 ? length : 16);
+        engine_receive(e, &t->address, packet, length, now);
+        free(packet);
+        if (e->oldest > e->ended || e->ended > e->next || e->next > e->count) abort();
+    }
+    engine_free(e);
+    free(values), free(raw), free(done), free(exponents);
+    return 0;
+}

@@ -1,0 +1,30 @@
+"""Inputs that differ on every rank, and what their sum must be."""
+
+import hashlib
+
+import torch
+
+
+def values(rank, count, seed=0):
+    return torch.randn(count, generator=torch.Generator().manual_seed(1000 * seed + rank))
+
+
+def digest(tensor):
+    return hashlib.sha256(tensor.detach().contiguous().view(torch.uint8).numpy()).hexdigest()
+
+
+def assert_sum(result, inputs, average=False):
+    """The promised bound, and NaN or infinity exactly where the float64 sum has one."""
+    rows = torch.stack([row.reshape(-1) for row in inputs]).double()
+    world, count = rows.shape
+    exact = rows.sum(0) / (world if average else 1)
+    result, finite = result.reshape(-1).double(), exact.float().isfinite()
+    assert torch.equal(result.isnan(), exact.isnan())
+    assert torch.equal(result[~finite].nan_to_num(), exact.float().double()[~finite].nan_to_num())
+
+    magnitudes = rows.nan_to_num(0, 0, 0).abs().amax(0)
+    padded = torch.nn.functional.pad(magnitudes, (0, -count % 256)).view(-1, 256)
+    largest = padded.amax(1).repeat_interleave(256)[:count]
+    rounding = (result.abs() * 2.0**-24).clamp(min=2.0**-150)
+    bound = world**2 * 2.0**-30 * largest + rounding
+    assert ((result - exact).abs() <= bound)[finite].all()

@@ -1,0 +1,34 @@
+import pytest
+
+from tests.support.labs import Fabric, start_lab
+from tests.support.ranks import Crew
+
+
+@pytest.fixture(scope="session")
+def _star():
+    with start_lab(Fabric("star:4")) as lab, Crew(lab) as crew:
+        yield crew
+
+
+@pytest.fixture
+def crew(_star):
+    """Four hosts on one healthy switch."""
+    yield _star
+    _star.end_ranks()
+
+
+@pytest.fixture(scope="session")
+def _slow_star():
+    with start_lab(Fabric("star:3", rate="100mbit")) as lab, Crew(lab) as crew:
+        yield crew
+
+
+@pytest.fixture
+def slow_crew(_slow_star):
+    """Three hosts on links so slow that a collective has a middle. Killed nodes come back."""
+    yield _slow_star
+    _slow_star.end_ranks()
+    lab = _slow_star.lab
+    for node in {*lab.hosts, "s1", "controller"} - set(lab.running()):
+        lab.start(node)
+    lab.wait_ready()

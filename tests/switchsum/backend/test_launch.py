@@ -1,0 +1,48 @@
+"""The backend as a stock script meets it: imports in any order, plain torchrun, no daemon."""
+
+import os
+import secrets
+import subprocess
+import sys
+
+import pytest
+
+from hostagent.address import is_running
+from tests.support.labs import eventually
+
+SCRIPT = """
+import switchsum
+import torch, torch.distributed as dist
+dist.init_process_group("switchsum")
+dist.all_reduce(tensor := torch.full((5000,), dist.get_rank() + 1.0))
+print(f"sum {tensor[-1]:g} by {switchsum.stats()['path']}", flush=True)
+"""
+
+
+def test_torchrun_starts_one_agent_that_then_leaves(tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    agent = secrets.token_hex(8)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run(
+        [sys.executable, *launcher, "--nproc-per-node", "3", script],
+        env=os.environ | {"SWITCHSUM_AGENT": agent, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("sum 6 by peer") == 3
+    assert done.stderr.count("no controller is set") == 1
+
+    def listening():  # connecting would keep it awake
+        with open("/proc/net/unix") as sockets:
+            return agent in sockets.read()
+
+    eventually(lambda: not listening())
+    assert not is_running(agent)
+
+
+@pytest.mark.parametrize("modules", ["switchsum", "hostagent.daemon"])
+def test_torch_is_not_imported(modules):
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
