@@ -48,7 +48,7 @@ def show(epochs: int) -> None:
         loopback = True
         console.print(
             f"This runs on loopback, with the same P4 program behind a UDP socket: {reason}. "
-            "There are no links here for a switch to spare, so expect no speed-up.",
+            "There are no links here, so the times say nothing about a network.",
             markup=False,
         )
     else:
