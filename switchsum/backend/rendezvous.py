@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pydantic
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from hostagent import messages
 from p4src.protocol import VERSION
@@ -18,12 +19,12 @@ _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _default_job: list[str] = []  # named after this process's first group
 
 
-def fresh_store(store: dist.Store, size: int) -> dist.Store:
+def fresh_store(store: Store, size: int) -> Store:
     """A part of the store that an earlier group of the same name has not written to."""
-    return dist.PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
+    return PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
 
 
-def join(store: dist.Store, rank: int, labels: list[int], timeout: timedelta) -> Connection:
+def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Connection:
     """Ask this host's agent to serve the group. Its READY comes next."""
     if len(labels) > messages.MOST_RANKS:
         raise Failure(f"the group has {len(labels)} ranks; the limit is {messages.MOST_RANKS}")
@@ -80,7 +81,7 @@ def await_ready(connection: Connection) -> bytes:
         raise Failure(f"the process group could not form: {failure}") from None
 
 
-def _gather(store: dist.Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:
+def _gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:
     keys = [f"{topic}/{rank}" for rank in range(len(labels))]
     try:
         store.wait(keys, timeout)

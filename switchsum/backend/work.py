@@ -51,7 +51,8 @@ class Work(dist.Work):
             if self._future is not None:
                 return self._future
             devices: list[Any] = list({t.device for t in self._outputs if t.is_cuda})
-            self._promise = promise = torch.futures.Future(devices=devices)
+            promise: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
+            self._promise = promise
             self._future = promise.then(lambda _: self.result())
             over = self._over
         if over:

@@ -49,7 +49,8 @@ def others(rank):
         assert torch.equal(torch.cat(gathered), swapped)
 
         sending = dist.isend(shape(mine), (rank + 1) % world)
-        assert dist.recv(tensor := blank()) == (rank - 1) % world
+        tensor = blank()
+        assert dist.recv(tensor) == (rank - 1) % world
         sending.wait()
         assert torch.equal(tensor, inputs[rank - 1])
         dist.barrier()

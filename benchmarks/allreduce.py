@@ -1,0 +1,69 @@
+"""All-reduce beside Gloo, as `switchsum bench` times it: `python -m benchmarks.allreduce`."""
+
+from dataclasses import replace
+
+from benchmarks.figures import figure, main
+from switchsum.bench.measure import Result, compare
+from switchsum.bench.sizes import BARRIER, format_size
+from switchsum.lab.fabric import Fabric
+
+MIB = 1 << 20
+USUAL = Fabric("star:8", rate="500mbit")
+
+
+def speedup(setting: str, result: Result, least: float) -> None:
+    assert result.gloo and result.speedup
+    size = format_size(result.bytes) if result.bytes else "barrier"
+    times = (1e3 * timing.median_seconds for timing in (result.switchsum, result.gloo))
+    detail = "{:.4g} ms on the {} path, Gloo {:.4g} ms".format(
+        next(times), result.switchsum.path, next(times)
+    )
+    figure(f"{size}, {setting}", result.speedup, "×", least=least, detail=detail)
+
+
+def seconds(fabric: Fabric, size: int, iterations: int) -> float:
+    timing = compare(fabric, [size], iterations, gloo=False).results[0].switchsum
+    assert timing.path == "switch", timing.path
+    return timing.median_seconds
+
+
+def headline() -> None:
+    for rate, least in ("500mbit", 1.6), ("1gbit", 1.5):
+        (result,) = compare(replace(USUAL, rate=rate), [16 * MIB], 15).results
+        speedup(f"8 hosts, {rate}", result, least)
+
+
+def small() -> None:
+    for result in compare(USUAL, [BARRIER, 1024], 101).results:
+        speedup("8 hosts, 500mbit", result, 5)
+
+
+def sizes() -> None:
+    for result in compare(USUAL, [4, 4096, 4100, *(4**n for n in range(7, 15))], 3).results:
+        speedup("8 hosts, 500mbit", result, 1)
+
+
+def loss() -> None:
+    clean, lossy = (seconds(replace(USUAL, loss=p), 16 * MIB, 9) for p in (0, 0.01))
+    detail = f"{lossy * 1e3:.4g} ms, without loss {clean * 1e3:.4g} ms"
+    figure("speed kept with 1% loss", 100 * clean / lossy, "%", least=70, detail=detail)
+
+
+def peer() -> None:
+    for result in compare(
+        replace(USUAL, switch="bridge"), [4 * MIB, 16 * MIB, 64 * MIB], 5
+    ).results:
+        speedup("8 hosts, 500mbit, no switch", result, round(1 / 1.15, 3))
+
+
+def targets() -> None:
+    native, bmv2 = (seconds(Fabric("star:4", kind), 16 * MIB, 5) for kind in ("native", "bmv2"))
+    rates = (4 * 16 * MIB * 8 / time / 1e6 for time in (native, bmv2))
+    detail = "{:.0f} and {:.0f} Mbit/s into the switch".format(*rates)
+    figure(
+        "native switch over BMv2, 4 hosts, unshaped", bmv2 / native, "×", least=30, detail=detail
+    )
+
+
+if __name__ == "__main__":
+    main({part.__name__: part for part in (headline, small, sizes, loss, peer, targets)})

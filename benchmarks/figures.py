@@ -1,0 +1,29 @@
+"""Prints a benchmark's figures beside their targets."""
+
+import sys
+from collections.abc import Callable, Mapping
+
+
+def figure(
+    name: str,
+    value: float,
+    unit: str = "",
+    *,
+    least: float | None = None,
+    most: float | None = None,
+    detail: str = "",
+) -> None:
+    target = ""
+    if least is not None:
+        target = f"at least {least:g}: {'met' if value >= least else 'MISSED'}"
+    elif most is not None:
+        target = f"at most {most:g}: {'met' if value <= most else 'MISSED'}"
+    print(f"{name:<58} {value:8.3g} {unit:<4} {target:<22} {detail}".rstrip(), flush=True)
+
+
+def main(parts: Mapping[str, Callable[[], None]]) -> None:
+    """Run the parts named on the command line, or all."""
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"no part {', '.join(unknown)}; there are {', '.join(parts)}")
+    for name in sys.argv[1:] or parts:
+        parts[name]()
