@@ -14,10 +14,8 @@ USUAL = Fabric("star:8", rate="500mbit")
 def speedup(setting: str, result: Result, least: float) -> None:
     assert result.gloo and result.speedup
     size = format_size(result.bytes) if result.bytes else "barrier"
-    times = (1e3 * timing.median_seconds for timing in (result.switchsum, result.gloo))
-    detail = "{:.4g} ms on the {} path, Gloo {:.4g} ms".format(
-        next(times), result.switchsum.path, next(times)
-    )
+    ours, gloo = 1e3 * result.switchsum.median_seconds, 1e3 * result.gloo.median_seconds
+    detail = f"{ours:.4g} ms on the {result.switchsum.path} path, Gloo {gloo:.4g} ms"
     figure(f"{size}, {setting}", result.speedup, "×", least=least, detail=detail)
 
 

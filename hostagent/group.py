@@ -73,7 +73,10 @@ class Group:
         roster.start(self._paths.release_result)
         try:
             self._attendance.wait(_FIRST_PLAN_SECONDS)
-            self._paths.run(Collective(roster.collective, b"init_process_group()"))
+            # A first collective, for all ranks, adopts the plan and shows whether it works.
+            first = Submit(b"init_process_group()", _MEETING_SECONDS)
+            roster.submits = dict.fromkeys(self._links, first)
+            self._paths.run(Collective(roster.collective, first.description))
             self._answer(messages.READY)
             while True:
                 self._serve_one()

@@ -92,6 +92,15 @@ def test_switch_drops_everything(slow_crew):
     assert "has had no result from switch s1" in job.end()
 
 
+@needs_nft
+def test_a_switch_that_is_mute_from_the_start(slow_crew):
+    with nft(slow_crew.lab, "h2", "output", "meta l4proto udp drop"):
+        job = Job(slow_crew)
+        assert job.sum(5000)[1] == {"peer"}
+    job.await_path("switch")
+    job.end()
+
+
 def finite(rank):
     tell("ready")
     while count := hear():
