@@ -32,7 +32,7 @@ def headline() -> None:
 
 
 def small() -> None:
-    for result in compare(USUAL, [BARRIER, 1024], 101).results:
+    for result in compare(USUAL, [BARRIER, 1024], 15).results:
         speedup("8 hosts, 500mbit", result, 5)
 
 

@@ -8,10 +8,12 @@ import os
 
 import numpy as np
 
+from hostagent.library import lib
 from p4src.protocol import BLOCK_BYTES
 
 BLOCK_VALUES = BLOCK_BYTES // 4
 _HEADER_BYTES = mmap.PAGESIZE
+_BYTES_PER_BLOCK = BLOCK_BYTES + 4
 
 
 def block_count(values: int) -> int:
@@ -19,7 +21,7 @@ def block_count(values: int) -> int:
 
 
 class Buffer:
-    """A page that holds the count of filled blocks, then the blocks.
+    """A page with the count of filled blocks, the blocks, and each one's largest magnitude.
 
     The memory has no name, so it goes away with the last process that maps it.
     """
@@ -30,15 +32,26 @@ class Buffer:
             raise ValueError("the shared memory is not sealed against shrinking")
         memory = mmap.mmap(descriptor, 0)
         memory.madvise(mmap.MADV_DONTFORK)  # or DataLoader workers would keep it alive
-        self.filled = np.frombuffer(memory, np.uint64, count=1)
-        self.blocks = np.frombuffer(memory, np.float32, offset=_HEADER_BYTES).reshape(
-            -1, BLOCK_VALUES
-        )
+        count = (len(memory) - _HEADER_BYTES) // _BYTES_PER_BLOCK
+        self.filled = np.frombuffer(memory, np.uint64, 1)
+        self.blocks = np.frombuffer(memory, np.float32, count * BLOCK_VALUES, _HEADER_BYTES)
+        self.blocks = self.blocks.reshape(count, BLOCK_VALUES)
+        self.largest = np.frombuffer(memory, np.uint32, count, _HEADER_BYTES + count * BLOCK_BYTES)
+        self.addresses = tuple(a.ctypes.data for a in (self.blocks, self.largest, self.filled))
+
+    def fill(self, first: int, source: int, count: int) -> None:
+        """Write `count` float32 values from address `source`, from block `first` on.
+
+        The agent may start on each block as soon as it is there. The last is padded with zeros.
+        """
+        if first + block_count(count) > len(self.blocks):
+            raise ValueError("the values do not fit the buffer")
+        lib.buffer_fill(*self.addresses, first, source, count)
 
     @staticmethod
     def allocate(blocks: int) -> int:
         """Return a descriptor of new memory for that many blocks."""
         descriptor = os.memfd_create("switchsum", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, _HEADER_BYTES + blocks * BLOCK_BYTES)
+        os.ftruncate(descriptor, _HEADER_BYTES + blocks * _BYTES_PER_BLOCK)
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         return descriptor

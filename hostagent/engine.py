@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from controlplane.api import controller_pb2 as pb
-from hostagent.library import EngineStats, lib
+from hostagent.library import EngineStats, Meetings, lib
 from hostagent.tensor import Blocks, Exponents, Tensor
 from p4src.protocol import BLOCK_BYTES
 
@@ -93,6 +93,10 @@ class Engine:
         lib.engine_start_sum(
             self._handle, tensor.handle, blocks.ctypes.data, len(blocks), exponents.ctypes.data
         )
+
+    def meet(self, meetings: Meetings) -> None:
+        """Serve a rank's barriers; see `engine_meet`."""
+        lib.engine_meet(self._handle, ctypes.byref(self.stats), ctypes.byref(meetings))
 
     def run(self, blocks: int, milliseconds: int) -> bool:
         """Work for at most that many blocks or that long. Return whether the transfer is over."""

@@ -78,8 +78,11 @@ class Group:
             roster.submits = dict.fromkeys(self._links, first)
             self._paths.run(Collective(roster.collective, first.description))
             self._answer(messages.READY)
+            alone = len(self._links) == 1
             while True:
-                self._serve_one()
+                roster.check()
+                if not (alone and self._paths.meet(*self._by_descriptor)):
+                    self._serve_one()
         except GroupError as error:
             roster.stop(str(error))
         except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any
 class CTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
+        ("largest", c_void_p),
         ("filled", c_void_p),
         ("done", c_void_p),
         ("local", c_uint32),
@@ -29,7 +30,25 @@ class EngineStats(ctypes.Structure):
     )
 
 
+class Meetings(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("number", c_uint64),
+        ("switch_bytes", c_uint64),
+        ("peer_bytes", c_uint64),
+        ("retransmits", c_uint64),
+        ("host", c_uint32),
+        ("hosts", c_uint32),
+        ("rank", c_int32),
+        ("ended", c_uint32),
+        ("started", c_uint32),
+    )
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "buffer_fill": (None, c_void_p, c_void_p, c_void_p, c_uint64, c_void_p, c_uint64),
+    "collective_digest": (c_uint64, c_uint64, c_uint32, c_void_p, c_uint32),
+    "engine_meet": (None, c_void_p, c_void_p, c_void_p),
     "tensor_filled": (c_uint64, c_void_p),
     "tensor_exponents": (None, c_void_p, c_void_p, c_uint32, c_void_p),
     "tensor_add": (None, c_void_p, c_void_p, c_uint32, c_void_p, c_void_p),

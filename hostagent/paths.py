@@ -71,6 +71,20 @@ class Paths:
             collective.attempt += 1
         self._mesh.forget(collective.number)
 
+    def meet(self, rank: int) -> int:
+        """The short way for barriers, where the host's only rank is at that socket.
+
+        Returns how many have ended. If none, the next message is for `run`.
+        """
+        if self._switch is None or self.path != "switch":
+            return 0
+        ended = self._switch.meet(rank, (self._bytes, self._mesh.sent, self._retransmits))
+        if ended:
+            self._roster.summed = time.monotonic()
+            self._rescue.keep(Collective(self._roster.collective + ended - 1, b""))
+            self._roster.advance(ended)
+        return ended
+
     def release_result(self) -> None:
         if (kept := self._rescue.kept()) is not None and self._roster.all_have(kept):
             self._rescue.release(kept)

@@ -95,6 +95,8 @@ class Rescue:
         tensor, blocks, me = collective.tensor, collective.blocks, self._layout.index
         body = collective.payload if tensor is None else np.packbits(tensor.done[blocks]).tobytes()
         own = Statement(collective.description, version, reason, body)
+        with self._lock:
+            self._note(own)
         tag = Tag(Kind.RESCUE, collective.number, collective.attempt)
         answers = self._mesh.exchange(tag, own.pack())
         with self._lock:
@@ -128,6 +130,10 @@ class Rescue:
             collective.blocks = blocks[unclaimed]
         return statements
 
+    def _note(self, said: Statement) -> None:
+        if said.version > self.given_up[0]:
+            self.given_up = said.version, said.reason
+
     def _take_callers(self, tag: Tag) -> list[int]:
         callers = [host for host, theirs in self._callers if theirs == tag]
         self._callers = [(host, theirs) for host, theirs in self._callers if theirs > tag]
@@ -138,8 +144,7 @@ class Rescue:
             return False
         said = Statement.unpack(message)
         with self._lock:
-            if said.version > self.given_up[0]:
-                self.given_up = said.version, said.reason
+            self._note(said)
             if self.kept() != tag.collective:
                 self._callers.append((host, tag))
                 return False

@@ -41,6 +41,8 @@ class Roster:
         self.collective = 0  # the number of the current one; all before it have finished here
         self.submits: dict[int, Submit] = {}  # of the current one, by local rank
         self.since = time.monotonic()  # when the first of those came
+        # When a switch last returned a sum. That shows every host alive, and saves the heartbeats.
+        self.summed = 0.0
         self.end: End | None = None
         # What each host last said: its current collective, and the ranks that it waits for.
         self._beats = {host: (0, layout.ranks[host]) for host in layout.others}
@@ -59,9 +61,9 @@ class Roster:
         if self.end is not None and self.end.at <= self.collective:
             raise GroupError(self.end.cause)
 
-    def advance(self) -> None:
+    def advance(self, count: int = 1) -> None:
         self.submits = {}
-        self.collective += 1
+        self.collective += count
 
     def absent(self) -> list[int]:
         """The ranks that are not known to have given their part of the current collective."""
@@ -123,13 +125,13 @@ class Roster:
                 told = True
             tag, absent = Tag(Kind.BEAT, self.collective), self._absent_here()
             body = memoryview(json.dumps(absent).encode())
-            for host, line in lines.items():
-                if now - max(line.heard, awake) > SILENCE_SECONDS:
+            for host, line in lines.items() if told or now > self.summed + BEAT_SECONDS else ():
+                if now - max(line.heard, awake, self.summed) > SILENCE_SECONDS:
                     self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
                 line.pulse(tag, body)
             on_beat()
             if not told or self._unended:
-                self._wake.wait(BEAT_SECONDS)
+                self._wake.wait(BEAT_SECONDS if self.submits else 2 * BEAT_SECONDS)
 
     def _watch_ranks(self, now: float) -> None:
         submits, waited = self.submits, now - self.since

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 
@@ -14,13 +14,15 @@ from controlplane.api import controller_pb2 as pb
 from hostagent.collective import Collective
 from hostagent.engine import Engine
 from hostagent.layout import Layout
+from hostagent.library import Meetings, lib
 from hostagent.peer import wait_for_input
 from hostagent.roster import Roster
 from hostagent.tensor import Blocks
+from p4src.protocol import BLOCK_BYTES
 
 STALL_SECONDS = 1.0  # without a result, while every rank has given its part
-_SLICE_MILLISECONDS = 25  # between looks at anything but packets
-_SLICE_BLOCKS = 2048
+_SLICE_MILLISECONDS = 50  # between looks at anything but packets
+_SLICE_BLOCKS = 4096
 _DIGEST_BYTES = 8
 _LAST_ROUND = 1 << 31  # leaves room for the largest tensor
 
@@ -45,6 +47,22 @@ class SwitchPath:
         self._layout, self._roster, self._objection = layout, roster, objection
         self._share = min(sum(tree.share for tree in plan.trees), 1.0)
         self._first_rank = sum(map(len, layout.ranks[: layout.index]))
+        self._digests = np.zeros(len(layout.hosts) * _DIGEST_BYTES + BLOCK_BYTES, np.uint8)
+        self._meetings = Meetings(self._digests.ctypes.data, host=layout.index, hosts=len(layout.hosts))
+
+    def meet(self, rank: int, earlier: tuple[int, int, int]) -> int:
+        """Let the engine serve the barriers from that socket. Return how many it has ended.
+
+        It may leave one under way, which `run` then takes over. `earlier` are the counters that
+        the engine's own do not include.
+        """
+        meetings, worn = self._meetings, self.engine.stats.round >= _LAST_ROUND
+        if meetings.started or worn or self._objection(self.plan.version):
+            return 0
+        meetings.rank, meetings.number = rank, self._roster.collective
+        meetings.switch_bytes, meetings.peer_bytes, meetings.retransmits = earlier
+        self.engine.meet(meetings)
+        return int(meetings.ended)
 
     def divide(self, blocks: Blocks) -> tuple[Blocks, Blocks]:
         """The blocks for the switches and those for the peers. One window's worth needs no help."""
@@ -81,26 +99,35 @@ class SwitchPath:
         Digests of the description go first, at places that do not depend on it.
         """
         hosts, index = len(self._layout.hosts), self._layout.index
-        text = b"%d %d %b" % (collective.number, collective.attempt, collective.description)
-        digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
-        start = hosts * _DIGEST_BYTES
-        data = self.engine.start_raw(start + total)
-        data[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] = digest
-        data[start + offset : start + offset + len(own)] = own
+        text, start = collective.description, hosts * _DIGEST_BYTES
+        value = lib.collective_digest(collective.number, collective.attempt, text, len(text))
+        digest = value.to_bytes(_DIGEST_BYTES, sys.byteorder)
+        if self._meetings.started:
+            self._meetings.started, data = 0, self._digests.data[:start]
+        else:
+            data = self.engine.start_raw(start + total)
+            data[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] = digest
+            data[start + offset : start + offset + len(own)] = own
         self._finish(collective)
         if data[:start] != digest * hosts:
             raise PlanFailed("the switch returned a sum that the hosts did not send")
         return data[start:].tobytes()
 
     def _finish(self, collective: Collective) -> None:
-        stats, results, quiet_since = self.engine.stats, -1, 0.0
+        roster, stats = self._roster, self.engine.stats
+        results, quiet_since = stats.results, time.monotonic()
         while not self.engine.run(_SLICE_BLOCKS, _SLICE_MILLISECONDS):
             self._look_up()
-            if stats.results != results or self._roster.absent():
-                results, quiet_since = stats.results, time.monotonic()
+            now = time.monotonic()
+            if stats.results != results:
+                results = stats.results
+                roster.summed = quiet_since = now
                 collective.progress()
-            elif time.monotonic() - quiet_since > STALL_SECONDS:
+            elif roster.absent():
+                quiet_since = now
+            elif now - quiet_since > STALL_SECONDS:
                 raise PlanFailed(self._describe_stall())
+        roster.summed = time.monotonic()
 
     def _look_up(self) -> None:
         self._roster.check()

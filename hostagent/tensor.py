@@ -28,12 +28,10 @@ class Tensor:
         self.done = np.frombuffer(self._flags, np.bool_)
         self.buffers = buffers
         self._prefix = 0
-        self._pointers = np.array(
-            [[b.blocks.ctypes.data for b in buffers], [b.filled.ctypes.data for b in buffers]],
-            np.uintp,
-        )
-        data, filled = (row.ctypes.data for row in self._pointers)
-        self._c = CTensor(data, filled, self.done.ctypes.data, len(buffers), world, self.divisor)
+        self._pointers = np.array([buffer.addresses for buffer in buffers], np.uintp).T.copy()
+        first, step = self._pointers.ctypes.data, self._pointers.strides[0]
+        rows = first, first + step, first + 2 * step
+        self._c = CTensor(*rows, self.done.ctypes.data, len(buffers), world, self.divisor)
         self.handle = ctypes.addressof(self._c)
 
     def filled(self) -> int:

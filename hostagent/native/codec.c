@@ -2,15 +2,20 @@
 
 #include <endian.h>
 #include <math.h>
+#include <sched.h>
 #include <string.h>
 
 /* The loops below are written for the vectorizer; the loader picks the widest build that the
  * processor runs. Arm's vector instructions are part of its base set. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
 #else
 #define VECTORIZED
 #endif
+
+enum { YIELD_BLOCKS = 512 };
 
 typedef uint32_t __attribute__((aligned(1), may_alias)) word;
 
@@ -46,20 +51,45 @@ uint64_t tensor_filled(const struct tensor *t) {
     return least;
 }
 
-VECTORIZED static uint32_t largest_magnitude(const struct tensor *t, uint32_t block) {
+/* Finding the largest value here, while the block is in registers, saves the agent a pass. */
+VECTORIZED static uint32_t copy_block(word *to, const word *from) {
     uint32_t largest = 0;
-    for (uint32_t rank = 0; rank < t->local; rank++) {
-        const word *bits = (const word *)values(t, rank, block);
-        for (int i = 0; i < BLOCK_WORDS; i++) {
-            uint32_t magnitude = bits[i] & 0x7fffffff;
-            largest = magnitude > largest ? magnitude : largest;
-        }
+#ifndef __clang__
+#pragma GCC ivdep
+#endif
+    for (int i = 0; i < BLOCK_WORDS; i++) {
+        uint32_t magnitude = (to[i] = from[i]) & 0x7fffffff;
+        largest = magnitude > largest ? magnitude : largest;
     }
     return largest;
 }
 
+void buffer_fill(float *data, uint32_t *largest, uint64_t *filled, uint64_t first,
+                 const float *from, uint64_t count) {
+    for (uint64_t at = 0, block = first; at < count; at += BLOCK_WORDS) {
+        float *to = data + block * BLOCK_WORDS;
+        const float *source = from + at;
+        if (count - at < BLOCK_WORDS) {
+            source = memmove(to, source, (count - at) * sizeof *to);
+            memset(to + (count - at), 0, (BLOCK_WORDS - (count - at)) * sizeof *to);
+        }
+        largest[block] = copy_block((word *)to, (const word *)source);
+        if (++block % 64 == 0 || count - at <= BLOCK_WORDS)
+            __atomic_store_n(filled, block, __ATOMIC_RELEASE);
+        /* On a busy host, what is copied can then leave while the rest is. */
+        if (block % YIELD_BLOCKS == 0) sched_yield();
+    }
+}
+
+void block_prefetch(const struct tensor *t, uint32_t block) {
+    for (uint32_t rank = 0; rank < t->local; rank++)
+        for (int i = 0; i < BLOCK_WORDS; i += 16) __builtin_prefetch(values(t, rank, block) + i);
+}
+
 uint16_t block_exponent(const struct tensor *t, uint32_t block) {
-    uint32_t largest = largest_magnitude(t, block);
+    uint32_t largest = 0;
+    for (uint32_t rank = 0; rank < t->local; rank++)
+        largest = t->largest[rank][block] > largest ? t->largest[rank][block] : largest;
     if (largest == 0) return 0;
     int exponent = largest >> 23 ? (int)(largest >> 23) + 23 : 32 - __builtin_clz(largest);
     return exponent + headroom(t) >= 128 + EXPONENT_BIAS ? EXPONENT_REDO : (uint16_t)exponent;

@@ -20,6 +20,7 @@ enum {
  * result replaces its input in all of them. */
 struct tensor {
     float **data;                /* a buffer for each rank on this host */
+    const uint32_t **largest;    /* and, for each of its blocks, the largest magnitude's bits */
     const uint64_t **filled;     /* how many blocks each of those ranks has written so far */
     uint8_t *done;               /* for each block: 1 once it holds the result */
     uint32_t local;              /* ranks on this host */
@@ -27,9 +28,15 @@ struct tensor {
     uint32_t divisor;            /* 1 for a sum, `world` for an average */
 };
 
+/* For a rank: write `count` values into its buffer, with their blocks' largest magnitudes, and
+ * raise `filled` as they get there. `from` may be the buffer itself, at block `first`. */
+EXPORT void buffer_fill(float *data, uint32_t *largest, uint64_t *filled, uint64_t first,
+                        const float *from, uint64_t count);
+
 /* How many leading blocks every local rank has written. */
 EXPORT uint64_t tensor_filled(const struct tensor *t);
 
+void block_prefetch(const struct tensor *t, uint32_t block);
 uint16_t block_exponent(const struct tensor *t, uint32_t block);
 /* Lanes are big-endian and need no alignment. */
 void block_encode(const struct tensor *t, uint32_t block, uint16_t exponent, uint8_t *lanes);

@@ -11,7 +11,7 @@
 #include "batch.h"
 #include "window.h"
 
-enum { VERSION = 1, CONTRIBUTION = 1, RESULT = 2, MOST_PACKETS = 32, BATCH_BLOCKS = 62 };
+enum { VERSION = 1, CONTRIBUTION = 1, RESULT = 2, MOST_PACKETS = 32, BATCH_BLOCKS = 62, PREFETCH_ITEMS = 3 };
 
 #define NEVER UINT64_MAX
 #define REORDERING (300 * MICROSECONDS) /* how late an overtaken result may still come */
@@ -77,6 +77,11 @@ static inline struct cell *cell_of(struct engine *e, uint32_t item) {
     return &e->cells[item % e->cell_count];
 }
 
+/* Blocks are read and written by turns, a window apart, which the processor does not foresee. */
+static inline void prefetch(const struct engine *e, uint32_t item) {
+    if (item + PREFETCH_ITEMS < e->count) block_prefetch(e->tensor, e->blocks[item + PREFETCH_ITEMS]);
+}
+
 /* ---- Sending ---- */
 
 static uint8_t *packet_for(struct engine *e, struct cell *c, uint32_t part, uint16_t exponent) {
@@ -100,6 +105,7 @@ static void transmit(struct engine *e, struct cell *c, uint64_t now) {
     c->sent = now;
 
     if (e->tensor) {
+        prefetch(e, c->item);
         if (c->item + e->cell_count < e->count)
             coming = block_exponent(e->tensor, e->blocks[c->item + e->cell_count]);
         uint8_t *into = t->packets == 1 ? packet_for(e, c, 0, coming) : encoded;
@@ -159,6 +165,10 @@ static bool send_new(struct engine *e, uint64_t now) {
 static uint64_t resend_lost(struct engine *e, uint64_t now) {
     uint64_t silence = e->active + window_timeout(&e->window, 0), wake = NEVER;
     uint32_t index = e->oldest % e->cell_count;
+    if (e->oldest == e->next) return NEVER;
+    if (e->oldest == e->ended && !e->cells[index].tries && e->cells[index].deadline == NEVER &&
+        now < silence)
+        return silence;
     for (uint32_t item = e->oldest; item < e->next; item++) {
         struct cell *c = &e->cells[index];
         index = index + 1 < e->cell_count ? index + 1 : 0;
@@ -192,6 +202,7 @@ static struct tree *tree_of(struct engine *e, const struct sockaddr_in *from, ui
 static void end_item(struct engine *e, struct cell *c, const uint8_t *lanes, uint16_t coming,
                      uint64_t now) {
     if (e->tensor) {
+        prefetch(e, c->item);
         block_decode(e->tensor, e->blocks[c->item], e->exponents[c->item], lanes);
         if (c->item + e->cell_count < e->count) e->exponents[c->item + e->cell_count] = coming;
         window_count(&e->window, c->tries > 0);

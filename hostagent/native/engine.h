@@ -5,6 +5,7 @@
 #pragma once
 
 #include <netinet/in.h>
+#include <stddef.h>
 
 #include "codec.h"
 
@@ -43,6 +44,23 @@ EXPORT void engine_start_sum(struct engine *e, const struct tensor *tensor, cons
 
 /* Work until the transfer ends (returns 1), `items` more have ended or the time is up (0). */
 EXPORT int engine_run(struct engine *e, uint32_t items, uint32_t milliseconds);
+
+/* What hosts compare to see that they are in the same collective. */
+EXPORT uint64_t collective_digest(uint64_t number, uint32_t attempt, const uint8_t *text,
+                                  uint32_t length);
+
+struct meetings {
+    uint8_t *data;   /* whole blocks, with room for every host's digest */
+    uint64_t number; /* of the next collective */
+    uint64_t switch_bytes, peer_bytes, retransmits; /* to add to the engine's own in answers */
+    uint32_t host, hosts;
+    int32_t rank;    /* the socket of the host's only rank */
+    uint32_t ended;  /* on return: how many collectives have ended and been answered */
+    uint32_t started; /* and whether the next one, still in the socket, is under way in `data` */
+};
+
+/* Serve the rank's collectives for as long as they carry no data and end without delay. */
+EXPORT void engine_meet(struct engine *e, const struct engine_stats *stats, struct meetings *m);
 
 /* Take one datagram from the network. */
 void engine_receive(struct engine *e, const struct sockaddr_in *from, const uint8_t *packet,

@@ -15,6 +15,15 @@ INLINE uint8_t *copy(void *to, const void *from, size_t size)
     return memcpy(to, from, size);
 }
 
+/* Writes a register's cell. A batch of packets tends to walk along the array, in steps too long
+ * for the processor to foresee. Prefetching past the array's end is harmless. */
+INLINE void wide_store(uint8_t *cell, const uint8_t *value, size_t size)
+{
+    copy(cell, value, size);
+    for (size_t at = 0; at < size; at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)cell + 4 * size + at), 1);
+}
+
 static __attribute__((noinline, unused)) void
 add_with_carry(uint8_t *to, const uint8_t *a, const uint8_t *b, size_t size, bool subtract)
 {

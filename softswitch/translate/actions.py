@@ -73,7 +73,7 @@ def primitive(storage: Storage, expressions: Expressions, call: Json) -> str:
             array, value = storage.registers[name["value"]], expressions.read(source)
             if array.width > 64:
                 size = cell_size(array.width)
-                line = f"copy({_cell(array)}, {expressions.wide(value, size)}, {size});"
+                line = f"wide_store({_cell(array)}, {expressions.wide(value, size)}, {size});"
             else:
                 line = f"{_cell(array)} = {expressions.narrow(value)} & {ones(array.width):#x}u;"
             return _at(expressions, array, index, line)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -19,6 +20,11 @@ from switchsum.backend.work import Work
 
 _GRACE_SECONDS = 2.0  # for Gloo to finish without a rank that had already done its part
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+@functools.lru_cache(8)
+def _barrier_message(timeout: float) -> bytes:
+    return Submit(b"barrier()", timeout).pack()
 
 
 class Operation:
@@ -113,6 +119,23 @@ class Channel:
             operation.work.wait()
         return operation.work
 
+    def barrier(self, timeout: float) -> bool:
+        """Meet the other ranks with as little Python as can be. False if the channel is busy."""
+        with self._submitting:
+            if self._pending or self._driver is not None or self._broken or self._closed:
+                return False
+            self._driver = threading.get_ident()
+            self._submitted += 1
+            try:
+                self._connection.send(_barrier_message(timeout))
+                self._count(self._connection.receive())
+            except BaseException as error:
+                raise self._break("barrier()", self._submitted, error) from None
+            finally:
+                self._driver = None
+            self._pool.collective_ended(None)
+        return True
+
     def watch(self) -> None:
         """For an operation that waits on Gloo: raise if a rank's death means waiting for ever."""
         self._answers.extend(self._connection.receive_waiting())
@@ -194,20 +217,24 @@ class Channel:
             self._count(answer)
             operation.finish(answer[messages.COUNTERS.size :], self)
             self._pool.collective_ended(operation.staging)
-        except Failure as error:
-            self._broken = str(error)
-            failure = Failure(
-                f"{operation.description}, collective #{operation.number}, failed: {error}"
-            )
-        except Exception as error:
-            failure = error  # Gloo refused it, on every rank alike
-        except BaseException as error:  # Ctrl-C: the answer may be half taken
-            self._connection.interrupt("this rank was interrupted")
-            self._broken, failure = self._connection.ended, error
+        except BaseException as error:
+            failure = error
+            # Any other exception is Gloo refusing the collective, on every rank alike.
+            if isinstance(error, Failure) or not isinstance(error, Exception):
+                failure = self._break(operation.description, operation.number, error)
         self._pending.popleft()
         operation.work.finish(failure)
         if failure is not None and not isinstance(failure, Exception):
             raise failure
+
+    def _break(self, description: str, number: int, error: BaseException) -> BaseException:
+        """No collective can follow this one. Return what to raise."""
+        if isinstance(error, Failure):
+            self._broken = str(error)
+            return Failure(f"{description}, collective #{number}, failed: {error}")
+        self._connection.interrupt("this rank was interrupted")  # an answer may be half taken
+        self._broken = self._connection.ended
+        return error
 
     def _next_answer(self) -> bytes:
         return self._answers.popleft() if self._answers else self._connection.receive()

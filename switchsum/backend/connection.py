@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import logging
 import os
-import select
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -23,6 +22,8 @@ log = logging.getLogger("switchsum")
 _START_SECONDS = 60.0
 _SILENCE_SECONDS = 10.0  # the agent sends a pulse more than twice a second while a rank waits
 _GOODBYE_SECONDS = 30.0
+_WAIT_SECONDS = 1
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _said_once: set[str] = set()
 
 
@@ -63,42 +64,44 @@ class Connection:
         if not address.peer_is_trusted(self._socket):
             self._socket.close()
             raise Failure("another user holds the agent's socket; set SWITCHSUM_AGENT to any name")
-        self._inbox = bytearray(messages.MESSAGE_BYTES)
-        self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
+        self._socket.settimeout(None)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _WAIT_SECONDS, 0))
+        self._inbox = memoryview(bytearray(messages.MESSAGE_BYTES))
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
 
     def send(self, message: bytes, descriptor: int | None = None) -> None:
         """If the agent has hung up, the next `receive` says why."""
-        rights = []
-        if descriptor is not None:
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))]
-        with contextlib.suppress(OSError):
-            self._socket.sendmsg([message], rights, socket.MSG_NOSIGNAL)
+        try:
+            if descriptor is None:
+                self._socket.send(message, _NO_SIGNAL)
+            else:
+                socket.send_fds(self._socket, [message], [descriptor], _NO_SIGNAL)
+        except OSError:
+            return
 
     def receive(self, patience: float = _SILENCE_SECONDS) -> bytes:
         """Wait for the agent's next answer. Raises Failure."""
         waited = 0.0
         while self.ended is None:
-            # Counted in short waits, so that suspending the whole job is no failure.
-            if not self._poll.poll(500):
-                waited += 0.5
-                if waited >= patience:
+            try:
+                if message := self._read():
+                    return message
+                waited = 0.0
+            except BlockingIOError:
+                # Counted in short waits, so that suspending the whole job is no failure.
+                if (waited := waited + _WAIT_SECONDS) >= patience:
                     self.ended = f"this host's agent has not answered for {patience:g} s"
                     self.death = True
-            elif message := self._read():
-                return message
-            else:
-                waited = 0.0
         raise Failure(self.ended)
 
     def receive_waiting(self) -> list[bytes]:
         """The answers that have already come."""
         answers = []
-        while self.ended is None and self._poll.poll(0):
-            if message := self._read():
-                answers.append(message)
+        with contextlib.suppress(BlockingIOError):
+            while self.ended is None:
+                if message := self._read(socket.MSG_DONTWAIT):
+                    answers.append(message)
         return answers
 
     def say_goodbye(self) -> None:
@@ -121,12 +124,13 @@ class Connection:
         self.ended = self.ended or "the process group was destroyed"
         self._socket.close()
 
-    def _read(self) -> bytes | None:
+    def _read(self, flags: int = 0) -> bytes | None:
+        """Raises BlockingIOError if nothing comes."""
         try:
-            size = self._socket.recv_into(self._inbox)
+            size = self._socket.recv_into(self._inbox, 0, flags)
         except ConnectionResetError:
             return None  # what the agent sent before it hung up is still there
-        message = bytes(memoryview(self._inbox)[:size])
+        message = self._inbox[:size].tobytes()
         kind = message[:1]
         if not kind:
             self.ended, self.death = self.ended or "this host's agent was killed", True

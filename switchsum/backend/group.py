@@ -41,6 +41,9 @@ class ProcessGroupSwitchsum(InnerCollectives):
         connection = rendezvous.join(store, rank, labels, timeout)
         self._channel = Channel(connection, rendezvous.await_ready(connection))
         atexit.register(self._leave)
+        self._gpu = torch.cuda.is_available()
+        self._finished = Work([])
+        self._finished.finish()
 
         # Whatever torch dispatches in C++, past these methods, goes straight to the inner groups.
         kinds = dist.ProcessGroup.BackendType
@@ -48,7 +51,7 @@ class ProcessGroupSwitchsum(InnerCollectives):
         self._register_backend(torch.device("cpu"), kinds.GLOO, self._gloo)
         self._set_default_backend(kinds.GLOO)
         self._nccl = None
-        if torch.cuda.is_available() and dist.is_nccl_available():
+        if self._gpu and dist.is_nccl_available():
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = timeout
             self._nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size, options)
@@ -109,13 +112,13 @@ class ProcessGroupSwitchsum(InnerCollectives):
         return self._all_of([self.allreduce([tensor], options) for tensor in tensors], tensors)
 
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
-        if isinstance(opts, timedelta):
-            opts, named = None, {"timeout": opts}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if not isinstance(opts, c10d.BarrierOptions):
+            opts = options_of(c10d.BarrierOptions, opts, "timeout", **named)
+        if self._gpu and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.current_stream().synchronize()
-        return self._submit(
-            Operation("barrier()", []), options_of(c10d.BarrierOptions, opts, "", **named)
-        )
+        if not opts.asyncOp and self._channel.barrier(self._timeout_of(opts)):
+            return self._finished
+        return self._submit(Operation("barrier()", []), opts)
 
     @staticmethod
     def _all_of(works: list[dist.Work], outputs: list[Tensor]) -> dist.Work:

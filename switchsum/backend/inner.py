@@ -32,10 +32,13 @@ class InnerCollectives(dist.ProcessGroup):
     _gloo: Any
     _nccl: Any
 
+    def _timeout_of(self, opts: Any) -> float:
+        seconds: float = opts.timeout.total_seconds() if opts is not None else 0
+        return seconds if seconds > 0 else self._timeout
+
     def _submit(self, operation: Operation, opts: Any) -> Work:
-        timeout = opts.timeout.total_seconds() if opts is not None else 0
         wait = not getattr(opts, "asyncOp", True) or called_by_powersgd()
-        return self._channel.submit(operation, timeout if timeout > 0 else self._timeout, wait)
+        return self._channel.submit(operation, self._timeout_of(opts), wait)
 
     def _delegate(
         self,

@@ -22,9 +22,8 @@ class Staging:
     def __init__(self, number: int, blocks: int) -> None:
         self.number, self.blocks = number, blocks
         self.descriptor: int | None = Buffer.allocate(blocks)  # until the agent has it
-        buffer = Buffer(self.descriptor)
-        self.filled = buffer.filled
-        self.values = torch.from_numpy(buffer.blocks.reshape(-1))
+        self.buffer = Buffer(self.descriptor)
+        self.values = torch.from_numpy(self.buffer.blocks.reshape(-1))
         self.used = time.monotonic()
         self._pinned = False
 

@@ -110,13 +110,12 @@ class Sum(Operation):
         self._dense = self._tensor.detach().resolve_neg().contiguous().view(-1)
         blocks = block_count(self._count)
         self.staging = pool.take(blocks)
-        self.staging.filled[0] = 0
-        self.staging.values.numpy()[self._count : blocks * BLOCK_VALUES] = 0
+        self.staging.buffer.filled[0] = 0
         return submit._replace(blocks=blocks, buffer=self.staging.number, operation=self._operation)
 
     def feed(self) -> None:
         self.staging.handed_over()
-        self._copy_in()
+        self.staging.buffer.fill(0, self._dense.data_ptr(), self._count)
 
     def progress(self, blocks: int) -> None:
         end = min(blocks * BLOCK_VALUES, self._count)
@@ -127,13 +126,6 @@ class Sum(Operation):
         self.progress(block_count(self._count))
         if not self._plain:
             write_back(self._tensor, self._dense)
-
-    def _copy_in(self) -> None:
-        for start in range(0, self._count, _CHUNK_VALUES):
-            end = min(start + _CHUNK_VALUES, self._count)
-            self._copy(self.staging.values, self._dense, start, end)
-            # Taking the GIL back after the copy is the barrier that keeps this store behind it.
-            self.staging.filled[0] = block_count(end)
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
         offset = 4 * start
@@ -167,6 +159,13 @@ class CudaSum(Sum):
     def feed(self) -> None:
         self.staging.handed_over()
         _feeder().submit(self._copy_in)
+
+    def _copy_in(self) -> None:
+        values = self.staging.values
+        for start in range(0, self._count, _CHUNK_VALUES):
+            end = min(start + _CHUNK_VALUES, self._count)
+            self._copy(values, self._dense, start, end)
+            self.staging.buffer.fill(start // BLOCK_VALUES, values[start:].data_ptr(), end - start)
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
         stream = _side_stream(self._tensor.device, target.is_cuda)

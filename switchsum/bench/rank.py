@@ -20,6 +20,8 @@ from switchsum.bench.sizes import BARRIER
 _PERIOD = 262_139
 """A prime, so that no packet, block or chunk that lands in the wrong place still fits."""
 _WARM_UPS = 2
+_SHORT_BYTES, _RUN = 4096, 50
+"""Up to that size, an iteration is a run of so many collectives, and gives their mean time."""
 
 
 class Values:
@@ -70,31 +72,36 @@ def _bytes_by_path(backend: str) -> dict[str, int]:
 
 
 def _measure(backend: str, size: int, iterations: int, values: Values) -> dict[str, object]:
-    tensor = torch.empty(size // 4)
+    # One short collective would mostly time the ranks leaving the barrier before it.
+    tensors = [torch.empty(size // 4) for _ in range(_RUN if size <= _SHORT_BYTES else 1)]
     seconds, sent, paths = [], [], set()
     for iteration in range(-_WARM_UPS, iterations):
-        values.fill(tensor, iteration)
+        for index, tensor in enumerate(tensors):
+            values.fill(tensor, iteration + index)
         dist.barrier()
         bytes_before_barrier = _sent()
         dist.barrier()
         bytes_at_start, before = _sent(), _bytes_by_path(backend)
+        dist.barrier()
         start = time.perf_counter()
-        if size == BARRIER:
-            dist.barrier()
-        else:
-            dist.all_reduce(tensor)
+        for tensor in tensors:
+            if size == BARRIER:
+                dist.barrier()
+            else:
+                dist.all_reduce(tensor)
         elapsed = time.perf_counter() - start
-        after = _bytes_by_path(backend)
-        # Checking now would take a core from the ranks that are still being timed.
+        # Anything else now would take a core from the ranks that are still being timed.
         dist.barrier()
         if iteration >= 0:
-            seconds.append(elapsed)
-            barrier_bytes = bytes_at_start - bytes_before_barrier
-            sent.append(max(0, _sent() - bytes_at_start - barrier_bytes))
+            seconds.append(elapsed / len(tensors))
+            barriers_bytes = 2 * (bytes_at_start - bytes_before_barrier)
+            sent.append(max(0, _sent() - bytes_at_start - barriers_bytes) / len(tensors))
+            after = _bytes_by_path(backend)
             paths |= {path for path in after if after[path] > before[path]}
         dist.barrier()
-        if mistake := values.mistake(tensor, iteration):
-            sys.exit(f"wrong sum of {size} bytes on rank {dist.get_rank()}: {mistake}")
+        for index, tensor in enumerate(tensors):
+            if mistake := values.mistake(tensor, iteration + index):
+                sys.exit(f"wrong sum of {size} bytes on rank {dist.get_rank()}: {mistake}")
     return {"seconds": seconds, "sent": statistics.median(sent), "paths": sorted(paths or ["gloo"])}
 
 

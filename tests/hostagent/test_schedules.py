@@ -163,7 +163,7 @@ def be_host(seed, host, udp, streams, attendance):
                 every = [inputs(seed, number, n) for n in order]
                 with open(Buffer.allocate(len(every[host]))) as memory:
                     buffer = Buffer(memory.fileno())
-                buffer.blocks[:], buffer.filled[0] = every[host], len(every[host])
+                buffer.fill(0, every[host].ctypes.data, every[host].size)
                 tensor = Tensor([buffer], len(every[host]), HOSTS, False)
                 paths.run(Collective(number, b"sum", tensor=tensor))
                 assert np.array_equal(buffer.blocks, sum(every))
