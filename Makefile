@@ -12,7 +12,7 @@ TEST_PACKAGES := nftables spin clang libclang-rt-dev
 C_INPUTS := setup.py $(shell find hostagent/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test lint p4 setup lab-packages test-packages
+.PHONY: demo test fuzz benchmarks lint p4 setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
@@ -20,6 +20,13 @@ demo: setup
 
 test: test-packages setup
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+FUZZ_SECONDS ?= 600
+fuzz: test-packages setup
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest tests/fuzz
+
+benchmarks: test-packages setup
+	for name in allreduce training recovery host; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: setup
 	$(BIN)/ruff check .

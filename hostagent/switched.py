@@ -48,7 +48,9 @@ class SwitchPath:
         self._share = min(sum(tree.share for tree in plan.trees), 1.0)
         self._first_rank = sum(map(len, layout.ranks[: layout.index]))
         self._digests = np.zeros(len(layout.hosts) * _DIGEST_BYTES + BLOCK_BYTES, np.uint8)
-        self._meetings = Meetings(self._digests.ctypes.data, host=layout.index, hosts=len(layout.hosts))
+        self._meetings = Meetings(
+            self._digests.ctypes.data, host=layout.index, hosts=len(layout.hosts)
+        )
 
     def meet(self, rank: int, earlier: tuple[int, int, int]) -> int:
         """Let the engine serve the barriers from that socket. Return how many it has ended.

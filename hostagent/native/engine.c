@@ -207,7 +207,7 @@ static void end_item(struct engine *e, struct cell *c, const uint8_t *lanes, uin
         if (c->item + e->cell_count < e->count) e->exponents[c->item + e->cell_count] = coming;
         window_count(&e->window, c->tries > 0);
     }
-    if (!c->tries) window_sample(&e->window, c->sent, now);
+    if (!c->tries) window_sample(&e->window, c->sent, now, e->tensor != NULL);
     if (c->first_serial > c->tree->answered) c->tree->answered = c->first_serial;
     e->ended++;
     while (e->oldest < e->next && !cell_of(e, e->oldest)->missing) e->oldest++;

@@ -10,7 +10,7 @@
 
 /* Enough to keep a link busy while a host is descheduled, and little enough to leave a TCP flow
  * its part of the queue. */
-#define QUEUE_TARGET (4 * MILLISECONDS)
+#define QUEUE_TARGET (8 * MILLISECONDS)
 #define SHORTEST_TIMEOUT (3 * MILLISECONDS)
 #define LONGEST_TIMEOUT (100 * MILLISECONDS)
 
@@ -44,9 +44,10 @@ static inline void window_init(struct window *w, uint32_t most) {
 }
 
 /* A block that was sent once, at `sent`, has its result. The wait includes the slowest host's. */
-static inline void window_sample(struct window *w, uint64_t sent, uint64_t now) {
+static inline void window_sample(struct window *w, uint64_t sent, uint64_t now, bool streaming) {
     uint64_t trip = now - sent;
     w->base = trip < w->base ? trip : w->base;
+    if (!streaming) return; /* the first packets of a collective wait for the last rank to call */
     w->shortest = trip < w->shortest ? trip : w->shortest;
     if (sent <= w->interval_start) return;
 
@@ -71,7 +72,8 @@ static inline void window_count(struct window *w, bool resent) {
 
 /* How long to wait for a block that has been resent `tries` times. */
 static inline uint64_t window_timeout(const struct window *w, uint32_t tries) {
-    uint64_t first = 2 * w->smoothed > SHORTEST_TIMEOUT ? 2 * w->smoothed : SHORTEST_TIMEOUT;
+    uint64_t trip = w->smoothed ? w->smoothed : w->base != UINT64_MAX ? w->base : 0;
+    uint64_t first = 2 * trip > SHORTEST_TIMEOUT ? 2 * trip : SHORTEST_TIMEOUT;
     uint64_t later = first << (tries < 16 ? tries / 2 : 8);
     uint64_t most = w->base != UINT64_MAX && 2 * w->base > LONGEST_TIMEOUT ? 2 * w->base
                                                                            : LONGEST_TIMEOUT;

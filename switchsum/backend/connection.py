@@ -65,7 +65,9 @@ class Connection:
             self._socket.close()
             raise Failure("another user holds the agent's socket; set SWITCHSUM_AGENT to any name")
         self._socket.settimeout(None)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _WAIT_SECONDS, 0))
+        self._socket.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _WAIT_SECONDS, 0)
+        )
         self._inbox = memoryview(bytearray(messages.MESSAGE_BYTES))
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished

@@ -11,6 +11,7 @@ from controlplane.api import credentials
 from controlplane.api.limits import DEFAULT_PORT
 from controlplane.routing import Routing
 from controlplane.topology import Host, Link, Switch, Topology, dump_topology
+from softswitch.sockets import kernel_passes_udp_batches
 from switchsum.lab import machine, scripts
 from switchsum.lab.errors import LabError
 from switchsum.lab.fabric import Fabric
@@ -138,6 +139,8 @@ class _Network:
                 self._setup[near.node].append(scripts.shape(near.interface, link.rate))
             if self._fabric.switch == "bmv2":
                 self._setup[near.node].append(scripts.whole_packets(near.interface))
+            elif not kernel_passes_udp_batches():
+                self._setup[near.node].append(scripts.single_datagrams(near.interface))
         options = _impairments(self._fabric.loss, link.delay)
         if options and self._fabric.switch != "native":
             number = len(self._wires) + 1

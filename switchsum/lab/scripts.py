@@ -90,6 +90,11 @@ def whole_packets(interface: str) -> str:
     return f"ethtool -K {interface} tx off sg off tso off gso off gro off tx-udp-segmentation off"
 
 
+def single_datagrams(interface: str) -> str:
+    """Make the kernel cut UDP batches into packets, for a switch that could not read them."""
+    return f"ethtool -K {interface} tx-udp-segmentation off"
+
+
 def management_hub(layout: Layout, anchors: Mapping[str, int]) -> list[str]:
     """On the controller's node, make a bridge with a cable to every managed node."""
     lines = [f"link add {MANAGEMENT_INTERFACE} type bridge mcast_snooping 0"]

@@ -42,8 +42,16 @@ class FakeRank:
         hosts = [messages.Host.model_validate_json(other.welcome[1:]) for other in ranks]
         order = list(range(len(ranks)))
         join = messages.Join(
-            job="j", rank=rank, hosts=hosts, placement=order, labels=order,
-            key=key, timeout=timeout, controller=None, token=None, ca=None,
+            job="j",
+            rank=rank,
+            hosts=hosts,
+            placement=order,
+            labels=order,
+            key=key,
+            timeout=timeout,
+            controller=None,
+            token=None,
+            ca=None,
         )
         self.socket.send(messages.JOIN + join.model_dump_json().encode())
 
