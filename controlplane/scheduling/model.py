@@ -1,5 +1,6 @@
 """What the scheduler is given, and what it answers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -97,6 +98,27 @@ class Grant:
     trees: tuple[Tree, ...]
     reason: str
     """Why the group has what it has, in a line for people."""
+    saturated: bool = False
+    """Whether it has nothing because others hold the room."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the policy and the operator ask of the scheduler."""
+
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """By job, above 0; 1 if missing. Slots are shared in proportion, up to what a job can use."""
+    order: tuple[str, ...] = ()
+    """Jobs, the most deserving first; the others follow, by arrival. When not all can stay above
+    saturation, the last get none."""
+    strict: bool = False
+    """Whether each job, in order, takes all that it can use before the next gets any."""
+    drained: frozenset[str] = frozenset()
+    """Switches that still forward, but take no leases."""
+    saturation: float = 0.5
+    """A group gets no slots if they would carry less than this fraction of its link rate."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """By job, why it has its weight or place. Ends the reason of each of its grants."""
 
 
 def slots_per_block(words: int) -> int:

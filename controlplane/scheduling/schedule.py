@@ -9,6 +9,7 @@ from controlplane.scheduling.model import (
     Group,
     GroupKey,
     Shape,
+    Terms,
     Tree,
     slots_per_block,
 )
@@ -22,6 +23,7 @@ def schedule(
     healthy: Set[str],
     groups: Sequence[Group],
     current: Mapping[GroupKey, Grant],
+    terms: Terms = Terms(),  # noqa: B008 (frozen)
 ) -> dict[GroupKey, Grant]:
     """A grant for each of `groups`, which come in order of arrival.
 
@@ -38,7 +40,7 @@ def schedule(
     room = {
         name: (switch.slots - sum(map(len, pinned[name]))) // slots_per_block(switch.words)
         for name, switch in fabric.switches.items()
-        if switch.aggregates
+        if switch.aggregates and name not in terms.drained
     }
 
     shapes, causes = _place(fabric, healthy, [g for g in groups if g.key not in grants], held, room)
