@@ -17,6 +17,7 @@ from controlplane.api.address import is_loopback, split_address
 from controlplane.api.controller_pb2_grpc import add_ControllerServicer_to_server
 from controlplane.controller import GRACE, Controller
 from controlplane.driver import tables
+from controlplane.rules import Rules
 from controlplane.scheduling.model import Fabric
 from controlplane.service import Service
 from controlplane.state import State, StateError
@@ -57,6 +58,7 @@ class Options:
     credentials: Path | None = None
     insecure: bool = False
     """Allows an address other than loopback without credentials."""
+    rules: Rules = dataclasses.field(default_factory=Rules)
     grace: float = GRACE
 
 

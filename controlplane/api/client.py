@@ -32,6 +32,7 @@ _REFUSALS = {
     grpc.StatusCode.ABORTED,
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.NOT_FOUND,
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.UNAUTHENTICATED,
@@ -126,6 +127,22 @@ class Client:
     def status(self, timeout: float = _TIMEOUT) -> pb.StatusReply:
         reply: pb.StatusReply = self._call(self._stub.Status, pb.StatusRequest(), timeout)
         return reply
+
+    def report(self, request: pb.ReportRequest, timeout: float = _TIMEOUT) -> pb.ReportReply:
+        reply: pb.ReportReply = self._call(self._stub.Report, request, timeout)
+        return reply
+
+    def drain(self, switch: str, timeout: float = 60.0) -> bool:
+        """Return once the switch holds no lease; with False if it is down and cannot confirm."""
+        return bool(self._call(self._stub.Drain, pb.DrainRequest(switch=switch), timeout).confirmed)
+
+    def undrain(self, switch: str, timeout: float = _TIMEOUT) -> None:
+        self._call(self._stub.Undrain, pb.UndrainRequest(switch=switch), timeout)
+
+    def set_priority(self, job: str, priority: int, timeout: float = _TIMEOUT) -> bool:
+        """Return whether the job has arrived."""
+        request = pb.SetPriorityRequest(job=job, priority=priority)
+        return bool(self._call(self._stub.SetPriority, request, timeout).present)
 
     def ping(self, timeout: float = _TIMEOUT) -> None:
         """Wait up to `timeout` seconds for the controller to answer."""

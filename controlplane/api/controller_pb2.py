@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!controlplane/api/controller.proto\x12\x0cswitchsum.v1\"\xb0\x01\n\rAttendRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\r\x12\r\n\x05hosts\x18\x05 \x01(\r\x12\r\n\x05ranks\x18\x06 \x03(\r\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x10\n\x08udp_port\x18\t \x01(\r\x12\x14\n\x0clast_version\x18\n \x01(\x04\"y\n\x04Tree\x12\r\n\x05lease\x18\x01 \x01(\r\x12\x11\n\tpositions\x18\x02 \x01(\r\x12\r\n\x05words\x18\x03 \x01(\r\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x0e\n\x06switch\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x10\n\x08udp_port\x18\x07 \x01(\r\"[\n\x04Plan\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12!\n\x05trees\x18\x02 \x03(\x0b\x32\x12.switchsum.v1.Tree\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"M\n\x0e\x41\x62\x61ndonRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x0e\n\x0c\x41\x62\x61ndonReply\"\x1f\n\x0bPingRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"\x0b\n\tPingReply\"\x12\n\x10WaitReadyRequest\"\x10\n\x0eWaitReadyReply\"\x0f\n\rStatusRequest\"\xb2\x01\n\x0bStatusReply\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.switchsum.v1.JobStatus\x12,\n\x08switches\x18\x02 \x03(\x0b\x32\x1a.switchsum.v1.SwitchStatus\x12)\n\x06leases\x18\x03 \x03(\x0b\x32\x19.switchsum.v1.LeaseStatus\x12#\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x13.switchsum.v1.Event\"D\n\tJobStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x06groups\x18\x02 \x03(\x0b\x32\x19.switchsum.v1.GroupStatus\"\x84\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\'\n\x05hosts\x18\x03 \x03(\x0b\x32\x18.switchsum.v1.HostStatus\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07waiting\x18\x06 \x01(\x08\"m\n\nHostStatus\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08udp_port\x18\x04 \x01(\r\x12\r\n\x05ranks\x18\x05 \x03(\r\x12\x11\n\tattending\x18\x06 \x01(\x08\"\x94\x01\n\x0cSwitchStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x11\n\tp4runtime\x18\x04 \x01(\t\x12\x12\n\naggregates\x18\x05 \x01(\x08\x12\r\n\x05words\x18\x06 \x01(\r\x12\r\n\x05slots\x18\x07 \x01(\r\x12\x12\n\nfree_slots\x18\x08 \x01(\r\"\xa6\x01\n\x0bLeaseStatus\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0e\n\x06switch\x18\x04 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\r\x12\r\n\x05slots\x18\x06 \x01(\r\x12\r\n\x05share\x18\x07 \x01(\x01\x12\x10\n\x08\x63hildren\x18\x08 \x03(\t\x12\x0e\n\x06parent\x18\t \x01(\t\x12\x11\n\tinstalled\x18\n \x01(\x08\"0\n\x05\x45vent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t2\xd7\x02\n\nController\x12;\n\x06\x41ttend\x12\x1b.switchsum.v1.AttendRequest\x1a\x12.switchsum.v1.Plan0\x01\x12\x43\n\x07\x41\x62\x61ndon\x12\x1c.switchsum.v1.AbandonRequest\x1a\x1a.switchsum.v1.AbandonReply\x12:\n\x04Ping\x12\x19.switchsum.v1.PingRequest\x1a\x17.switchsum.v1.PingReply\x12I\n\tWaitReady\x12\x1e.switchsum.v1.WaitReadyRequest\x1a\x1c.switchsum.v1.WaitReadyReply\x12@\n\x06Status\x12\x1b.switchsum.v1.StatusRequest\x1a\x19.switchsum.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!controlplane/api/controller.proto\x12\x0cswitchsum.v1\"\xb0\x01\n\rAttendRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\r\x12\r\n\x05hosts\x18\x05 \x01(\r\x12\r\n\x05ranks\x18\x06 \x03(\r\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x10\n\x08udp_port\x18\t \x01(\r\x12\x14\n\x0clast_version\x18\n \x01(\x04\"y\n\x04Tree\x12\r\n\x05lease\x18\x01 \x01(\r\x12\x11\n\tpositions\x18\x02 \x01(\r\x12\r\n\x05words\x18\x03 \x01(\r\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x0e\n\x06switch\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x10\n\x08udp_port\x18\x07 \x01(\r\"[\n\x04Plan\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12!\n\x05trees\x18\x02 \x03(\x0b\x32\x12.switchsum.v1.Tree\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"M\n\x0e\x41\x62\x61ndonRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x0e\n\x0c\x41\x62\x61ndonReply\"\x1f\n\x0bPingRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"\x0b\n\tPingReply\"\x12\n\x10WaitReadyRequest\"\x10\n\x0eWaitReadyReply\"\x0f\n\rStatusRequest\"\xb4\x02\n\x0bStatusReply\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.switchsum.v1.JobStatus\x12,\n\x08switches\x18\x02 \x03(\x0b\x32\x1a.switchsum.v1.SwitchStatus\x12)\n\x06leases\x18\x03 \x03(\x0b\x32\x19.switchsum.v1.LeaseStatus\x12#\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x13.switchsum.v1.Event\x12\x0e\n\x06policy\x18\x05 \x01(\t\x12=\n\npriorities\x18\x06 \x03(\x0b\x32).switchsum.v1.StatusReply.PrioritiesEntry\x1a\x31\n\x0fPrioritiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"w\n\tJobStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x06groups\x18\x02 \x03(\x0b\x32\x19.switchsum.v1.GroupStatus\x12\x10\n\x08priority\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x01(\x01\x12\x0e\n\x06weight\x18\x05 \x01(\x01\"\x97\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\'\n\x05hosts\x18\x03 \x03(\x0b\x32\x18.switchsum.v1.HostStatus\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07waiting\x18\x06 \x01(\x08\x12\x11\n\tsaturated\x18\x07 \x01(\x08\"m\n\nHostStatus\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08udp_port\x18\x04 \x01(\r\x12\r\n\x05ranks\x18\x05 \x03(\r\x12\x11\n\tattending\x18\x06 \x01(\x08\"\xa5\x01\n\x0cSwitchStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x11\n\tp4runtime\x18\x04 \x01(\t\x12\x12\n\naggregates\x18\x05 \x01(\x08\x12\r\n\x05words\x18\x06 \x01(\r\x12\r\n\x05slots\x18\x07 \x01(\r\x12\x12\n\nfree_slots\x18\x08 \x01(\r\x12\x0f\n\x07\x64rained\x18\t \x01(\x08\"\xa6\x01\n\x0bLeaseStatus\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05group\x18\x03 \x01(\t\x12\x0e\n\x06switch\x18\x04 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\r\x12\r\n\x05slots\x18\x06 \x01(\r\x12\r\n\x05share\x18\x07 \x01(\x01\x12\x10\n\x08\x63hildren\x18\x08 \x03(\t\x12\x0e\n\x06parent\x18\t \x01(\t\x12\x11\n\tinstalled\x18\n \x01(\x08\"0\n\x05\x45vent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"~\n\rReportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x11\n\x04loss\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x63ount\x18\x04 \x01(\r\x12\x13\n\x0b\x63pu_seconds\x18\x05 \x01(\x01\x12\x12\n\nlimits_cpu\x18\x06 \x01(\x08\x42\x07\n\x05_loss\"2\n\x0bReportReply\x12\x11\n\tcpu_share\x18\x01 \x01(\x01\x12\x10\n\x08interval\x18\x02 \x01(\x01\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06switch\x18\x01 \x01(\t\"\x1f\n\nDrainReply\x12\x11\n\tconfirmed\x18\x01 \x01(\x08\" \n\x0eUndrainRequest\x12\x0e\n\x06switch\x18\x01 \x01(\t\"\x0e\n\x0cUndrainReply\"3\n\x12SetPriorityRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\r\"#\n\x10SetPriorityReply\x12\x0f\n\x07present\x18\x01 \x01(\x08\x32\xee\x04\n\nController\x12;\n\x06\x41ttend\x12\x1b.switchsum.v1.AttendRequest\x1a\x12.switchsum.v1.Plan0\x01\x12\x43\n\x07\x41\x62\x61ndon\x12\x1c.switchsum.v1.AbandonRequest\x1a\x1a.switchsum.v1.AbandonReply\x12:\n\x04Ping\x12\x19.switchsum.v1.PingRequest\x1a\x17.switchsum.v1.PingReply\x12I\n\tWaitReady\x12\x1e.switchsum.v1.WaitReadyRequest\x1a\x1c.switchsum.v1.WaitReadyReply\x12@\n\x06Status\x12\x1b.switchsum.v1.StatusRequest\x1a\x19.switchsum.v1.StatusReply\x12@\n\x06Report\x12\x1b.switchsum.v1.ReportRequest\x1a\x19.switchsum.v1.ReportReply\x12=\n\x05\x44rain\x12\x1a.switchsum.v1.DrainRequest\x1a\x18.switchsum.v1.DrainReply\x12\x43\n\x07Undrain\x12\x1c.switchsum.v1.UndrainRequest\x1a\x1a.switchsum.v1.UndrainReply\x12O\n\x0bSetPriority\x12 .switchsum.v1.SetPriorityRequest\x1a\x1e.switchsum.v1.SetPriorityReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'controlplane.api.controller_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_STATUSREPLY_PRIORITIESENTRY']._loaded_options = None
+  _globals['_STATUSREPLY_PRIORITIESENTRY']._serialized_options = b'8\001'
   _globals['_ATTENDREQUEST']._serialized_start=52
   _globals['_ATTENDREQUEST']._serialized_end=228
   _globals['_TREE']._serialized_start=230
@@ -52,19 +54,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=625
   _globals['_STATUSREQUEST']._serialized_end=640
   _globals['_STATUSREPLY']._serialized_start=643
-  _globals['_STATUSREPLY']._serialized_end=821
-  _globals['_JOBSTATUS']._serialized_start=823
-  _globals['_JOBSTATUS']._serialized_end=891
-  _globals['_GROUPSTATUS']._serialized_start=894
-  _globals['_GROUPSTATUS']._serialized_end=1026
-  _globals['_HOSTSTATUS']._serialized_start=1028
-  _globals['_HOSTSTATUS']._serialized_end=1137
-  _globals['_SWITCHSTATUS']._serialized_start=1140
-  _globals['_SWITCHSTATUS']._serialized_end=1288
-  _globals['_LEASESTATUS']._serialized_start=1291
-  _globals['_LEASESTATUS']._serialized_end=1457
-  _globals['_EVENT']._serialized_start=1459
-  _globals['_EVENT']._serialized_end=1507
-  _globals['_CONTROLLER']._serialized_start=1510
-  _globals['_CONTROLLER']._serialized_end=1853
+  _globals['_STATUSREPLY']._serialized_end=951
+  _globals['_STATUSREPLY_PRIORITIESENTRY']._serialized_start=902
+  _globals['_STATUSREPLY_PRIORITIESENTRY']._serialized_end=951
+  _globals['_JOBSTATUS']._serialized_start=953
+  _globals['_JOBSTATUS']._serialized_end=1072
+  _globals['_GROUPSTATUS']._serialized_start=1075
+  _globals['_GROUPSTATUS']._serialized_end=1226
+  _globals['_HOSTSTATUS']._serialized_start=1228
+  _globals['_HOSTSTATUS']._serialized_end=1337
+  _globals['_SWITCHSTATUS']._serialized_start=1340
+  _globals['_SWITCHSTATUS']._serialized_end=1505
+  _globals['_LEASESTATUS']._serialized_start=1508
+  _globals['_LEASESTATUS']._serialized_end=1674
+  _globals['_EVENT']._serialized_start=1676
+  _globals['_EVENT']._serialized_end=1724
+  _globals['_REPORTREQUEST']._serialized_start=1726
+  _globals['_REPORTREQUEST']._serialized_end=1852
+  _globals['_REPORTREPLY']._serialized_start=1854
+  _globals['_REPORTREPLY']._serialized_end=1904
+  _globals['_DRAINREQUEST']._serialized_start=1906
+  _globals['_DRAINREQUEST']._serialized_end=1936
+  _globals['_DRAINREPLY']._serialized_start=1938
+  _globals['_DRAINREPLY']._serialized_end=1969
+  _globals['_UNDRAINREQUEST']._serialized_start=1971
+  _globals['_UNDRAINREQUEST']._serialized_end=2003
+  _globals['_UNDRAINREPLY']._serialized_start=2005
+  _globals['_UNDRAINREPLY']._serialized_end=2019
+  _globals['_SETPRIORITYREQUEST']._serialized_start=2021
+  _globals['_SETPRIORITYREQUEST']._serialized_end=2072
+  _globals['_SETPRIORITYREPLY']._serialized_start=2074
+  _globals['_SETPRIORITYREPLY']._serialized_end=2109
+  _globals['_CONTROLLER']._serialized_start=2112
+  _globals['_CONTROLLER']._serialized_end=2734
 # @@protoc_insertion_point(module_scope)

@@ -59,6 +59,26 @@ class ControllerStub:
                 request_serializer=controlplane_dot_api_dot_controller__pb2.StatusRequest.SerializeToString,
                 response_deserializer=controlplane_dot_api_dot_controller__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/switchsum.v1.Controller/Report',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.ReportRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.ReportReply.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/switchsum.v1.Controller/Drain',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.DrainRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.DrainReply.FromString,
+                _registered_method=True)
+        self.Undrain = channel.unary_unary(
+                '/switchsum.v1.Controller/Undrain',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.UndrainRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.UndrainReply.FromString,
+                _registered_method=True)
+        self.SetPriority = channel.unary_unary(
+                '/switchsum.v1.Controller/SetPriority',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.SetPriorityRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.SetPriorityReply.FromString,
+                _registered_method=True)
 
 
 class ControllerServicer:
@@ -102,6 +122,36 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Report(self, request, context):
+        """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
+        and so is a value that makes no sense.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """The calls below need the operator's token. What they set outlives a restart.
+
+        The switch takes no more leases, and still forwards. Answers once it holds none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Undrain(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPriority(self, request, context):
+        """The job need not have arrived.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -129,6 +179,26 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=controlplane_dot_api_dot_controller__pb2.StatusRequest.FromString,
                     response_serializer=controlplane_dot_api_dot_controller__pb2.StatusReply.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.ReportRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.ReportReply.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.DrainRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.DrainReply.SerializeToString,
+            ),
+            'Undrain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Undrain,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.UndrainRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.UndrainReply.SerializeToString,
+            ),
+            'SetPriority': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPriority,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.SetPriorityRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.SetPriorityReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +336,114 @@ class Controller:
             '/switchsum.v1.Controller/Status',
             controlplane_dot_api_dot_controller__pb2.StatusRequest.SerializeToString,
             controlplane_dot_api_dot_controller__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/Report',
+            controlplane_dot_api_dot_controller__pb2.ReportRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.ReportReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/Drain',
+            controlplane_dot_api_dot_controller__pb2.DrainRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Undrain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/Undrain',
+            controlplane_dot_api_dot_controller__pb2.UndrainRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.UndrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPriority(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/SetPriority',
+            controlplane_dot_api_dot_controller__pb2.SetPriorityRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.SetPriorityReply.FromString,
             options,
             channel_credentials,
             insecure,

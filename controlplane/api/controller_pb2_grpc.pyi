@@ -46,6 +46,18 @@ class ControllerStub:
     """Answers once every switch that the controller drives has its pipeline and routes."""
     Status: _grpc.UnaryUnaryMultiCallable[_controller_pb2.StatusRequest, _controller_pb2.StatusReply]
     """Changes nothing. A job's token sees the switches and that job only."""
+    Report: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReportRequest, _controller_pb2.ReportReply]
+    """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
+    and so is a value that makes no sense.
+    """
+    Drain: _grpc.UnaryUnaryMultiCallable[_controller_pb2.DrainRequest, _controller_pb2.DrainReply]
+    """The calls below need the operator's token. What they set outlives a restart.
+
+    The switch takes no more leases, and still forwards. Answers once it holds none.
+    """
+    Undrain: _grpc.UnaryUnaryMultiCallable[_controller_pb2.UndrainRequest, _controller_pb2.UndrainReply]
+    SetPriority: _grpc.UnaryUnaryMultiCallable[_controller_pb2.SetPriorityRequest, _controller_pb2.SetPriorityReply]
+    """The job need not have arrived."""
 
 @_typing.type_check_only
 class ControllerAsyncStub(ControllerStub):
@@ -65,6 +77,18 @@ class ControllerAsyncStub(ControllerStub):
     """Answers once every switch that the controller drives has its pipeline and routes."""
     Status: _aio.UnaryUnaryMultiCallable[_controller_pb2.StatusRequest, _controller_pb2.StatusReply]  # type: ignore[assignment]
     """Changes nothing. A job's token sees the switches and that job only."""
+    Report: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReportRequest, _controller_pb2.ReportReply]  # type: ignore[assignment]
+    """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
+    and so is a value that makes no sense.
+    """
+    Drain: _aio.UnaryUnaryMultiCallable[_controller_pb2.DrainRequest, _controller_pb2.DrainReply]  # type: ignore[assignment]
+    """The calls below need the operator's token. What they set outlives a restart.
+
+    The switch takes no more leases, and still forwards. Answers once it holds none.
+    """
+    Undrain: _aio.UnaryUnaryMultiCallable[_controller_pb2.UndrainRequest, _controller_pb2.UndrainReply]  # type: ignore[assignment]
+    SetPriority: _aio.UnaryUnaryMultiCallable[_controller_pb2.SetPriorityRequest, _controller_pb2.SetPriorityReply]  # type: ignore[assignment]
+    """The job need not have arrived."""
 
 class ControllerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -111,5 +135,41 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.StatusReply, _abc.Awaitable[_controller_pb2.StatusReply]]:
         """Changes nothing. A job's token sees the switches and that job only."""
+
+    @_abc_1.abstractmethod
+    def Report(
+        self,
+        request: _controller_pb2.ReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.ReportReply, _abc.Awaitable[_controller_pb2.ReportReply]]:
+        """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
+        and so is a value that makes no sense.
+        """
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _controller_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.DrainReply, _abc.Awaitable[_controller_pb2.DrainReply]]:
+        """The calls below need the operator's token. What they set outlives a restart.
+
+        The switch takes no more leases, and still forwards. Answers once it holds none.
+        """
+
+    @_abc_1.abstractmethod
+    def Undrain(
+        self,
+        request: _controller_pb2.UndrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.UndrainReply, _abc.Awaitable[_controller_pb2.UndrainReply]]: ...
+
+    @_abc_1.abstractmethod
+    def SetPriority(
+        self,
+        request: _controller_pb2.SetPriorityRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.SetPriorityReply, _abc.Awaitable[_controller_pb2.SetPriorityReply]]:
+        """The job need not have arrived."""
 
 def add_ControllerServicer_to_server(servicer: ControllerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

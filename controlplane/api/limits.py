@@ -6,6 +6,8 @@ MAX_HOSTS = 1024  # in a group
 MAX_RANKS = 1024  # of a group on one host
 MAX_GROUPS = 256  # in a job
 MAX_JOBS = 1024
+MAX_PRIORITY = 1000
+MAX_PRIORITIES = 4096  # jobs, present or not, whose priority is not 1
 MAX_REQUEST_BYTES = 64 * 1024
 
 DEFAULT_PORT = 48865

@@ -32,6 +32,9 @@ def bench(
     loss: flags.Loss = None,
     delay: flags.Delay = None,
     seed: flags.Seed = None,
+    policy: flags.Policy = None,
+    interval: flags.Interval = None,
+    saturation: flags.Saturation = None,
 ) -> None:
     """Time all-reduce beside Gloo on the same links, and check every result."""
     from rich.console import Console
@@ -44,7 +47,7 @@ def bench(
         cases = parse_sizes(sizes)
     except ValueError as error:
         raise UserError(f"--sizes: {error}") from None
-    fabric = flags.fabric_of(flags.given(topo, switch, slots, pipeline, rate, loss, delay, seed))
+    fabric = flags.fabric_of(flags.given(locals()))
 
     def progress(text: str) -> None:
         if sys.stderr.isatty():

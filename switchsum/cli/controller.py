@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from controlplane.api.limits import DEFAULT_PORT
+from switchsum.cli import fabric as flags
 from switchsum.cli.errors import UserError
 
 
@@ -32,13 +33,23 @@ def controller(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without credentials.")
     ] = False,
+    policy: flags.Policy = None,
+    interval: flags.Interval = None,
+    saturation: flags.Saturation = None,
 ) -> None:
     """Run the controller, which programs the switches and leases their slots to jobs."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
     from controlplane import daemon
+    from controlplane.rules import Rules
 
+    try:
+        rules = Rules(
+            **flags.given({"policy": policy, "interval": interval, "saturation": saturation})
+        )
+    except ValueError as error:
+        raise UserError(str(error)) from None
     logging.basicConfig(level=logging.INFO, format="%(asctime)s controller: %(message)s")
     try:
-        daemon.serve(daemon.Options(topo, listen, state, pipeline, credentials, insecure))
+        daemon.serve(daemon.Options(topo, listen, state, pipeline, credentials, insecure, rules))
     except daemon.StartError as error:
         raise UserError(str(error)) from None

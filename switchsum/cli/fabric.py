@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from switchsum.lab.fabric import Fabric
 
 
-def _flag(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Fabric", show_default=False)
+def _flag(metavar: str, text: str, panel: str = "Fabric") -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
 
 
 Topo = Annotated[
@@ -31,14 +31,35 @@ Rate = Annotated[str | None, _flag("BITS", "Each link's rate, such as 500mbit.")
 Loss = Annotated[float | None, _flag("P", "The chance that a link drops a datagram.")]
 Delay = Annotated[str | None, _flag("TIME", "Each link's one-way delay, such as 1ms.")]
 Seed = Annotated[int | None, _flag("N", "Decides which datagrams are dropped.")]
+Policy = Annotated[str | None, _flag("NAME", "flowcon (the default), fair or fifo.", "Sharing")]
+Interval = Annotated[
+    str | None, _flag("TIME", "How often jobs' progress is judged. Default: 30s.", "Sharing")
+]
+Saturation = Annotated[
+    float | None,
+    _flag("PART", "Give no slots that carry less of a gradient. Default: 0.5.", "Sharing"),
+]
+LimitCpu = Annotated[
+    bool | None,
+    typer.Option("--limit-cpu", help="Share each host's CPUs too.", rich_help_panel="Sharing"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 _NAMES = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed")
+_NAMES_OF_SHARING = ("policy", "interval", "saturation", "limit_cpu")
 
 
-def given(*values: object) -> dict[str, Any]:
-    """Those of the eight flags, passed in the order above, that the user has set."""
-    return {name: value for name, value in zip(_NAMES, values, strict=True) if value is not None}
+def given(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the flags above, among a command's parameters, that the user has set."""
+    from controlplane.rules import parse_interval
+
+    flags = {n: parameters[n] for n in _NAMES + _NAMES_OF_SHARING if parameters.get(n) is not None}
+    if "interval" in flags:
+        try:
+            flags["interval"] = parse_interval(flags["interval"])
+        except ValueError as error:
+            raise UserError(str(error)) from None
+    return flags
 
 
 def fabric_of(flags: dict[str, Any]) -> "Fabric":

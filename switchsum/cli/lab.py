@@ -47,11 +47,15 @@ def up(
     loss: flags.Loss = None,
     delay: flags.Delay = None,
     seed: flags.Seed = None,
+    policy: flags.Policy = None,
+    interval: flags.Interval = None,
+    saturation: flags.Saturation = None,
+    limit_cpu: flags.LimitCpu = None,
 ) -> None:
     """Start a lab, and leave it running."""
     from switchsum.lab.launch import start_lab
 
-    fabric = flags.fabric_of(flags.given(topo, switch, slots, pipeline, rate, loss, delay, seed))
+    fabric = flags.fabric_of(flags.given(locals()))
     with flags.tidy_end(), start_lab(fabric, name, keep=True) as started:
         nodes = " ".join(node.name for node in started.layout.nodes if node.kind != "wire")
     print(f"lab {name} is up: {nodes}; its logs are in {started.folder / 'logs'}")

@@ -43,14 +43,19 @@ def run(
     loss: flags.Loss = None,
     delay: flags.Delay = None,
     seed: flags.Seed = None,
+    policy: flags.Policy = None,
+    interval: flags.Interval = None,
+    saturation: flags.Saturation = None,
+    limit_cpu: flags.LimitCpu = None,
 ) -> None:
     """Run a command on each host of a lab, with torchrun's variables set."""
     from switchsum.lab import machine
     from switchsum.lab.client import Lab
 
-    chosen = flags.given(topo, switch, slots, pipeline, rate, loss, delay, seed)
+    chosen = flags.given(locals())
     if lab is not None and chosen:
-        raise UserError(f"--{next(iter(chosen))} cannot change a running lab; give it to `lab up`")
+        flag = next(iter(chosen)).replace("_", "-")
+        raise UserError(f"--{flag} cannot change a running lab; give it to `lab up`")
     names = None if hosts is None else hosts.replace(",", " ").split()
     with flags.tidy_end(), ExitStack() as stack:
         machine.require_command(command)

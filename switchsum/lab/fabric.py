@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from controlplane.rules import Rules
 from controlplane.topology import Topology, TopologyError, load_topology, parse_delay, parse_rate
 from controlplane.topology.model import DEFAULT_SLOTS
 from p4src import pipeline as pipelines
@@ -33,6 +34,14 @@ class Fabric:
     """Each link's delay in each direction, such as `1ms`."""
     seed: int = 0
     """Decides which datagrams are dropped."""
+    policy: str = Rules.policy
+    """How the controller shares slots between jobs."""
+    interval: float = Rules.interval
+    """Seconds over which the controller measures a job's progress."""
+    saturation: float = Rules.saturation
+    """A job gets no slots if they would carry less than this part of its gradient."""
+    limit_cpu: bool = False
+    """Whether agents limit the CPU of jobs that share a host."""
 
     def topology(self) -> Topology:
         """Check the flags, and return the topology with them applied. Raises `LabError`."""
@@ -42,6 +51,12 @@ class Fabric:
             raise LabError(f"--loss {self.loss}: give a chance from 0 up to 1, such as 0.01")
         if not 0 <= self.seed < 2**32:
             raise LabError(f"--seed {self.seed}: give a number from 0 to {2**32 - 1}")
+        try:
+            Rules(self.policy, self.interval, self.saturation)
+        except ValueError as error:
+            raise LabError(str(error)) from None
+        if self.limit_cpu and self.switch == "bridge":
+            raise LabError("--limit-cpu needs a controller, and --switch bridge has none")
         try:
             return self._apply(load_topology(_locate(self.topo)))
         except (TopologyError, pipelines.PipelineError) as error:

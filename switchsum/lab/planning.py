@@ -54,7 +54,7 @@ def on_loopback(fabric: Fabric, topology: Topology, folder: Path) -> Layout:
     nodes = []
     for host in topology.hosts:
         agent = f"switchsum-lab-{secrets.token_hex(8)}"
-        node = _host(replace(host, address=LOOPBACK), "lo", LOOPBACK, address, folder)
+        node = _host(fabric, replace(host, address=LOOPBACK), "lo", LOOPBACK, address, folder)
         environment = node.environment | {"SWITCHSUM_AGENT": agent}
         nodes.append(
             replace(node, daemon=[*node.daemon, "--socket", agent], environment=environment)
@@ -157,7 +157,8 @@ class _Network:
 
     def _host(self, host: Host, controller: str | None) -> Node:
         [(near, far)] = self._ports[host.name].items()
-        node = _host(host, near.interface, self._management[host.name], controller, self._folder)
+        management = self._management[host.name]
+        node = _host(self._fabric, host, near.interface, management, controller, self._folder)
         address = scripts.host(near.interface, host.address, self._topology.subnet, far.mac)
         return replace(node, setup=[scripts.forwarding(False), *self._setup[host.name], address])
 
@@ -192,13 +193,19 @@ class _Network:
 
 
 def _host(
-    host: Host, interface: str, management: str, controller: str | None, folder: Path
+    fabric: Fabric,
+    host: Host,
+    interface: str,
+    management: str,
+    controller: str | None,
+    folder: Path,
 ) -> Node:
     environment = {"GLOO_SOCKET_IFNAME": interface}
     if controller:
         environment["SWITCHSUM_CONTROLLER"] = controller
         environment["SWITCHSUM_CA"] = str(folder / "credentials" / "ca.pem")
     daemon = [*_SWITCHSUM, "agent", "--name", host.name, "--address", host.address]
+    daemon += ["--limit-cpu"] if fabric.limit_cpu else []
     return Node(
         host.name,
         "host",
@@ -225,6 +232,8 @@ def _controller(fabric: Fabric, topology: Topology, address: str, folder: Path) 
     command = [*_SWITCHSUM, "controller", "--topo", str(folder / "topology.yaml")]
     command += ["--listen", address, "--state", str(folder / "state.sqlite")]
     command += ["--credentials", str(folder / "credentials")]
+    command += ["--policy", fabric.policy, "--interval", f"{fabric.interval:f}s"]
+    command += ["--saturation", repr(fabric.saturation)]
     return command + (["--pipeline", str(fabric.pipeline.absolute())] if fabric.pipeline else [])
 
 
