@@ -78,6 +78,9 @@ def switch_entries(identity: Identity, routes: Iterable[Route]) -> list[Entity]:
         ),
         _entry("routes", fy.P4TableMatch(prefix=own), fy.P4TableAction("not_served")),
         _entry(
+            "own_source", fy.P4TableMatch(address=identity.address), fy.P4TableAction("NoAction")
+        ),
+        _entry(
             "arp_targets",
             fy.P4TableMatch(prefix=own),
             fy.P4TableAction("own_target", own_mac=own_mac),

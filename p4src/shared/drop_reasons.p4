@@ -7,7 +7,7 @@ enum bit<8> DropReason {
     STALE_ROUND = 3,         // the slot has moved on to a later round
     SLOT_TAKEN = 4,          // the slot has moved on to a higher lease
     ENDED_LEASE = 5,         // no such lease on this switch
-    FOREIGN_SENDER = 6,      // a contribution not from a child, or a result not from the parent
+    FOREIGN_SENDER = 6,      // not from a child or the parent, or from this switch's own address
     SLOT_OUT_OF_RANGE = 7,   // beyond the lease's last slot
     WRONG_LENGTH = 8,        // truncated, or not this profile's number of words
     WRONG_VERSION = 9,

@@ -23,10 +23,19 @@ control Routing(inout headers_t hdr, inout metadata_t meta, inout standard_metad
         size = ROUTES;
     }
 
+    // Hosts take results from this switch's address, so nobody else may send from it.
+    table own_source {
+        key = { hdr.ipv4.src : exact @name("address"); }
+        actions = { NoAction; }
+        size = 1;
+    }
+
     apply {
         switch (routes.apply().action_run) {
             forward: {
-                if (hdr.ipv4.ttl > 1) {
+                if (own_source.apply().hit) {
+                    meta.drop_reason = DropReason.FOREIGN_SENDER;
+                } else if (hdr.ipv4.ttl > 1) {
                     hdr.ipv4.ttl = hdr.ipv4.ttl - 1;
                 } else {
                     meta.drop_reason = DropReason.TTL_EXPIRED;

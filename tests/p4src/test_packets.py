@@ -310,6 +310,7 @@ def test_fragments_are_routed(switch):
 def test_what_cannot_be_routed_is_counted(switch):
     for reason, packet in [
         (Why.NO_ROUTE, ipv4("10.2.0.1") / UDP()),
+        (Why.FOREIGN_SENDER, IP(src=SWITCH.address, dst="10.1.0.1") / UDP(sport=SWITCH.udp_port)),
         (Why.TTL_EXPIRED, ipv4("10.1.0.1", ttl=1) / UDP()),
         (Why.TTL_EXPIRED, ipv4("10.1.0.1", ttl=0) / UDP()),
         (Why.NOT_SERVED, ipv4(SWITCH.address) / UDP(dport=SWITCH.udp_port + 1)),
