@@ -1,0 +1,103 @@
+"""FlowCon (Zheng et al., ICPP 2019): a job whose loss has flattened yields to those that learn.
+
+docs/shares.md says where this departs from the paper, and why.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+RECENT = 0.25  # the part of a job's steps over which its growth is measured
+ALPHA = 0.2  # growth below this moves a job towards completing
+REVIVAL = 0.4  # and a completing job needs this much to be new again
+BETA = 2.0  # of n jobs, none gets less than 1 / (BETA * n)
+_MOST_POINTS = 64
+
+
+class Stage(StrEnum):
+    UNKNOWN = "unknown"
+    NEW = "new"
+    WATCHING = "watching"
+    COMPLETING = "completing"
+
+
+class Point(NamedTuple):
+    step: float
+    lowest: float
+    """The lowest loss up to that step."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    """What the rule remembers of one job's losses."""
+
+    stage: Stage = Stage.UNKNOWN
+    growth: float = 0.0
+    """The loss's recent fall per step, over its mean fall per step since the start: 0 to 1.
+
+    Neither the loss's unit, its offset, the interval nor the job's speed changes it. A watched job
+    keeps the growth that it last had as a new one.
+    """
+    steps: int = 0
+    start: Point | None = None
+    points: tuple[Point, ...] = ()
+    last: float = math.inf
+
+    def after(self, loss: float, steps: int) -> "Curve":
+        """The curve after an interval of that many steps, with that mean loss."""
+        loss = loss if math.isfinite(loss) else math.inf
+        curve = replace(self, steps=self.steps + steps, last=loss)
+        step = self.steps + steps / 2
+        if self.start is None:
+            if loss == math.inf:
+                return curve._judged(0.0)
+            start = Point(step, loss)
+            return replace(curve, start=start, points=(start,))
+
+        points = (*self.points, Point(step, min(loss, self.points[-1].lowest)))
+        since = step - RECENT * (step - self.start.step)
+        while points[1].step < since:
+            points = points[1:]
+        before, behind = points[:2]
+        part = (since - before.step) / (behind.step - before.step)
+        then = before.lowest * (1 - part) + behind.lowest * part
+        # One bad interval is noise. After two, the loss counts as what it has risen to.
+        recent, whole = then - min(loss, self.last), self.start.lowest - points[-1].lowest
+        growth = min(1.0, recent / whole / RECENT) if recent > 0 and 0 < whole < math.inf else 0.0
+        if len(points) > _MOST_POINTS:
+            crowded = min(
+                range(1, len(points) - 1), key=lambda i: points[i + 1].step - points[i - 1].step
+            )
+            points = points[:crowded] + points[crowded + 1 :]
+        return replace(curve, points=points)._judged(growth)
+
+    def _judged(self, growth: float) -> "Curve":
+        if growth >= (REVIVAL if self.stage == Stage.COMPLETING else ALPHA):
+            return replace(self, stage=Stage.NEW, growth=growth)
+        if self.stage in (Stage.UNKNOWN, Stage.NEW):
+            return replace(self, stage=Stage.WATCHING)
+        return replace(self, stage=Stage.COMPLETING, growth=growth)
+
+
+def all_completing(curves: Mapping[str, Curve]) -> bool:
+    return bool(curves) and all(curve.stage == Stage.COMPLETING for curve in curves.values())
+
+
+def shares(curves: Mapping[str, Curve]) -> dict[str, float]:
+    """Each job's share of one resource. They add up to 1."""
+    if not curves:
+        return {}
+    equal = dict.fromkeys(curves, 1 / len(curves))
+    learners = [job for job, c in curves.items() if c.stage != Stage.COMPLETING and c.growth]
+    if not learners:
+        return equal
+    # A job with no growth on record, which is not known to be completing, keeps an equal share.
+    rest = {j: c.growth for j, c in curves.items() if j in learners or c.stage == Stage.COMPLETING}
+    floor, left = 1 / (BETA * len(curves)), len(rest) / len(curves)
+    total = sum(rest.values())
+    for job in sorted(rest, key=rest.__getitem__):
+        equal[job] = max(floor, left * rest[job] / total)
+        left, total = left - equal[job], total - rest[job]
+    return equal
