@@ -1,6 +1,7 @@
 """The controller's decisions, in order: schedule, make durable, install, announce.
 
-It runs on one event loop and never waits, so no switch or agent can hold up another.
+It runs on one event loop and never waits, so no switch or agent can hold up another. Only the
+scheduler, a pure function, runs on a thread beside it.
 """
 
 import asyncio
@@ -8,9 +9,8 @@ import dataclasses
 import functools
 import logging
 import time
-from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
 
 import finsy as fy
 import grpc
@@ -18,10 +18,14 @@ import grpc
 from controlplane import entries, lease_ids
 from controlplane.api.credentials import Credentials
 from controlplane.driver.switch import Driver, Health
-from controlplane.groups import Attendant, GroupState, Refusal, Registry, version
+from controlplane.events import Cause, Events
+from controlplane.grants import crossed, leased, leases
+from controlplane.groups import Attendant, GroupState, Registry, version
+from controlplane.rules import Rules
 from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member
 from controlplane.scheduling.schedule import schedule
 from controlplane.scheduling.trees import still_fits
+from controlplane.sharing import Sharing
 from controlplane.state import Record, State, StateError
 
 log = logging.getLogger(__name__)
@@ -30,13 +34,6 @@ GRACE = 20.0  # seconds after a restart in which a group's hosts have to attend 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # before granting again to a group that keeps failing
 _SOUND_AFTER = 60.0  # a grant that lasts this long ends a run of failures
 _SAVE_RETRY = 2.0
-_EVENTS = 256
-
-
-class Event(NamedTuple):
-    time: float
-    job: str
-    text: str
 
 
 class Controller:
@@ -46,12 +43,16 @@ class Controller:
         schemas: Mapping[str, fy.P4Schema],
         state: State,
         credentials: Credentials | None,
+        rules: Rules,
         grace: float = GRACE,
     ) -> None:
         """`schemas` has the pipeline of each switch to drive."""
         self.fabric = fabric
         self.groups = Registry()
-        self.events: deque[Event] = deque(maxlen=_EVENTS)
+        self.events = Events()
+        self.state = state
+        review = functools.partial(self._replan, "", f"{rules.policy} reviewed the shares")
+        self.sharing = Sharing(rules, self.groups, state, review)
         self.drivers = {
             name: Driver(
                 fabric.switches[name],
@@ -64,10 +65,12 @@ class Controller:
         }
         self.ready = asyncio.Event()
         """Set while every switch that it drives is up."""
-        self._state = state
         self._grace = grace
         self._last_id = state.last_id
         self._dirty = asyncio.Event()
+        self._causes: dict[Cause, None] = {}
+        self._next_decision = asyncio.Event()
+        self._scheduler = ThreadPoolExecutor(1, "scheduler")
         self._loop = asyncio.get_running_loop()
         self._save_retry: asyncio.TimerHandle | None = None
         self._recover()
@@ -82,9 +85,22 @@ class Controller:
                 while True:
                     await self._dirty.wait()
                     self._dirty.clear()
-                    self._decide()
+                    decision, self._next_decision = self._next_decision, asyncio.Event()
+                    await self._decide()
+                    decision.set()
         finally:
             grace.cancel()
+            self._scheduler.shutdown(wait=False)
+
+    def note(self, job: str, text: str, level: int = logging.INFO) -> None:
+        """Record an event that calls for a scheduling pass."""
+        self.events.record(job, text, level)
+        self._replan(job, text)
+
+    async def decided(self) -> None:
+        """Wait for the end of a scheduling pass that begins after this call."""
+        self._dirty.set()
+        await self._next_decision.wait()
 
     def dismiss(self) -> None:
         """End the agents' calls, once `run` is over."""
@@ -101,7 +117,9 @@ class Controller:
             self._disband(group, "it came back with another size")
             group = None
         group = group or self.groups.add(key, size)
-        _check_fits(group, host, size, member)
+        group.check_fits(host, size, member)
+        if self.sharing.arrive(key.job):
+            self.note(key.job, f"job {key.job} arrived")
         if lease_ids.credible(seen, time.time()):
             self._last_id = max(self._last_id, seen)
         if earlier := group.attendants.get(host):
@@ -114,7 +132,7 @@ class Controller:
         elif known and (known.address, known.udp_port) != (member.address, member.udp_port):
             self._wait(group, f"{member.name} came back with another address")
         if group.complete and not group.recovering:
-            self._dirty.set()
+            self._replan(key.job, f"all hosts of job {key.job} attend")
         return attendant
 
     def leave(self, attendant: Attendant) -> None:
@@ -132,7 +150,7 @@ class Controller:
     def abandon(self, key: GroupKey, plan: int, reason: str) -> None:
         group = self.groups.get(key)
         if group and group.grant.trees and plan == version(group.grant):
-            for name in _crossed(group.grant) & self.drivers.keys():
+            for name in crossed(group.grant) & self.drivers.keys():
                 self.drivers[name].audit()
             self._fail(group, f"the hosts abandoned it ({reason or 'no reason given'})")
 
@@ -141,18 +159,19 @@ class Controller:
     def switch_changed(self, switch: str) -> None:
         driver = self.drivers[switch]
         if driver.health is Health.UP:
-            self._record("", f"switch {switch} is up")
+            self.note("", f"switch {switch} is up")
         else:
-            self._record("", f"switch {switch} is down: {driver.reason}", logging.WARNING)
+            self.events.record("", f"switch {switch} is down: {driver.reason}", logging.WARNING)
             for group in self.groups:
-                if switch in _crossed(group.grant):
+                if switch in crossed(group.grant):
                     self._revoke(group, f"switch {switch} is down")
-        self._dirty.set()
+            self._replan("", f"switch {switch} is down")
+        self._check_ready()
 
     def switch_reset(self, switch: str) -> None:
-        self._record("", f"switch {switch} was given the pipeline")
+        self.events.record("", f"switch {switch} was given the pipeline")
         try:
-            self._state.save_reset(switch)
+            self.state.save_reset(switch)
         except StateError as error:
             log.error("%s", error)  # it costs one more reset after a restart
 
@@ -171,9 +190,11 @@ class Controller:
     def _revoke(self, group: GroupState, cause: str) -> None:
         """Drop the group's leases. Its hosts hear of it with the next decision."""
         if group.grant.trees:
-            self._record(group.key.job, f"{group}: plan {version(group.grant)} revoked: {cause}")
+            self.events.record(
+                group.key.job, f"{group}: plan {version(group.grant)} revoked: {cause}"
+            )
             group.grant = Grant((), cause)
-            self._dirty.set()
+            self._replan(group.key.job, f"job {group.key.job} lost its leases")
 
     def _wait(self, group: GroupState, cause: str) -> None:
         """Revoke the group's leases because of who attends."""
@@ -186,6 +207,12 @@ class Controller:
     def _disband(self, group: GroupState, cause: str) -> None:
         self._revoke(group, cause)
         self.groups.remove(group)
+        job = group.key.job
+        if self.groups.of(job):
+            self._replan(job, f"a group of job {job} ended")
+        else:
+            del self.sharing.arrivals[job]
+            self.note(job, f"job {job} left")
 
     def _fail(self, group: GroupState, cause: str) -> None:
         """Revoke the group's leases, and from the second failure in a row pause before the next."""
@@ -203,13 +230,13 @@ class Controller:
 
     def _end_pause(self, group: GroupState) -> None:
         group.pause = None
-        self._dirty.set()
+        self._replan(group.key.job, f"the pause of job {group.key.job} ended")
 
     # Restarts.
 
     def _recover(self) -> None:
         working = self.drivers.keys() | self._bridges()
-        for key, record in self._state.groups.items():
+        for key, record in self.state.groups.items():
             if all(
                 still_fits(self.fabric, record.members, tree.shape, working)
                 and all(r.stop <= self.fabric.switches[s].slots for s, r in tree.ranges().items())
@@ -217,13 +244,17 @@ class Controller:
             ):
                 group = self.groups.add(key, len(record.members))
                 group.members, group.grant = dict(enumerate(record.members)), record.grant
-                self._record(key.job, f"{group}: plan {version(group.grant)} recovered")
+                self.sharing.arrive(key.job)
+                self.events.record(key.job, f"{group}: plan {version(group.grant)} recovered")
             else:
-                self._record(key.job, f"job {key.job}, group {key.group}: the topology has changed")
-        for name, leases in self._leases().items():
-            self.drivers[name].want(leases)
-            self.drivers[name].resume(leases, reset=name not in self._state.reset_switches)
-        self._dirty.set()
+                self.events.record(
+                    key.job, f"job {key.job}, group {key.group}: the topology has changed"
+                )
+        for name, held in self._leases().items():
+            self.drivers[name].want(held)
+            self.drivers[name].resume(held, reset=name not in self.state.reset_switches)
+        self._check_ready()
+        self._replan("", "the controller started")
 
     def _end_grace(self) -> None:
         for group in self.groups:
@@ -231,39 +262,62 @@ class Controller:
                 absent = next(m for h, m in group.members.items() if h not in group.attendants)
                 cause = f"{absent.name} did not attend within {self._grace:g} s of the restart"
                 (self._wait if group.attendants else self._disband)(group, cause)
+        self.sharing.forget_absent()
+        if self.sharing.arrivals != self.state.arrivals:
+            self._dirty.set()
 
     # Giving leases.
 
-    def _decide(self) -> None:
-        up, connecting = self._switches(Health.UP), self._switches(Health.CONNECTING)
-        (self.ready.set if len(up) == len(self.drivers) else self.ready.clear)()
+    def _replan(self, job: str, cause: str) -> None:
+        self._causes[Cause(job, cause)] = None
+        self._dirty.set()
+
+    async def _decide(self) -> None:
+        healthy, connecting = self._healthy(), self._switches(Health.CONNECTING)
+        groups = self._candidates(connecting)
+        causes, self._causes = tuple(self._causes), {}
+        before = {group.key: group.grant for group in groups}
+        wanted = await self._loop.run_in_executor(
+            self._scheduler,
+            schedule,
+            self.fabric,
+            healthy,
+            [Group(g.key, g.hosts(), _pinned(g, connecting)) for g in groups],
+            before,
+            self.sharing.begin_pass(),
+        )
+        failed, grants = healthy - self._healthy(), {}
+        for group in groups:
+            if self.groups.get(group.key) is not group or group.grant is not before[group.key]:
+                # It lost its leases meanwhile, so leaving it to the next pass overlaps nobody.
+                self._dirty.set()
+            elif group.pause:
+                pass  # its share stays free, so that its failures do not resize its neighbours
+            elif down := failed & crossed(wanted[group.key]):
+                grants[group] = Grant((), f"switch {min(down)} is down")
+            else:
+                grants[group] = self._issue(group.grant, wanted[group.key])
+        for group, grant in self._save(grants).items():
+            self._adopt(group, grant, bool(connecting), causes)
+        for name, held in self._leases().items():
+            self.drivers[name].want(held)
+        self.sharing.end_pass()
+
+    def _candidates(self, connecting: set[str]) -> list[GroupState]:
+        """The groups to schedule, in the order of their jobs' arrival."""
         for group in self.groups:
+            if (drained := self.state.drained & leased(group.grant)) and _pinned(group, connecting):
+                self._revoke(group, f"switch {min(drained)} is drained")
             if group.recovering and not group.grant.trees:
                 (self._wait if group.attendants else self._disband)(group, group.grant.reason)
-        groups = [group for group in self.groups if group.complete]
-        wanted = schedule(
-            self.fabric,
-            up | self._bridges(),
-            [
-                Group(g.key, g.hosts(), g.recovering or bool(connecting & _crossed(g.grant)))
-                for g in groups
-            ],
-            {group.key: group.grant for group in groups},
-        )
-        # A paused group's share stays free, so that its failures do not resize its neighbours.
-        groups = [group for group in groups if not group.pause]
-        grants = {group: self._issue(group.grant, wanted[group.key]) for group in groups}
-        for group, grant in self._save(grants).items():
-            self._adopt(group, grant, undecided=bool(connecting))
-        for name, leases in self._leases().items():
-            self.drivers[name].want(leases)
+        complete = (group for group in self.groups if group.complete)
+        return sorted(complete, key=lambda group: self.sharing.arrivals[group.key.job])
 
     def _issue(self, current: Grant, wanted: Grant) -> Grant:
         """Any change gives all of a grant's trees new ids, so that its version grows."""
         if wanted.trees == current.trees:
-            return (
-                current if wanted.reason == current.reason else Grant(current.trees, wanted.reason)
-            )
+            kept = dataclasses.replace(wanted, trees=current.trees)
+            return current if kept == current else kept
         trees = []
         for tree in wanted.trees:
             issued = lease_ids.next_id(self._last_id, time.time())
@@ -271,18 +325,20 @@ class Controller:
                 return Grant((), "lease ids are used up; restart the controller with a new --state")
             self._last_id = issued
             trees.append(dataclasses.replace(tree, id=issued))
-        return Grant(tuple(trees), wanted.reason)
+        return dataclasses.replace(wanted, trees=tuple(trees))
 
     def _save(self, grants: dict[GroupState, Grant]) -> dict[GroupState, Grant]:
         """Make the grants durable. If that fails, return them without the new trees."""
         records = {g.key: Record(g.hosts(), grant) for g, grant in grants.items() if grant.trees}
         try:
-            self._state.save(self._last_id, records)
+            self.state.save(self._last_id, records, self.sharing.arrivals)
         except StateError as error:
             if self._save_retry:
                 self._save_retry.cancel()
             else:
-                self._record("", f"{error}; no leases are granted until it can", logging.ERROR)
+                self.events.record(
+                    "", f"{error}; no leases are granted until it can", logging.ERROR
+                )
             self._save_retry = self._loop.call_later(_SAVE_RETRY, self._dirty.set)
             refused = Grant((), f"the controller {error}")
             return {
@@ -292,14 +348,19 @@ class Controller:
         self._save_retry = None
         return grants
 
-    def _adopt(self, group: GroupState, grant: Grant, undecided: bool) -> None:
+    def _adopt(
+        self, group: GroupState, grant: Grant, undecided: bool, causes: tuple[Cause, ...]
+    ) -> None:
+        record = functools.partial(self.events.record, group.key.job, causes=causes)
         if version(grant) > version(group.grant):
             group.granted_at = self._loop.time()
-            self._record(group.key.job, f"{group}: plan {version(grant)}: {grant.reason}")
+            record(f"{group}: plan {version(grant)}: {grant.reason}")
         elif not grant.trees and undecided:
             grant = Grant((), "waiting for the switches to be programmed")
+        elif grant.saturated and group.grant.saturated:
+            pass  # no decision: only the policy's note on it has changed
         elif not grant.trees and grant != group.announced:
-            self._record(group.key.job, f"{group}: no leases: {grant.reason}")
+            record(f"{group}: no leases: {grant.reason}")
         group.grant = grant
         if grant.trees:
             self._announce_if_installed(group)
@@ -315,40 +376,22 @@ class Controller:
             group.announce(group.grant)
 
     def _leases(self) -> dict[str, dict[int, entries.Lease]]:
-        leases: dict[str, dict[int, entries.Lease]] = {name: {} for name in self.drivers}
-        for tree in (tree for group in self.groups for tree in group.grant.trees):
-            for node, base in zip(tree.shape.nodes, tree.bases, strict=True):
-                # Ranges are disjoint and start on even slots, so this names a group uniquely.
-                multicast_group = base // 2 + 1
-                leases[node.switch][tree.id] = entries.Lease(
-                    tree.id, base, tree.slots, node.children, node.parent, multicast_group
-                )
-        return leases
+        return leases((group.grant for group in self.groups), self.drivers)
 
     def _switches(self, health: Health) -> set[str]:
         return {name for name, driver in self.drivers.items() if driver.health is health}
 
+    def _healthy(self) -> set[str]:
+        return self._switches(Health.UP) | self._bridges()
+
+    def _check_ready(self) -> None:
+        all_up = len(self._switches(Health.UP)) == len(self.drivers)
+        (self.ready.set if all_up else self.ready.clear)()
+
     def _bridges(self) -> set[str]:
         return {name for name, switch in self.fabric.switches.items() if switch.bridges}
 
-    def _record(self, job: str, text: str, level: int = logging.INFO) -> None:
-        self.events.append(Event(time.time(), job, text))
-        log.log(level, "%s", text)
 
-
-def _crossed(grant: Grant) -> set[str]:
-    return {switch for tree in grant.trees for switch in tree.shape.crossed}
-
-
-def _check_fits(group: GroupState, host: int, size: int, member: Member) -> None:
-    invalid = grpc.StatusCode.INVALID_ARGUMENT
-    if size != group.size:
-        raise Refusal(invalid, f"{group} has {group.size} hosts, but {member.name} counts {size}")
-    for index in group.attendants:
-        other = group.members[index]
-        if index != host and (other.address, other.udp_port) == (member.address, member.udp_port):
-            raise Refusal(
-                invalid,
-                f"{other.name} and {member.name} of {group} both send from "
-                f"{member.address}:{member.udp_port}; give each agent its own --address",
-            )
+def _pinned(group: GroupState, connecting: set[str]) -> bool:
+    """After a restart, leases stay as they are until their hosts and switches are back."""
+    return group.recovering or bool(connecting & crossed(group.grant))

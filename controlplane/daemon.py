@@ -145,7 +145,7 @@ async def _serve(
     state: State,
     keys: credentials.Credentials | None,
 ) -> None:
-    controller = Controller(fabric, schemas, state, keys, options.grace)
+    controller = Controller(fabric, schemas, state, keys, options.rules, options.grace)
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     add_ControllerServicer_to_server(Service(controller, keys), server)
     try:

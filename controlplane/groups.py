@@ -1,7 +1,7 @@
 """Which hosts attend which groups, and the plan that each host is due."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import grpc
@@ -62,6 +62,21 @@ class GroupState:
     def hosts(self) -> tuple[Member, ...]:
         return tuple(self.members[host] for host in range(self.size))
 
+    def check_fits(self, host: int, size: int, member: Member) -> None:
+        """Raises Refusal if that host cannot be one of this group."""
+        invalid = grpc.StatusCode.INVALID_ARGUMENT
+        if size != self.size:
+            raise Refusal(invalid, f"{self} has {self.size} hosts, but {member.name} counts {size}")
+        socket = member.address, member.udp_port
+        for index in self.attendants:
+            other = self.members[index]
+            if index != host and (other.address, other.udp_port) == socket:
+                raise Refusal(
+                    invalid,
+                    f"{other.name} and {member.name} of {self} both send from "
+                    f"{member.address}:{member.udp_port}; give each agent its own --address",
+                )
+
     def forget_absent(self) -> None:
         self.members = {host: self.members[host] for host in self.attendants}
 
@@ -84,7 +99,7 @@ class Registry:
 
     def __init__(self) -> None:
         self._groups: dict[GroupKey, GroupState] = {}
-        self._counts: dict[str, int] = {}
+        self._jobs: dict[str, list[GroupState]] = {}
 
     def __iter__(self) -> Iterator[GroupState]:
         return iter(list(self._groups.values()))
@@ -92,22 +107,25 @@ class Registry:
     def get(self, key: GroupKey) -> GroupState | None:
         return self._groups.get(key)
 
+    def of(self, job: str) -> Sequence[GroupState]:
+        return self._jobs.get(job, ())
+
     def add(self, key: GroupKey, size: int) -> GroupState:
         """Raises Refusal past a limit."""
         full = grpc.StatusCode.RESOURCE_EXHAUSTED
-        count = self._counts.get(key.job, 0)
-        if not count and len(self._counts) >= limits.MAX_JOBS:
+        count = len(self.of(key.job))
+        if not count and len(self._jobs) >= limits.MAX_JOBS:
             raise Refusal(full, f"it serves {limits.MAX_JOBS} jobs already, which is the limit")
         if count >= limits.MAX_GROUPS:
             raise Refusal(full, f"job {key.job} has {count} groups already, which is the limit")
-        self._counts[key.job] = count + 1
-        self._groups[key] = GroupState(key, size)
-        return self._groups[key]
+        group = self._groups[key] = GroupState(key, size)
+        self._jobs.setdefault(key.job, []).append(group)
+        return group
 
     def remove(self, group: GroupState) -> None:
         if group.pause:
             group.pause.cancel()
         del self._groups[group.key]
-        self._counts[group.key.job] -= 1
-        if not self._counts[group.key.job]:
-            del self._counts[group.key.job]
+        self._jobs[group.key.job].remove(group)
+        if not self._jobs[group.key.job]:
+            del self._jobs[group.key.job]

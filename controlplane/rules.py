@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-POLICIES = ("flowcon", "fair", "fifo")
+from controlplane.scheduling.policy import POLICIES
 
 _INTERVAL = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(ms|s|m|min|h|)", re.IGNORECASE)
 _SECONDS = {"ms": 1e-3, "": 1.0, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}

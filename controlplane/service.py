@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import grpc
 
+from controlplane import operations
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
 from controlplane.api.controller_pb2_grpc import ControllerServicer
@@ -71,24 +72,62 @@ class Service(ControllerServicer):
             caller = self._identify(context)
         return status(self._controller, caller.job)
 
-    def _identify(self, context: Context) -> Caller:
+    async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportReply:
+        async with _refusing(context):
+            self._authorize_job(context, request.job)
+        return self._controller.sharing.report(request)
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainReply:
+        async with _refusing(context):
+            self._authorize_operator(context)
+            confirmed = await operations.drain(self._controller, request.switch)
+        return pb.DrainReply(confirmed=confirmed)
+
+    async def Undrain(self, request: pb.UndrainRequest, context: Context) -> pb.UndrainReply:
+        async with _refusing(context):
+            self._authorize_operator(context)
+            await operations.undrain(self._controller, request.switch)
+        return pb.UndrainReply()
+
+    async def SetPriority(
+        self, request: pb.SetPriorityRequest, context: Context
+    ) -> pb.SetPriorityReply:
+        async with _refusing(context):
+            self._authorize_operator(context)
+            _check_name("job", request.job)
+            present = await operations.set_priority(self._controller, request.job, request.priority)
+        return pb.SetPriorityReply(present=present)
+
+    def _identify(self, context: Context, whose: str = "job") -> Caller:
         if self._credentials is None:
             return Caller(None)
         token = _token(context)
         if caller := self._credentials.identify(token):
             return caller
         cause = "the token is not from its credentials" if token else "it needs a token"
-        raise Refusal(grpc.StatusCode.UNAUTHENTICATED, f"{cause}; set SWITCHSUM_TOKEN to the job's")
+        raise Refusal(
+            grpc.StatusCode.UNAUTHENTICATED, f"{cause}; set SWITCHSUM_TOKEN to the {whose}'s"
+        )
 
     def _authorize(self, context: Context, job: str, group: str) -> GroupKey:
+        self._authorize_job(context, job)
+        _check_name("group", group)
+        return GroupKey(job, group)
+
+    def _authorize_job(self, context: Context, job: str) -> None:
         caller = self._identify(context)
         _check_name("job", job)
-        _check_name("group", group)
         if caller.job not in (None, job):
             raise Refusal(
                 grpc.StatusCode.PERMISSION_DENIED, f"the token is for job {caller.job}, not {job}"
             )
-        return GroupKey(job, group)
+
+    def _authorize_operator(self, context: Context) -> None:
+        if (job := self._identify(context, "operator").job) is not None:
+            raise Refusal(
+                grpc.StatusCode.PERMISSION_DENIED,
+                f"the token is for job {job}; set SWITCHSUM_TOKEN to the operator's",
+            )
 
     def _plan(self, attendant: Attendant) -> pb.Plan | None:
         grant = attendant.group.announced

@@ -27,6 +27,9 @@ CREATE TABLE lease_ids (last INTEGER NOT NULL);
 INSERT INTO lease_ids VALUES (0);
 CREATE TABLE reset_switches (name TEXT PRIMARY KEY);
 CREATE TABLE groups (job TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (job, name));
+CREATE TABLE arrivals (job TEXT PRIMARY KEY, time REAL NOT NULL);
+CREATE TABLE priorities (job TEXT PRIMARY KEY, priority INTEGER NOT NULL);
+CREATE TABLE drained_switches (name TEXT PRIMARY KEY);
 COMMIT;
 """
 
@@ -84,25 +87,53 @@ class State:
         [(last_id,)] = db.execute("SELECT last FROM lease_ids")
         self.last_id = int(last_id)
         self.reset_switches = {name for (name,) in db.execute("SELECT name FROM reset_switches")}
+        self.drained = {name for (name,) in db.execute("SELECT name FROM drained_switches")}
+        self.priorities = {job: int(n) for job, n in db.execute("SELECT * FROM priorities")}
+        self.arrivals = {
+            job: float(time) for job, time in db.execute("SELECT * FROM arrivals ORDER BY time")
+        }
         self.groups = {
             GroupKey(job, name): _RECORD.validate_json(record)
             for job, name, record in db.execute("SELECT * FROM groups ORDER BY rowid")
         }
 
-    def save(self, last_id: int, groups: Mapping[GroupKey, Record]) -> None:
-        """Replace the highest id issued and the groups that hold leases."""
+    def save(
+        self, last_id: int, groups: Mapping[GroupKey, Record], arrivals: Mapping[str, float]
+    ) -> None:
+        """Replace the highest id issued, the groups that hold leases, and when each job came."""
         gone = [key for key in self.groups if key not in groups]
         changed = [
             (*key, _RECORD.dump_json(record).decode())
             for key, record in groups.items()
             if key not in self.groups or _ids(self.groups[key]) != _ids(record)
         ]
-        if gone or changed:
+        if gone or changed or arrivals != self.arrivals:
             with self._transaction() as db:
                 db.execute("UPDATE lease_ids SET last = ?", (last_id,))
                 db.executemany("DELETE FROM groups WHERE job = ? AND name = ?", gone)
                 db.executemany("REPLACE INTO groups VALUES (?, ?, ?)", changed)
-            self.last_id, self.groups = last_id, dict(groups)
+                left = [(job,) for job in self.arrivals if job not in arrivals]
+                db.executemany("DELETE FROM arrivals WHERE job = ?", left)
+                came = arrivals.items() - self.arrivals.items()
+                db.executemany("REPLACE INTO arrivals VALUES (?, ?)", came)
+            self.last_id, self.groups, self.arrivals = last_id, dict(groups), dict(arrivals)
+
+    def save_drained(self, switch: str, drained: bool) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM drained_switches WHERE name = ?", (switch,))
+            if drained:
+                db.execute("INSERT INTO drained_switches VALUES (?)", (switch,))
+        (self.drained.add if drained else self.drained.discard)(switch)
+
+    def save_priority(self, job: str, priority: int | None) -> None:
+        """None stands for the default."""
+        with self._transaction() as db:
+            db.execute("DELETE FROM priorities WHERE job = ?", (job,))
+            if priority is not None:
+                db.execute("INSERT INTO priorities VALUES (?, ?)", (job, priority))
+        self.priorities.pop(job, None)
+        if priority is not None:
+            self.priorities[job] = priority
 
     def save_reset(self, switch: str) -> None:
         """Note that the switch's slots hold no lease id from before this state."""

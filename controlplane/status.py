@@ -10,22 +10,33 @@ from controlplane.topology import Switch
 
 def status(controller: Controller, job: str | None) -> pb.StatusReply:
     """Everything, or the switches and what belongs to `job`."""
-    reply = pb.StatusReply()
+    sharing = controller.sharing
+    reply = pb.StatusReply(policy=sharing.rules.policy)
+    for name, priority in controller.state.priorities.items():
+        if job in (None, name):
+            reply.priorities[name] = priority
     jobs: dict[str, pb.JobStatus] = {}
     used: Counter[str] = Counter()
-    for group in controller.groups:
+    for group in sorted(controller.groups, key=lambda group: sharing.arrivals[group.key.job]):
         for tree in group.grant.trees:
             used.update(dict.fromkeys(tree.shape.switches, tree.slots))
         if job in (None, group.key.job):
             if group.key.job not in jobs:
-                jobs[group.key.job] = reply.jobs.add(name=group.key.job)
+                jobs[group.key.job] = reply.jobs.add(
+                    name=group.key.job,
+                    priority=sharing.priority(group.key.job),
+                    arrived=sharing.arrivals[group.key.job],
+                    weight=sharing.terms.weights.get(group.key.job, 1.0),
+                )
             jobs[group.key.job].groups.append(_group(group))
             reply.leases.extend(_leases(controller, group))
     for switch in controller.fabric.switches.values():
         reply.switches.append(_switch(controller, switch, used[switch.name]))
     for event in controller.events:
         if job is None or event.job in ("", job):
-            reply.events.add(time=event.time, job=event.job, text=event.text)
+            reply.events.add(
+                time=event.time, job=event.job, text=event.text, cause=event.cause(job)
+            )
     return reply
 
 
@@ -48,6 +59,7 @@ def _group(group: GroupState) -> pb.GroupStatus:
         version=version(group.announced),
         reason=group.grant.reason,
         waiting=group.waiting,
+        saturated=group.grant.saturated,
     )
 
 
@@ -88,4 +100,5 @@ def _switch(controller: Controller, switch: Switch, used: int) -> pb.SwitchStatu
         words=switch.words,
         slots=slots,
         free_slots=slots - used,
+        drained=switch.name in controller.state.drained,
     )

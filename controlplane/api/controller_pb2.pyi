@@ -552,21 +552,25 @@ class Event(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     time: _builtins.float
     """seconds since 1970"""
     job: _builtins.str
     """empty for an event of the fabric"""
     text: _builtins.str
+    cause: _builtins.str
+    """of a scheduling decision: what called for it"""
     def __init__(
         self,
         *,
         time: _builtins.float = ...,
         job: _builtins.str = ...,
         text: _builtins.str = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "text", b"text", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "job", b"job", "text", b"text", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -590,7 +594,7 @@ class ReportRequest(_message.Message):
     count: _builtins.int
     """of the losses in that mean"""
     cpu_seconds: _builtins.float
-    """that the job has used on this host since the last report"""
+    """used by the job since the last report, over the host's number of CPUs"""
     limits_cpu: _builtins.bool
     """whether this agent applies cpu_share"""
     def __init__(

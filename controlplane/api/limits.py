@@ -6,7 +6,8 @@ MAX_HOSTS = 1024  # in a group
 MAX_RANKS = 1024  # of a group on one host
 MAX_GROUPS = 256  # in a job
 MAX_JOBS = 1024
-MAX_PRIORITY = 1000
+DEFAULT_PRIORITY, MAX_PRIORITY = 1, 1000
+PRIORITY_RULE = f"a priority is a whole number from {DEFAULT_PRIORITY} to {MAX_PRIORITY}"
 MAX_PRIORITIES = 4096  # jobs, present or not, whose priority is not 1
 MAX_REQUEST_BYTES = 64 * 1024
 

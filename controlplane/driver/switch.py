@@ -60,6 +60,8 @@ class Driver:
         self.health = Health.CONNECTING
         self.reason = f"connecting to {switch.p4runtime}"
         self.installed: dict[int, tables.Rows] = {}
+        self.settled = asyncio.Event()
+        """Set while the switch has confirmed all that is wanted of it, or is down."""
         self._switch = switch
         self._identity = entries.Identity(switch.mac, switch.address, switch.udp_port)
         self._schema = copy.copy(schema)
@@ -78,6 +80,8 @@ class Driver:
             self._wanted = leases
             self._written &= leases.keys()
             self._wake.set()
+            if self.health is not Health.DOWN:
+                self.settled.clear()
 
     def resume(self, leases: Iterable[int], reset: bool) -> None:
         """Before `run`: the ids that should be on the switch, and whether to clear it anyway."""
@@ -144,6 +148,7 @@ class Driver:
 
     async def _rest(self, session: Session) -> None:
         """Wait for work. A dead process closes its stream, but a frozen one has to be asked."""
+        self.settled.set()
         try:
             async with asyncio.timeout(_PROBE_INTERVAL if self.installed else None):
                 await self._wake.wait()
@@ -212,6 +217,9 @@ class Driver:
             self.health, self.reason = health, reason
             if health is Health.DOWN:
                 self.installed = {}
+                self.settled.set()
+            else:
+                self.settled.clear()
             self._listener.switch_changed(self._switch.name)
 
     def _explain(self, error: Exception) -> str:

@@ -23,7 +23,7 @@ key, record = next(iter(state.groups.items()))
 for last in itertools.count(state.last_id + 1):
     trees = (dataclasses.replace(record.grant.trees[0], id=last),)
     record = dataclasses.replace(record, grant=dataclasses.replace(record.grant, trees=trees))
-    state.save(last, {key._replace(group=str(n)): record for n in range(50)})
+    state.save(last, {key._replace(group=str(n)): record for n in range(50)}, {})
     print(last, flush=True)
 """
 
@@ -41,7 +41,7 @@ def record():
 @pytest.fixture
 def path(tmp_path, record):
     with State(tmp_path / "state.db") as state:
-        state.save(7, {KEY: record})
+        state.save(7, {KEY: record}, {"job": 12.5})
         state.save_reset("s1")
     return tmp_path / "state.db"
 
@@ -50,9 +50,10 @@ def test_what_was_saved_comes_back(path, record):
     with State(path) as state:
         assert (state.last_id, state.groups, state.reset_switches) == (7, {KEY: record}, {"s1"})
         assert [tree.id for tree in state.groups[KEY].grant.trees] == [6, 7]
-        state.save(7, {})
+        assert state.arrivals == {"job": 12.5}
+        state.save(7, {}, {})
     with State(path) as state:
-        assert (state.last_id, state.groups) == (7, {})
+        assert (state.last_id, state.groups, state.arrivals) == (7, {}, {})
 
 
 def test_one_controller_to_a_file(path):

@@ -1,0 +1,80 @@
+"""What an operator can change. Each change is on disk and in effect when its call returns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from controlplane.api import limits
+from controlplane.controller import Controller
+from controlplane.driver.switch import Health
+from controlplane.groups import Refusal
+from controlplane.state import StateError
+from controlplane.topology import Switch
+
+_NAMES_SHOWN = 8
+
+
+async def drain(controller: Controller, name: str) -> bool:
+    """Move all leases off a switch. Returns False if it is down, and cannot confirm that."""
+    switch = _find(controller, name)
+    if not switch.aggregates:
+        raise Refusal(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f"switch {switch.name} only forwards, so it has no leases to drain",
+        )
+    await _set_drained(controller, switch.name, True)
+    driver = controller.drivers.get(switch.name)
+    if driver:
+        await driver.settled.wait()
+    if switch.name not in controller.state.drained:
+        raise Refusal(grpc.StatusCode.ABORTED, f"switch {switch.name} was undrained meanwhile")
+    return driver is None or driver.health is Health.UP
+
+
+async def undrain(controller: Controller, name: str) -> None:
+    await _set_drained(controller, _find(controller, name).name, False)
+
+
+async def set_priority(controller: Controller, job: str, priority: int) -> bool:
+    """Returns whether the job is present."""
+    if not limits.DEFAULT_PRIORITY <= priority <= limits.MAX_PRIORITY:
+        raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"{limits.PRIORITY_RULE}, not {priority}")
+    if priority != controller.sharing.priority(job):
+        saved = controller.state.priorities
+        if job not in saved and len(saved) >= limits.MAX_PRIORITIES:
+            raise Refusal(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"{len(saved)} jobs have a priority, which is the limit; set some back to 1",
+            )
+        with _saving():
+            default = priority == limits.DEFAULT_PRIORITY
+            controller.state.save_priority(job, None if default else priority)
+        controller.note(job, f"job {job} was given priority {priority}")
+    await controller.decided()
+    return bool(controller.groups.of(job))
+
+
+async def _set_drained(controller: Controller, switch: str, drained: bool) -> None:
+    if drained != (switch in controller.state.drained):
+        with _saving():
+            controller.state.save_drained(switch, drained)
+        controller.note("", f"switch {switch} was {'drained' if drained else 'undrained'}")
+    await controller.decided()
+
+
+def _find(controller: Controller, name: str) -> Switch:
+    switches = controller.fabric.switches
+    for switch in switches.values():
+        if switch.name.casefold() == name.casefold():
+            return switch
+    names = ", ".join(list(switches)[:_NAMES_SHOWN]) + ", …" * (len(switches) > _NAMES_SHOWN)
+    raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no switch {name[:64]!r}; there are {names}")
+
+
+@contextmanager
+def _saving() -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        raise Refusal(grpc.StatusCode.ABORTED, f"it {error}, so nothing is changed") from None
