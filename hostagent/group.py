@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import select
 import socket
-import time
-
-import numpy as np
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
-from hostagent import messages, small
+from hostagent import messages
 from hostagent.attendance import Attendance
 from hostagent.collective import Collective
 from hostagent.handshake import connect_hosts
+from hostagent.intake import Intake
 from hostagent.layout import GroupError, Layout
-from hostagent.link import Link, LinkClosed
+from hostagent.link import Link
 from hostagent.messages import Join, Submit
 from hostagent.paths import Paths
 from hostagent.roster import Roster
-from hostagent.tensor import Tensor
 from p4src.protocol import VERSION
 
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 30.0
 _FIRST_PLAN_SECONDS = 5.0
-_PROGRESS_BLOCKS = 1024
 
 
 class Group:
@@ -63,9 +58,7 @@ class Group:
         )
         self._attendance = Attendance(controller, request)
         self._paths = Paths(layout, self._roster, self._attendance, udp, self._announce)
-        self._by_descriptor = {link.fileno(): rank for rank, link in links.items()}
-        # Gathered payloads come host by host; this is where each rank's lies.
-        self._rank_order = np.argsort(np.concatenate(layout.ranks))
+        self._intake = Intake(layout, links, self._roster, self._paths.counters)
 
     def serve(self) -> None:
         """Return when the group has ended and the ranks have been told why."""
@@ -77,12 +70,15 @@ class Group:
             first = Submit(b"init_process_group()", _MEETING_SECONDS)
             roster.submits = dict.fromkeys(self._links, first)
             self._paths.run(Collective(roster.collective, first.description))
-            self._answer(messages.READY)
-            alone = len(self._links) == 1
+            roster.advance()
+            self._intake.answer(messages.READY)
             while True:
                 roster.check()
-                if not (alone and self._paths.meet(*self._by_descriptor)):
-                    self._serve_one()
+                rank = self._intake.only_socket()
+                if rank is None or not self._paths.meet(rank):
+                    self._paths.run(collective := self._intake.next())
+                    self._intake.finish(collective)
+                    del collective  # or its memory would stay until the next one
         except GroupError as error:
             roster.stop(str(error))
         except Exception as error:
@@ -101,72 +97,6 @@ class Group:
 
     def stop(self, cause: str) -> None:
         self._roster.stop(cause, death=True)
-
-    def _serve_one(self) -> None:
-        submits = self._collect()
-        first, number = submits[0], self._roster.collective
-        if len(submits) > 1:
-            pairs = zip(self._layout.local, submits, strict=True)
-            self._layout.require_agreement(([rank], s.description) for rank, s in pairs)
-            if len({(s.blocks, len(s.payload)) for s in submits}) > 1:
-                raise GroupError("ranks on one host gave the same description of different sizes")
-        if first.blocks:
-            self._paths.run(self._sum_of(submits))
-            self._answer(messages.DONE)
-            return
-        collective = Collective(number, first.description, b"".join([s.payload for s in submits]))
-        self._paths.run(collective)
-        result = b""
-        if first.payload:
-            rows = np.frombuffer(collective.gathered, small.DTYPES[first.dtype])
-            rows = rows.reshape(self._layout.world, -1)[self._rank_order]
-            result = small.reduce_rows(rows, first.operation).tobytes()
-        self._answer(messages.DONE, result)
-
-    def _collect(self) -> list[Submit]:
-        """Wait until every local rank has submitted its next collective."""
-        roster, poll = self._roster, select.poll()
-        for descriptor in self._by_descriptor:
-            poll.register(descriptor, select.POLLIN)
-        while len(roster.submits) < len(self._links):
-            roster.check()
-            for descriptor, _ in poll.poll():
-                rank = self._by_descriptor[descriptor]
-                try:
-                    submit = self._links[rank].receive_submit()
-                except LinkClosed as closed:
-                    roster.rank_left(rank, closed.said_goodbye)
-                    break
-                except ValueError as error:
-                    name = self._layout.name([rank])
-                    raise GroupError(f"the agent refused {name}: {error}") from None
-                if submit is not None:
-                    if not roster.submits:
-                        roster.since = time.monotonic()
-                    roster.submits[rank] = submit
-                    poll.unregister(descriptor)
-        return [roster.submits[rank] for rank in self._layout.local]
-
-    def _sum_of(self, submits: list[Submit]) -> Collective:
-        first, pairs = submits[0], zip(self._layout.local, submits, strict=True)
-        buffers = [self._links[rank].buffers[submit.buffer] for rank, submit in pairs]
-        tensor = Tensor(buffers, first.blocks, self._layout.world, first.operation == small.AVERAGE)
-        told = 0
-
-        def progress() -> None:
-            nonlocal told
-            if (finished := tensor.finished()) >= told + _PROGRESS_BLOCKS:
-                told = finished
-                for link in self._links.values():
-                    link.send(messages.COUNT.pack(messages.PROGRESS, finished), optional=True)
-
-        return Collective(self._roster.collective, first.description, b"", tensor, progress)
-
-    def _answer(self, kind: bytes, result: bytes = b"") -> None:
-        self._roster.advance()
-        message = messages.COUNTERS.pack(kind, *self._paths.counters()) + result
-        for link in self._links.values():
-            link.send(message)
 
     def _announce(self, path: messages.Path, reason: str) -> None:
         if path == "switch":

@@ -12,6 +12,8 @@ class CTensor(ctypes.Structure):
         ("largest", c_void_p),
         ("filled", c_void_p),
         ("done", c_void_p),
+        ("count", c_uint32),
+        ("more", c_uint32),
         ("local", c_uint32),
         ("world", c_uint32),
         ("divisor", c_uint32),

@@ -16,7 +16,9 @@ from p4src.protocol import BLOCK_BYTES
 # From the rank.
 HELLO, JOIN, SUBMIT, FREE, BYE = b"H", b"J", b"S", b"F", b"B"
 # From the agent.
-WELCOME, READY, PROGRESS, DONE, PULSE, NOTE, DEATH, ERROR = (bytes([k]) for k in b"wrpd.nxe")
+WELCOME, READY, PROGRESS, DONE, ALSO_DONE, PULSE, NOTE, DEATH, ERROR = (
+    bytes([k]) for k in b"wrpda.nxe"
+)
 
 MOST_RANKS = 1024
 MOST_LOCAL_RANKS = 64
@@ -93,5 +95,5 @@ class Submit(NamedTuple):
 
 COUNT = struct.Struct("<cQ")  # PROGRESS: leading blocks with a result. FREE: a buffer.
 # DONE and READY: the path, bytes sent to switches and to peers, and packets resent. In DONE the
-# result of a payload follows.
+# result of a payload follows. ALSO_DONE is DONE for a sum that had joined the one before it.
 COUNTERS = struct.Struct("<cBQQQ")

@@ -22,7 +22,7 @@ from hostagent.peer import PeerSum, wait_for_input
 from hostagent.rescue import Rescue, Statement, compare
 from hostagent.roster import Roster
 from hostagent.switched import PlanFailed, SwitchPath
-from hostagent.tensor import Blocks
+from hostagent.tensor import Blocks, Tensor
 
 # Trying a switch that takes leases but no packets costs a stall, so tries get rarer.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 16.0
@@ -113,7 +113,7 @@ class Paths:
         collective.blocks, beside = switch.divide(collective.blocks)
         share: Future[None] | None = None
         if len(beside):
-            share = self._helper.submit(self._sum, collective, Kind.SHARE, beside, lambda: None)
+            share = self._helper.submit(self._sum, collective, Kind.SHARE, beside, lambda _: None)
         version, reason = 0, ""
         try:
             switch.run(collective)
@@ -173,7 +173,7 @@ class Paths:
             self._sum(collective, Kind.REST, collective.blocks, collective.progress)
 
     def _sum(
-        self, collective: Collective, kind: Kind, blocks: Blocks, progress: Callable[[], None]
+        self, collective: Collective, kind: Kind, blocks: Blocks, progress: Callable[[Tensor], None]
     ) -> None:
         assert collective.tensor is not None
         wait_for_input(collective.tensor, blocks, self._roster.check)

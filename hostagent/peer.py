@@ -37,7 +37,7 @@ class PeerSum:
     def __init__(self, layout: Layout, mesh: Mesh, tag: Tag, tensor: Tensor) -> None:
         self._layout, self._mesh, self._tag, self._tensor = layout, mesh, tag, tensor
 
-    def run(self, blocks: Blocks, progress: Callable[[], None]) -> None:
+    def run(self, blocks: Blocks, progress: Callable[[Tensor], None]) -> None:
         exponents = self._tensor.exponents(blocks)
         for theirs in self._mesh.exchange(self._tag, exponents.copy()).values():
             np.maximum(exponents, theirs.view(np.uint16), out=exponents)
@@ -50,7 +50,7 @@ class PeerSum:
             self._sum_raw(redo[start : start + step])
 
     def _sum_lanes(
-        self, blocks: Blocks, exponents: Exponents, progress: Callable[[], None]
+        self, blocks: Blocks, exponents: Exponents, progress: Callable[[Tensor], None]
     ) -> None:
         hosts = len(self._layout.hosts)
         piece = -(-len(blocks) // (hosts * _RINGS))
@@ -67,7 +67,7 @@ class PeerSum:
             if next(ring, False):
                 rings.append(ring)
             else:
-                progress()
+                progress(self._tensor)
 
     def _ring(self, blocks: Blocks, exponents: Exponents) -> Iterator[bool]:
         """A ring all-reduce that yields before each wait.

@@ -115,7 +115,11 @@ class Rescue:
 
         theirs = {host: Statement.unpack(answer) for host, answer in answers.items()}
         statements = compare(self._layout, {**theirs, me: own})
-        if tensor is not None:
+        if tensor is not None and not any(said.body.strip(b"\0") for said in statements):
+            # Some hosts may not have heard that other sums joined this one, so those leave again.
+            if collective.attempt == 0 and len(tensor.parts) > 1:
+                collective.take(tensor.with_parts(tensor.parts[:1]))
+        elif tensor is not None:
             has = [_unpack_bits(said.body, len(blocks)) for said in statements]
             unclaimed, claims = ~np.logical_and.reduce(has), []
             for done in has:  # the first host that has a block sends it to those that lack it

@@ -134,7 +134,7 @@ class Roster:
                 self._wake.wait(BEAT_SECONDS if self.submits else 2 * BEAT_SECONDS)
 
     def _watch_ranks(self, now: float) -> None:
-        submits, waited = self.submits, now - self.since
+        submits, waited = self.submits, now - max(self.since, self.summed)
         for rank, link in self._links.items():
             if rank in submits:  # the others are being read, which shows how they left
                 link.send(messages.PULSE, optional=True)

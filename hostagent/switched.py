@@ -17,7 +17,7 @@ from hostagent.layout import Layout
 from hostagent.library import Meetings, lib
 from hostagent.peer import wait_for_input
 from hostagent.roster import Roster
-from hostagent.tensor import Blocks
+from hostagent.tensor import Blocks, Exponents, Tensor
 from p4src.protocol import BLOCK_BYTES
 
 STALL_SECONDS = 1.0  # without a result, while every rank has given its part
@@ -45,7 +45,7 @@ class SwitchPath:
         self.engine = Engine(udp, plan.trees)
         self.proven = False  # it has carried a collective
         self._layout, self._roster, self._objection = layout, roster, objection
-        self._share = min(sum(tree.share for tree in plan.trees), 1.0)
+        self._share = min(round(sum(tree.share for tree in plan.trees), 6), 1.0)
         self._first_rank = sum(map(len, layout.ranks[: layout.index]))
         self._digests = np.zeros(len(layout.hosts) * _DIGEST_BYTES + BLOCK_BYTES, np.uint8)
         self._meetings = Meetings(
@@ -83,17 +83,29 @@ class SwitchPath:
                 collective, collective.payload, self._first_rank * size, layout.world * size
             )
         else:
-            # The opening round: all hosts learn each other's exponents for the first window.
-            window = collective.blocks[: self.engine.cells]
-            wait_for_input(tensor, window, self._roster.check)
-            own = tensor.exponents(window).tobytes()
-            every = self._gather(
-                collective, own, layout.index * len(own), len(layout.hosts) * len(own)
-            )
-            opening = np.frombuffer(every, np.uint16).reshape(len(layout.hosts), -1).max(axis=0)
-            self.engine.start_sum(tensor, collective.blocks, opening)
+            opening = self._open(collective, tensor, self._may_join(collective))
+            assert collective.tensor is not None
+            self.engine.start_sum(collective.tensor, collective.blocks, opening)
             self._finish(collective)
         self.proven = True
+
+    def _may_join(self, collective: Collective) -> bool:
+        """Not once hosts may have summed some blocks, or be summing a share among themselves."""
+        return collective.attempt == 0 and self._share == 1
+
+    def _open(self, collective: Collective, tensor: Tensor, may_join: bool) -> Exponents:
+        """Agree on the first window's exponents, and on the waiting sums that join this one."""
+        layout, window = self._layout, collective.blocks[: self.engine.cells]
+        wait_for_input(tensor, window, self._roster.check)
+        followers = collective.followers() if may_join else []
+        own = tensor.exponents(window).tobytes() + len(followers).to_bytes(2, sys.byteorder)
+        every = self._gather(collective, own, layout.index * len(own), len(layout.hosts) * len(own))
+        rows = np.frombuffer(every, np.uint16).reshape(len(layout.hosts), -1)
+        if joining := followers and followers[: rows[:, -1].min()]:
+            collective.take(joined := tensor.with_parts([*tensor.parts, *joining]))
+            return self._open(collective, joined, may_join=False)
+        opening: Exponents = rows[:, :-1].max(axis=0)
+        return opening
 
     def _gather(self, collective: Collective, own: bytes, offset: int, total: int) -> bytes:
         """Each host writes its own bytes and zeros elsewhere, so the sum is an exact all-gather.
@@ -102,6 +114,8 @@ class SwitchPath:
         """
         hosts, index = len(self._layout.hosts), self._layout.index
         text, start = collective.description, hosts * _DIGEST_BYTES
+        if collective.tensor is not None:
+            text = b"".join([part.description for part in collective.tensor.parts])
         value = lib.collective_digest(collective.number, collective.attempt, text, len(text))
         digest = value.to_bytes(_DIGEST_BYTES, sys.byteorder)
         if self._meetings.started:
@@ -124,7 +138,8 @@ class SwitchPath:
             if stats.results != results:
                 results = stats.results
                 roster.summed = quiet_since = now
-                collective.progress()
+                if collective.tensor is not None:
+                    collective.progress(collective.tensor)
             elif roster.absent():
                 quiet_since = now
             elif now - quiet_since > STALL_SECONDS:

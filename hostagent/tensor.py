@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hostagent.buffer import Buffer
+from hostagent.buffer import BLOCK_VALUES, Buffer
 from hostagent.library import CTensor, lib
 
 Blocks = NDArray[np.uint32]  # block numbers: contiguous in memory, and increasing
@@ -18,21 +20,45 @@ Bytes = NDArray[np.uint8]
 REDO = 0xFFFF  # the exponent of a block that lanes cannot carry
 
 
-class Tensor:
-    """Results replace inputs block by block; a block that is not `done` still has its input."""
+@dataclass(frozen=True)
+class Part:
+    """One all-reduce's memory."""
 
-    def __init__(self, buffers: Sequence[Buffer], count: int, world: int, average: bool) -> None:
-        self.count = count
+    description: bytes
+    count: int
+    buffers: Sequence[Buffer]  # one for each local rank
+
+
+class Tensor:
+    """The blocks of one part, or of several in a row.
+
+    Results replace inputs block by block; a block that is not `done` still has its input.
+    """
+
+    def __init__(self, parts: Sequence[Part], world: int, average: bool) -> None:
+        self.parts, self._world = parts, world
+        *self.starts, self.count = itertools.accumulate((p.count for p in parts), initial=0)
         self.divisor = world if average else 1
-        self._flags = bytearray(count)
+        self._flags = bytearray(self.count)
         self.done = np.frombuffer(self._flags, np.bool_)
-        self.buffers = buffers
         self._prefix = 0
-        self._pointers = np.array([buffer.addresses for buffer in buffers], np.uintp).T.copy()
-        first, step = self._pointers.ctypes.data, self._pointers.strides[0]
-        rows = first, first + step, first + 2 * step
-        self._c = CTensor(*rows, self.done.ctypes.data, len(buffers), world, self.divisor)
+
+        local, done = len(parts[0].buffers), self.done.ctypes.data
+        addresses = [[buffer.addresses for buffer in part.buffers] for part in parts]
+        self._pointers = np.array(addresses, np.uintp).swapaxes(1, 2).copy()
+        pointers, (part_step, step, _) = self._pointers.ctypes.data, self._pointers.strides
+        self._c = (CTensor * len(parts))()
+        for index, (part, start) in enumerate(zip(parts, self.starts, strict=True)):
+            rows = (pointers + index * part_step + row * step for row in range(3))
+            more = index + 1 < len(parts)
+            self._c[index] = CTensor(
+                *rows, done + start, part.count, more, local, world, self.divisor
+            )
         self.handle = ctypes.addressof(self._c)
+
+    def with_parts(self, parts: Sequence[Part]) -> Tensor:
+        """The same sum over other parts, of which nothing is done."""
+        return Tensor(parts, self._world, self.divisor > 1)
 
     def filled(self) -> int:
         """How many leading blocks every local rank has written."""
@@ -63,13 +89,21 @@ class Tensor:
 
     def inputs(self, blocks: Blocks) -> NDArray[np.float32]:
         """The blocks of each local rank."""
-        return np.stack([buffer.blocks[blocks] for buffer in self.buffers])
+        return np.stack([self.results(blocks, rank) for rank in range(len(self.parts[0].buffers))])
 
-    def results(self, blocks: Blocks) -> NDArray[np.float32]:
-        return self.buffers[0].blocks[blocks]
+    def results(self, blocks: Blocks, rank: int = 0) -> NDArray[np.float32]:
+        return np.concatenate([p.buffers[rank].blocks[own] for p, own, _ in self._split(blocks)])
 
     def store(self, blocks: Blocks, results: Bytes) -> None:
         """Take results that another host worked out."""
-        for buffer in self.buffers:
-            buffer.blocks[blocks] = results.view(np.float32).reshape(-1, buffer.blocks.shape[1])
+        values = results.view(np.float32).reshape(len(blocks), BLOCK_VALUES)
+        for part, own, where in self._split(blocks):
+            for buffer in part.buffers:
+                buffer.blocks[own] = values[where]
         self.done[blocks] = True
+
+    def _split(self, blocks: Blocks) -> Iterator[tuple[Part, Blocks, slice]]:
+        """For each part: its own numbers for those of `blocks` that it has, and where they are."""
+        cuts = itertools.pairwise(np.searchsorted(blocks, [*self.starts, self.count]))
+        for part, start, (first, end) in zip(self.parts, self.starts, cuts, strict=True):
+            yield part, blocks[first:end] - np.uint32(start), slice(first, end)

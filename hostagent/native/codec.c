@@ -42,13 +42,21 @@ static inline float *values(const struct tensor *t, uint32_t rank, uint32_t bloc
 
 static inline int fits_lanes(uint16_t exponent) { return exponent <= 128 + EXPONENT_BIAS; }
 
+/* The part that holds a block. `block` becomes its number there. */
+static inline const struct tensor *locate(const struct tensor *t, uint32_t *block) {
+    for (; t->more && *block >= t->count; t++) *block -= t->count;
+    return t;
+}
+
 uint64_t tensor_filled(const struct tensor *t) {
-    uint64_t least = UINT64_MAX;
-    for (uint32_t rank = 0; rank < t->local; rank++) {
-        uint64_t filled = __atomic_load_n(t->filled[rank], __ATOMIC_ACQUIRE);
-        least = filled < least ? filled : least;
+    for (uint64_t before = 0;; before += t++->count) {
+        uint64_t least = t->count;
+        for (uint32_t rank = 0; rank < t->local; rank++) {
+            uint64_t filled = __atomic_load_n(t->filled[rank], __ATOMIC_ACQUIRE);
+            least = filled < least ? filled : least;
+        }
+        if (least < t->count || !t->more) return before + least;
     }
-    return least;
 }
 
 /* Finding the largest value here, while the block is in registers, saves the agent a pass. */
@@ -82,11 +90,13 @@ void buffer_fill(float *data, uint32_t *largest, uint64_t *filled, uint64_t firs
 }
 
 void block_prefetch(const struct tensor *t, uint32_t block) {
+    t = locate(t, &block);
     for (uint32_t rank = 0; rank < t->local; rank++)
         for (int i = 0; i < BLOCK_WORDS; i += 16) __builtin_prefetch(values(t, rank, block) + i);
 }
 
 uint16_t block_exponent(const struct tensor *t, uint32_t block) {
+    t = locate(t, &block);
     uint32_t largest = 0;
     for (uint32_t rank = 0; rank < t->local; rank++)
         largest = t->largest[rank][block] > largest ? t->largest[rank][block] : largest;
@@ -97,6 +107,7 @@ uint16_t block_exponent(const struct tensor *t, uint32_t block) {
 
 VECTORIZED static void quantize(const struct tensor *t, uint32_t block, uint16_t exponent,
                                 const word *addend, word *lanes) {
+    t = locate(t, &block);
     uint32_t sum[BLOCK_WORDS] __attribute__((aligned(64)));
     const uint32_t offset = bias(t) * t->local;
     const int32_t limit = (int32_t)bias(t) - 1;
@@ -134,6 +145,7 @@ VECTORIZED static void dequantize(const word *restrict lanes, uint32_t offset, d
 
 void block_decode(const struct tensor *t, uint32_t block, uint16_t exponent, const uint8_t *lanes) {
     if (!fits_lanes(exponent)) return;
+    t = locate(t, &block);
     union { uint64_t bits; double value; } unit = {(uint64_t)(1023 - shift(t, exponent)) << 52};
     float *result = values(t, 0, block);
     dequantize((const word *)lanes, bias(t) * t->world, unit.value / t->divisor, result);

@@ -23,6 +23,8 @@ struct tensor {
     const uint32_t **largest;    /* and, for each of its blocks, the largest magnitude's bits */
     const uint64_t **filled;     /* how many blocks each of those ranks has written so far */
     uint8_t *done;               /* for each block: 1 once it holds the result */
+    uint32_t count;              /* blocks */
+    uint32_t more;               /* whether the blocks go on in the next element of an array */
     uint32_t local;              /* ranks on this host */
     uint32_t world;              /* ranks in the group */
     uint32_t divisor;            /* 1 for a sum, `world` for an average */

@@ -6,7 +6,7 @@
 
 #include "engine.h"
 
-enum { DIGEST_BYTES = 8, WAIT_MILLISECONDS = 25, MOST_IN_A_ROW = 64 };
+enum { DIGEST_BYTES = 8, WAIT_MILLISECONDS = 25, MOST_IN_A_ROW = 32 };
 
 /* SUBMIT and DONE, as in messages.py. */
 struct __attribute__((packed)) submit {

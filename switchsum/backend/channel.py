@@ -216,7 +216,7 @@ class Channel:
                 operation.progress(messages.COUNT.unpack(answer)[1])
             self._count(answer)
             operation.finish(answer[messages.COUNTERS.size :], self)
-            self._pool.collective_ended(operation.staging)
+            self._pool.collective_ended(operation.staging, answer[:1] == messages.ALSO_DONE)
         except BaseException as error:
             failure = error
             # Any other exception is Gloo refusing the collective, on every rank alike.

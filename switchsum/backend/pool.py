@@ -52,9 +52,9 @@ class Pool:
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._free: list[Staging] = []
-        # The last result: the agent may have to pass it to a host that missed it. The end of the
-        # next collective shows that none did.
-        self._kept: Staging | None = None
+        # The last results: the agent may have to pass them to a host that missed them. The end of
+        # a later collective shows that none did.
+        self._kept: list[Staging] = []
 
     def take(self, blocks: int) -> Staging:
         with self._lock:
@@ -69,23 +69,25 @@ class Pool:
         self.expire()
         return Staging(next(self._numbers), blocks)
 
-    def collective_ended(self, staging: Staging | None) -> None:
-        if staging is None and self._kept is None:
+    def collective_ended(self, staging: Staging | None, joined: bool = False) -> None:
+        """`joined`: it was summed as a part of the collective before it."""
+        if staging is None and not self._kept:
             return
         with self._lock:
-            if self._kept is not None:
-                self._free.append(self._kept)
+            if not joined:
+                self._free += self._kept
+                self._kept = []
             if staging is not None:
                 staging.used = time.monotonic()
-            self._kept = staging
+                self._kept.append(staging)
 
     def expire(self, age: float = IDLE_SECONDS) -> bool:
         """Drop the buffers that have not been used lately. Return whether any are left."""
         before = time.monotonic() - age
         with self._lock:
-            if self._kept is not None and self._kept.used <= before:
-                self._free.append(self._kept)  # the agent's own mapping outlives this one
-                self._kept = None
+            # The agent's own mapping of a kept result outlives this one.
+            self._free += [staging for staging in self._kept if staging.used <= before]
+            self._kept = [staging for staging in self._kept if staging.used > before]
             self._drop([staging for staging in self._free if staging.used <= before])
             return bool(self._free or self._kept)
 

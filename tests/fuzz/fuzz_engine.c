@@ -21,7 +21,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     uint32_t blocks[BLOCKS];
     const uint64_t filled = BLOCKS, *all_filled = &filled;
     const uint32_t magnitudes[BLOCKS] = {1, 0x3f800000, 0x7f800000}, *largest = magnitudes;
-    const struct tensor tensor = {&values, &largest, &all_filled, done, 1, 2u + data[1] * 4u, 1};
+    const struct tensor tensor = {&values, &largest, &all_filled, done, BLOCKS, 0, 1, 2u + data[1] * 4u, 1};
     for (uint32_t i = 0; i < BLOCKS; i++) blocks[i] = i;
     if (data[0] & 4)
         engine_start_raw(e, raw, RAW_BYTES);

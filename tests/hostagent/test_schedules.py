@@ -28,11 +28,11 @@ from hostagent.layout import Layout
 from hostagent.messages import Host, Join, Submit
 from hostagent.paths import Paths
 from hostagent.roster import Roster
-from hostagent.tensor import Tensor
+from hostagent.tensor import Part, Tensor
 from tests.support.inprocess import MAC, Switch, frame, unframe
 
 HOSTS, LEAF_OF, UPLINK, ROOT = 5, [0, 0, 0, 1, 1], 9, 2
-COLLECTIVES = 12
+COLLECTIVES = 16
 
 
 class Fabric:
@@ -142,6 +142,14 @@ def inputs(seed, number, host):
     return values
 
 
+def part(seed, number, host):
+    values = inputs(seed, number, host)
+    with open(Buffer.allocate(len(values))) as memory:
+        buffer = Buffer(memory.fileno())
+    buffer.fill(0, values.ctypes.data, values.size)
+    return Part(b"sum %d" % number, len(values), [buffer])
+
+
 def be_host(seed, host, udp, streams, attendance):
     hosts = [Host(agent=str(n), name=f"h{n}", ends=[("a", 1)]) for n in range(HOSTS)]
     order = list(range(HOSTS))
@@ -153,21 +161,26 @@ def be_host(seed, host, udp, streams, attendance):
     paths = Paths(layout, roster, attendance, udp, lambda path, reason: None)
     roster.start(paths.release_result)
     try:
-        for number in range(COLLECTIVES):
+        while (number := roster.collective) < COLLECTIVES:
             roster.submits = {host: Submit(b"", 600)}
-            if number % 3 == 2:
+            if number % 4 == 3:
                 parts = [random.Random(f"{seed} {number} {n}").randbytes(700) for n in order]
                 paths.run(collective := Collective(number, b"gather", parts[host]))
                 assert collective.gathered == b"".join(parts)
-            else:
-                every = [inputs(seed, number, n) for n in order]
-                with open(Buffer.allocate(len(every[host]))) as memory:
-                    buffer = Buffer(memory.fileno())
-                buffer.fill(0, every[host].ctypes.data, every[host].size)
-                tensor = Tensor([buffer], len(every[host]), HOSTS, False)
-                paths.run(Collective(number, b"sum", tensor=tensor))
-                assert np.array_equal(buffer.blocks, sum(every))
-            roster.advance()
+                roster.advance()
+                continue
+            # This host sees some of the sums up to the next gathering wait behind this one.
+            seen = max(
+                3 - number % 4 - (random.Random(f"{seed} {number} {host}").random() < 0.1), 1
+            )
+            first, *others = [part(seed, number + n, host) for n in range(seen)]
+            collective = Collective(number, first.description, followers=others.copy)
+            collective.take(Tensor([first], HOSTS, False))
+            paths.run(collective)
+            for n, summed in enumerate(collective.tensor.parts):
+                expected = sum(inputs(seed, number + n, other) for other in order)
+                assert np.array_equal(summed.buffers[0].blocks, expected)
+            roster.advance(len(collective.tensor.parts))
     finally:
         roster.stop("the test is over")
         roster.close()

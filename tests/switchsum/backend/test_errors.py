@@ -151,6 +151,21 @@ def test_ranks_that_disagree_see_both_sides(crew, usual, odd, per_host, env):
         assert f"rank 2 (h{len(per_host)}) called {NAMES[odd]}" in text
 
 
+def disagree_in_a_queue(rank):
+    sizes = [3_000_000, 5000, 5000, 6000 if rank == 2 else 7000, 5000]
+    tensors = [torch.ones(size) for size in sizes]
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+    for tensor, work in zip(tensors, works, strict=True):
+        work.wait()
+        assert tensor.eq(3).all()
+
+
+def test_a_disagreement_among_queued_sums_is_raised_by_its_own(crew):
+    for text in errors(crew.start(disagree_in_a_queue, [1, 1, 1])):
+        assert "collective #4, failed: the ranks disagree" in text
+        assert "rank 2 (h3) called all_reduce(float32[6000], SUM)" in text
+
+
 def ends(rank, how):
     dist.all_reduce(tensor := torch.ones(100_000))
     dist.broadcast(tensor, 0)

@@ -101,6 +101,28 @@ def test_a_switch_that_is_mute_from_the_start(slow_crew):
     job.end()
 
 
+def in_buckets(rank):
+    world = dist.get_world_size()
+    tell("ready")
+    while count := hear():
+        inputs = [values(r, count) for r in range(world)]
+        inputs[0][count // 2] = torch.nan
+        buckets = inputs[rank].clone().split(256 * 400)
+        for work in [dist.all_reduce(bucket, async_op=True) for bucket in buckets]:
+            work.wait()
+        assert_sum(torch.cat(buckets), inputs)
+        tell((digest(torch.cat(buckets)), switchsum.stats()["path"]))
+
+
+def test_queued_buckets_outlive_the_switch(slow_crew):
+    job, lab = Job(slow_crew, in_buckets), slow_crew.lab
+    bits, _ = job.sum(LARGE)
+    with mid_collective(lab, lambda: job.ask(LARGE)):
+        lab.kill("s1")
+    assert job.answer() == (bits, {"peer"})
+    job.end()
+
+
 def finite(rank):
     tell("ready")
     while count := hear():
