@@ -1,8 +1,8 @@
 """What the scheduler is given, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from controlplane.entries import Neighbour
 from controlplane.routing import Routing
@@ -18,6 +18,8 @@ class Fabric:
         self.routing = Routing(topology)
         self.switches = {switch.name: switch for switch in topology.switches}
         self.host_at = {host.address: host.name for host in topology.hosts if topology.links}
+        self.memo: dict[Hashable, Any] = {}
+        """The candidate trees of the last pass, so that a pass builds only those that are new."""
 
 
 class GroupKey(NamedTuple):
@@ -42,6 +44,8 @@ class Group:
     """By host index."""
     pinned: bool = False
     """Whether its current grant has to stay exactly as it is."""
+    gradient: float = 1.0
+    """How much it sums, in any unit that all groups share. It weighs the group's traffic."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,12 @@ class Shape:
     """Of the slowest link whose rate is known, in bits a second."""
     round_trip: float
     """Seconds from the farthest host to the root and back."""
+    hops: int = field(default=0, compare=False)
+    """Links from the farthest host to the root and back."""
+    traffic: int = field(default=0, compare=False)
+    """Links that the copies of one block cross, up and down."""
+    crowding: float = field(default=1.0, compare=False)
+    """How many times longer its busiest link takes than one copy does at `rate`."""
 
     @property
     def switches(self) -> list[str]:

@@ -1,21 +1,28 @@
 """The grants that the controller should have, given the ones that it has."""
 
+import dataclasses
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 
+from controlplane.scheduling import reasons
+from controlplane.scheduling.candidates import Candidate, Menu, find_menu
 from controlplane.scheduling.model import (
     Fabric,
     Grant,
     Group,
     GroupKey,
-    Shape,
     Terms,
     Tree,
     slots_per_block,
 )
-from controlplane.scheduling.shares import divide, useful_blocks
+from controlplane.scheduling.moves import Moves, size
+from controlplane.scheduling.shares import Claim, Holding
+from controlplane.scheduling.sizes import needed_blocks, switch_share
 from controlplane.scheduling.slots import allocate
-from controlplane.scheduling.trees import NoTree, find_shape, still_fits
+from controlplane.scheduling.trees import NoTree, still_fits
+
+_EQUAL_TERMS = Terms()
 
 
 def schedule(
@@ -23,137 +30,154 @@ def schedule(
     healthy: Set[str],
     groups: Sequence[Group],
     current: Mapping[GroupKey, Grant],
-    terms: Terms = Terms(),  # noqa: B008 (frozen)
+    terms: Terms = _EQUAL_TERMS,
+    seed: int = 0,
 ) -> dict[GroupKey, Grant]:
     """A grant for each of `groups`, which come in order of arrival.
 
-    A group gets one tree or none. Its trees equal its current ones unless they no longer work,
-    its share has changed, or they must move to close a gap in a switch's memory.
+    A group keeps its current trees unless they no longer work, its share has left the dead band,
+    another group needs the room, free slots would save much traffic, or a gap has to close.
     """
     held = {g.key: current[g.key].trees for g in groups if g.key in current}
     grants = {g.key: current[g.key] for g in groups if g.pinned and held.get(g.key)}
+    capacity = capacities(fabric, terms.drained)
+    room, pinned_blocks = dict(capacity), Counter[str]()
     pinned: dict[str, list[range]] = defaultdict(list)
-    for grant in grants.values():
-        for tree in grant.trees:
-            for name, slots in tree.ranges().items():
-                pinned[name].append(slots)
-    room = {
-        name: (switch.slots - sum(map(len, pinned[name]))) // slots_per_block(switch.words)
-        for name, switch in fabric.switches.items()
-        if switch.aggregates and name not in terms.drained
-    }
+    for key, tree in ((key, tree) for key, grant in grants.items() for tree in grant.trees):
+        pinned_blocks[key.job] += _blocks(tree)
+        for name, slots in tree.ranges().items():
+            pinned[name].append(slots)
+            if name in room:
+                room[name] -= _blocks(tree)
 
-    shapes, causes = _place(fabric, healthy, [g for g in groups if g.key not in grants], held, room)
-    grants |= {key: Grant((), cause) for key, cause in causes.items()}
-    tenants: dict[str, list[GroupKey]] = defaultdict(list)
-    for key, shape in shapes.items():
-        for name in shape.switches:
-            tenants[name].append(key)
-    wants = {key: useful_blocks(shape) for key, shape in shapes.items()}
-    offers = _share(wants, tenants, room)
-    sizes = {k: min(offers[k].values()) * slots_per_block(shapes[k].words) for k in shapes}
-
-    kept = {
-        key: tree.ranges()
-        for key in shapes
-        for tree in held.get(key, ())[:1]
-        if (tree.shape, tree.slots) == (shapes[key], sizes[key])
-    }
-    ranges = {
-        name: allocate(
-            fabric.switches[name].slots,
-            {key: sizes[key] for key in keys},
-            {key: kept[key][name] for key in keys if key in kept},
-            pinned[name],
-        )
-        for name, keys in tenants.items()
-    }
-    for key, shape in shapes.items():
-        if full := [name for name in shape.switches if key not in ranges[name]]:
-            grants[key] = Grant((), f"switch {full[0]} has no free range of {sizes[key]} slots yet")
-            continue
-        trees: tuple[Tree, ...] = (
-            Tree(shape, sizes[key], tuple(ranges[name][key].start for name in shape.switches)),
-        )
-        tightest = min(offers[key], key=offers[key].__getitem__)
-        if offers[key][tightest] == wants[key]:
-            why = "all that the group can use"
-        elif len(tenants[tightest]) == 1:
-            why = f"all that {tightest} has"
+    free = {group.key: group for group in groups if group.key not in grants}
+    claims: dict[GroupKey, Claim] = {}
+    causes: dict[GroupKey, str] = {}
+    for key, menu in _menus(fabric, healthy, list(free.values()), capacity).items():
+        if isinstance(menu, str):
+            causes[key] = menu
         else:
-            jobs = len({tenant.job for tenant in tenants[tightest]})
-            why = f"its share of {tightest}, among {len(tenants[tightest])} groups of {jobs} job"
-            why += "s" * (jobs > 1)
-        reason = f"{sizes[key]} slots on {_list(shape.switches)}: {why}"
-        grants[key] = Grant(held[key] if held.get(key) == trees else trees, reason)
-    return grants
+            least = max(1, math.ceil(min(terms.saturation, 1.0) * menu.needed))
+            claims[key] = Claim(key, menu, least, menu.useful)
+    moves = Moves(groups, list(claims.values()), room, terms, pinned_blocks)
+    working = {
+        key: _holding(fabric, healthy, free[key], claims[key].menu, held[key], capacity)
+        for key in sorted((k for k in claims if held.get(k)), key=lambda k: held[k][0].bases[0])
+    }
+    holdings = moves.settle(working, seed)
+    same = {key: held[key] for key in holdings if holdings[key] == working.get(key)}
+    trees = _lay_out(fabric, free, holdings, same, pinned)
+
+    jobs_on: dict[str, set[str]] = defaultdict(set)
+    for key, each in (trees | {key: grant.trees for key, grant in grants.items()}).items():
+        for name in (name for tree in each for name in tree.shape.switches):
+            jobs_on[name].add(key.job)
+    for key in free:
+        if key in causes:
+            grants[key] = Grant((), causes[key])
+            continue
+        if key not in holdings:
+            grant = Grant((), reasons.saturated(claims[key], jobs_on, terms), saturated=True)
+        elif not trees[key]:
+            grant = Grant((), "its switches have no free range that is long enough yet", True)
+        else:
+            reason = reasons.granted(claims[key], trees[key], moves.due[key], jobs_on, terms)
+            grant = Grant(held[key] if held.get(key) == trees[key] else trees[key], reason)
+        if note := terms.notes.get(key.job):
+            grant = dataclasses.replace(grant, reason=f"{grant.reason}; {note}")
+        grants[key] = grant
+    return {group.key: grants[group.key] for group in groups}
 
 
-def _place(
+def capacities(fabric: Fabric, drained: Set[str] = frozenset()) -> dict[str, int]:
+    """The blocks that each switch that takes leases can keep in flight."""
+    return {
+        name: switch.slots // slots_per_block(switch.words)
+        for name, switch in fabric.switches.items()
+        if switch.aggregates and name not in drained
+    }
+
+
+def _blocks(tree: Tree) -> int:
+    return tree.slots // slots_per_block(tree.shape.words)
+
+
+def _menus(
+    fabric: Fabric, healthy: Set[str], groups: Sequence[Group], capacity: Mapping[str, int]
+) -> dict[GroupKey, Menu | str]:
+    """Each group's menu, or why it has none."""
+    state = frozenset(healthy), frozenset(capacity.items())
+    memo: dict[Hashable, Menu | str] = {}
+    menus = {}
+    for group in groups:
+        question = group.key, group.members, state
+        try:
+            menu = fabric.memo.get(question) or find_menu(fabric, group, healthy, capacity)
+        except NoTree as cause:
+            menu = str(cause)
+        menus[group.key] = memo[question] = menu
+    fabric.memo = dict(memo)
+    return menus
+
+
+def _holding(
     fabric: Fabric,
     healthy: Set[str],
-    groups: Sequence[Group],
-    held: Mapping[GroupKey, tuple[Tree, ...]],
-    room: Mapping[str, int],
-) -> tuple[dict[GroupKey, Shape], dict[GroupKey, str]]:
-    """A shape or a cause for each group, with no more groups on a switch than it has blocks.
+    group: Group,
+    menu: Menu,
+    trees: Sequence[Tree],
+    capacity: Mapping[str, int],
+) -> Holding:
+    """A group's trees as blocks on candidates, or nothing if one of them no longer works."""
+    holding: Holding = {}
+    for tree in trees:
+        found = next((each for each in menu.candidates if each.shape == tree.shape), None)
+        if found is None:
+            switches = tuple(tree.shape.switches)
+            if not capacity.keys() >= set(switches):
+                return {}
+            if not still_fits(fabric, group.members, tree.shape, healthy):
+                return {}
+            found = Candidate(tree.shape, switches, _blocks(tree))
+        holding[found] = _blocks(tree)
+    return holding
 
-    Every job places one group before any places another. Within a turn, holders go first.
-    """
-    turns: dict[GroupKey, int] = {}
-    counts: Counter[str] = Counter()
-    for group in sorted(groups, key=lambda group: not held.get(group.key)):
-        turns[group.key] = counts[group.key.job]
-        counts[group.key.job] += 1
-    working = {
-        group.key: tree.shape
-        for group in groups
-        for tree in held.get(group.key, ())[:1]
-        if still_fits(fabric, group.members, tree.shape, healthy)
+
+def _lay_out(
+    fabric: Fabric,
+    groups: Mapping[GroupKey, Group],
+    holdings: Mapping[GroupKey, Holding],
+    same: Mapping[GroupKey, Sequence[Tree]],
+    pinned: Mapping[str, list[range]],
+) -> dict[GroupKey, tuple[Tree, ...]]:
+    """Give every tree its ranges and its share. `same` has the trees that may stay in place."""
+    sizes: dict[str, dict[tuple[GroupKey, int], int]] = defaultdict(dict)
+    kept: dict[str, dict[tuple[GroupKey, int], range]] = defaultdict(dict)
+    for key, holding in holdings.items():
+        for index, (candidate, blocks) in enumerate(holding.items()):
+            for name in candidate.switches:
+                sizes[name][key, index] = blocks * slots_per_block(candidate.shape.words)
+        for index, tree in enumerate(same.get(key, ())):
+            for name, slots in tree.ranges().items():
+                kept[name][key, index] = slots
+    ranges = {
+        name: allocate(fabric.switches[name].slots, sizes[name], kept[name], pinned.get(name, ()))
+        for name in sizes
     }
-    load = Counter(name for shape in working.values() for name in shape.switches)
-    left = dict(room)
-    roomy = {name for name in left if left[name] > 0}
-    shapes, causes = {}, {}
-    for group in sorted(groups, key=lambda group: (turns[group.key], group.key not in working)):
-        shape = working.get(group.key)
-        if shape is None or not roomy.issuperset(shape.switches):
-            try:
-                shape = find_shape(fabric, group.members, healthy, roomy, load)
-            except NoTree as cause:
-                causes[group.key] = str(cause)
-                continue
-            load.update(shape.switches)
-        shapes[group.key] = shape
-        for name in shape.switches:
-            left[name] -= 1
-            if not left[name]:
-                roomy.remove(name)
-    return shapes, causes
-
-
-def _share(
-    wants: Mapping[GroupKey, int], tenants: Mapping[str, list[GroupKey]], room: Mapping[str, int]
-) -> dict[GroupKey, dict[str, int]]:
-    """The blocks that each group's switches offer it. It gets the least of them.
-
-    A group that one switch holds back cannot use its share of the others. A second round gives
-    that to the groups that can.
-    """
-    offers: dict[GroupKey, dict[str, int]] = {key: {} for key in wants}
-    for _ in range(2):
-        before, offers = offers, {key: {} for key in wants}
-        for name, keys in tenants.items():
-            usable = {}
-            for key in keys:
-                least = min(before[key].values(), default=wants[key])
-                usable[key] = wants[key] if before[key].get(name) == least else least
-            for key, blocks in divide(room[name], usable).items():
-                offers[key][name] = blocks
-    return offers
-
-
-def _list(names: list[str]) -> str:
-    return (
-        ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} other switches"
-    )
+    trees: dict[GroupKey, tuple[Tree, ...]] = {}
+    for key, holding in holdings.items():
+        needed = max(needed_blocks(candidate.shape) for candidate in holding)
+        share = switch_share(size(holding), needed, len(groups[key].members))
+        try:
+            trees[key] = tuple(
+                Tree(
+                    candidate.shape,
+                    blocks * slots_per_block(candidate.shape.words),
+                    tuple(ranges[name][key, index].start for name in candidate.switches),
+                    share * blocks / size(holding),
+                )
+                for index, (candidate, blocks) in enumerate(holding.items())
+            )
+        except KeyError:  # pinned leases leave only short gaps
+            trees[key] = ()
+    return trees

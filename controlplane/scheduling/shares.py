@@ -1,44 +1,117 @@
-"""How many blocks in flight a group can use, and how many it gets of one switch."""
+"""How many blocks each group is due: weighted max-min shares, over all the trees it could use."""
 
-import bisect
-import math
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from controlplane.scheduling.model import GroupKey, Shape
-from p4src.protocol import BLOCK_BYTES
+from controlplane.placement.windows import take
+from controlplane.scheduling.candidates import Candidate, Menu
+from controlplane.scheduling.model import GroupKey, Terms
 
-HOST_PAUSE = 0.032  # seconds that a host may be off the CPU while its link stays busy
-MIN_BLOCKS = (256 << 10) // BLOCK_BYTES
-MAX_BLOCKS = (2 << 20) // BLOCK_BYTES
+Holding = dict[Candidate, int]
+"""A group's blocks on each of its trees."""
 
-
-def useful_blocks(shape: Shape) -> int:
-    """More blocks in flight than this would not make the group faster."""
-    if shape.rate is None:
-        return MAX_BLOCKS
-    blocks = math.ceil(shape.rate / 8 * (shape.round_trip + HOST_PAUSE) / BLOCK_BYTES)
-    return max(MIN_BLOCKS, min(blocks, MAX_BLOCKS))
+_STEP = 16  # a group grows by at most this part of what it has, before others have their turn
 
 
-def divide(blocks: int, wants: Mapping[GroupKey, int]) -> dict[GroupKey, int]:
-    """Equal shares for jobs, and within a job for its groups. What one cannot use, others get.
+@dataclass(frozen=True)
+class Claim:
+    key: GroupKey
+    menu: Menu
+    least: int
+    """With fewer blocks the group finds the switches saturated, and gets none."""
+    most: int
 
-    Every group gets at least one block, so there must be as many blocks as groups.
+
+def divide(
+    claims: Sequence[Claim], room: Mapping[str, int], terms: Terms, has: Mapping[str, int]
+) -> dict[GroupKey, Holding]:
+    """Blocks for each claim, on trees that show that they fit. `has` is what jobs hold besides.
+
+    In the order of `terms`, each job first gets the least that serves one of its groups. Then the
+    job with the fewest blocks for its weight gets more, again and again, for its smallest group.
     """
-    jobs: dict[str, list[GroupKey]] = {}
-    for key in wants:
-        jobs.setdefault(key.job, []).append(key)
-    bounds = [(len(keys), sum(wants[key] for key in keys)) for keys in jobs.values()]
-    shares: dict[GroupKey, int] = {}
-    for keys, share in zip(jobs.values(), _level(blocks, bounds), strict=True):
-        shares.update(zip(keys, _level(share, [(1, wants[key]) for key in keys]), strict=True))
-    return shares
+    filling = _Filling(claims, room)
+    jobs: dict[str, list[Claim]] = {job: [] for job in terms.order}
+    for claim in claims:
+        jobs.setdefault(claim.key.job, []).append(claim)
+    # Heaps of each job's groups that may still grow, and of those jobs.
+    groups = {job: [(0, i, claim) for i, claim in enumerate(jobs[job])] for job in jobs}
+    totals = Counter(has)
+
+    def serve(job: str) -> bool:
+        _, index, claim = heapq.heappop(groups[job])
+        if more := filling.grow(claim):
+            totals[job] += more
+            heapq.heappush(groups[job], (filling.sizes[claim.key], index, claim))
+        return bool(more)
+
+    def level(job: str) -> float:
+        return 0.0 if terms.strict else totals[job] / terms.weights.get(job, 1.0)
+
+    for job in () if terms.strict else jobs:
+        while groups[job] and not totals[job]:
+            serve(job)
+    queue = sorted((level(job), rank, job) for rank, job in enumerate(jobs) if groups[job])
+    while queue:
+        _, rank, job = heapq.heappop(queue)
+        serve(job)
+        if groups[job]:
+            heapq.heappush(queue, (level(job), rank, job))
+    return filling.holdings
 
 
-def _level(total: int, bounds: Sequence[tuple[int, int]]) -> list[int]:
-    """The highest common level that `total` pays for, held within each one's bounds."""
+class _Filling:
+    """Hands out the switches' room. Each group fills first the trees that others want least."""
 
-    def fill(level: int) -> list[int]:
-        return [max(low, min(level, high)) for low, high in bounds]
+    def __init__(self, claims: Sequence[Claim], room: Mapping[str, int]) -> None:
+        self.holdings: dict[GroupKey, Holding] = {claim.key: {} for claim in claims}
+        self.sizes: Counter[GroupKey] = Counter()
+        self._left = dict(room)
+        self._rivals: Counter[str] = Counter()
+        pressure: dict[str, float] = defaultdict(float)
+        for claim in claims:
+            self._rivals.update({s for tree in claim.menu.candidates for s in tree.switches})
+            good = [tree for tree in claim.menu.candidates if not tree.reserve]
+            for switch in (switch for tree in good for switch in tree.switches):
+                pressure[switch] += claim.most / len(good) / max(room[switch], 1)
+        self._open = {
+            claim.key: sorted(
+                claim.menu.candidates,
+                key=lambda tree: (tree.reserve, sum(pressure[s] for s in tree.switches)),
+            )
+            for claim in claims
+        }
 
-    return fill(bisect.bisect_right(range(total + 1), total, key=lambda n: sum(fill(n))) - 1)
+    def grow(self, claim: Claim) -> int:
+        """Give the claim its least, or one more step. Returns the blocks: 0 once it is done."""
+        if size := self.sizes[claim.key]:
+            return self._add(claim, max(1, size // _STEP), gently=True)
+        while self.sizes[claim.key] < claim.least:
+            if not self._add(claim, claim.least - self.sizes[claim.key], gently=False):
+                for tree, blocks in self.holdings[claim.key].items():
+                    take(self._left, tree.switches, -blocks)
+                self.holdings[claim.key], self.sizes[claim.key] = {}, 0
+                break
+        return self.sizes[claim.key]
+
+    def _add(self, claim: Claim, blocks: int, gently: bool) -> int:
+        holding, trees, left = self.holdings[claim.key], self._open[claim.key], self._left
+        while trees:
+            tree = trees[0]
+            most = min(claim.most, claim.menu.needed) if tree.reserve else claim.most
+            tightest = min(tree.switches, key=left.__getitem__)
+            space = min(
+                most - self.sizes[claim.key], tree.most - holding.get(tree, 0), left[tightest]
+            )
+            if space > 0:
+                if gently:  # steps shrink as a switch fills, so that equal claims end equal
+                    blocks = min(blocks, max(1, left[tightest] // (2 * self._rivals[tightest])))
+                blocks = min(blocks, space)
+                holding[tree] = holding.get(tree, 0) + blocks
+                self.sizes[claim.key] += blocks
+                take(left, tree.switches, blocks)
+                return blocks
+            del trees[0]
+        return 0

@@ -1,7 +1,7 @@
 """Builds the tree of switches that sums a group's packets."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from controlplane.entries import Neighbour
@@ -24,38 +24,6 @@ class _Sender(NamedTuple):
     udp_port: int
 
 
-def find_shape(
-    fabric: Fabric,
-    members: Sequence[Member],
-    healthy: Set[str],
-    roomy: Set[str],
-    load: Mapping[str, int],
-) -> Shape:
-    """The shallowest tree over `healthy` switches that sums only on `roomy` ones. Raises NoTree.
-
-    Of equally good roots it takes the one with the least `load`. Socket switches come last.
-    """
-    if len(members) < 2:
-        raise NoTree("the group has one host, so there is nothing for a switch to sum")
-    aggregators = [switch for switch in fabric.switches.values() if switch.aggregates]
-    if not aggregators:
-        raise NoTree("no switch of the topology aggregates")
-    linked = [switch.name for switch in aggregators if not switch.socket]
-    roots = sorted((s.name for s in aggregators if s.socket), key=lambda s: load.get(s, 0))
-    causes = []
-    if linked:
-        try:
-            roots = _rank(fabric, members, linked, healthy, load) + roots
-        except NoTree as cause:
-            causes.append(cause)
-    for root in roots:
-        try:
-            return build_shape(fabric, members, root, healthy, roomy)
-        except NoTree as cause:
-            causes.append(cause)
-    raise causes[0]
-
-
 def build_shape(
     fabric: Fabric, members: Sequence[Member], root: str, healthy: Set[str], roomy: Set[str]
 ) -> Shape:
@@ -68,7 +36,8 @@ def build_shape(
         _check_fan_in(fabric, root, len(members))
         children = tuple(Neighbour(0, _NO_MAC, m.address, m.udp_port) for m in members)
         node = Node(root, children, None)
-        return Shape((node,), (root,) * len(members), frozenset([root]), switch.words, None, 0.0)
+        first = (root,) * len(members)
+        return Shape((node,), first, frozenset([root]), switch.words, None, 0.0, 2, 2 * len(first))
     hosts = [_Sender(_host(fabric, m), m.address, m.udp_port) for m in members]
     summing = {s for s in roomy if s in healthy and fabric.switches[s].words == switch.words}
     return _connect(fabric, switch, hosts, _adopt(fabric, root, hosts, summing), healthy)
@@ -83,6 +52,14 @@ def still_fits(fabric: Fabric, members: Sequence[Member], shape: Shape, healthy:
         return build_shape(fabric, members, used[0], healthy, set(used)) == shape
     except NoTree:
         return False
+
+
+def leaves(fabric: Fabric, members: Sequence[Member], healthy: Set[str]) -> list[str]:
+    """The switches that the hosts are plugged into. Raises NoTree."""
+    found = list(dict.fromkeys(fabric.routing.leaf(_host(fabric, member)) for member in members))
+    for leaf in found:
+        _check_up(fabric, leaf, healthy)
+    return found
 
 
 def _host(fabric: Fabric, member: Member) -> str:
@@ -104,25 +81,6 @@ def _check_fan_in(fabric: Fabric, switch: str, children: int) -> None:
         raise NoTree(
             f"switch {switch} would have {children} children, and sums at most {fabric.fan_in}"
         )
-
-
-def _rank(
-    fabric: Fabric,
-    members: Sequence[Member],
-    roots: list[str],
-    healthy: Set[str],
-    load: Mapping[str, int],
-) -> list[str]:
-    leaves = Counter(fabric.routing.leaf(_host(fabric, member)) for member in members)
-    for leaf in leaves:
-        _check_up(fabric, leaf, healthy)
-    tables = [fabric.routing.distances(leaf) for leaf in leaves]
-
-    def cost(root: str) -> tuple[int, int, int]:
-        distances = [table[root] for table in tables]
-        return max(distances), sum(distances), load.get(root, 0)
-
-    return sorted(roots, key=cost)
 
 
 def _adopt(
@@ -163,10 +121,12 @@ def _connect(
     healthy: Set[str],
 ) -> Shape:
     routing = fabric.routing
-    nodes, crossed, rates = [], {root.name}, []
+    nodes, crossed = [], {root.name}
+    copies: Counter[tuple[str, int]] = Counter()  # by the port that they arrive at
+    rates: dict[tuple[str, int], float] = {}
     parents: dict[str, Neighbour] = {}
     first: dict[_Sender, str] = {}
-    delays = {root.name: 0.0}
+    delays, hops = {root.name: 0.0}, {root.name: 0}
     for name, senders in families.items():
         switch, children = fabric.switches[name], []
         for sender in senders:
@@ -178,15 +138,23 @@ def _connect(
             first[sender] = name
             delays[sender.node] = delays[name] + sum(hop.link.delay for hop in up + down)
             crossed.update(hop.peer for hop in up + down if hop.peer in fabric.switches)
-            rates += [hop.link.rate for hop in up + down if hop.link.rate]
+            hops[sender.node] = hops[name] + len(up) + len(down)
+            for hop in up + down:
+                copies[hop.peer, hop.peer_port] += 1
+                if hop.link.rate:
+                    rates[hop.peer, hop.peer_port] = hop.link.rate
         nodes.append(Node(name, tuple(children), parents.get(name)))
+    rate = min(rates.values(), default=None)
     return Shape(
         tuple(nodes),
         tuple(first[host] for host in hosts),
         frozenset(crossed),
         root.words,
-        min(rates, default=None),
+        rate,
         max(delays.values()),
+        max(hops.values()),
+        copies.total(),
+        max(copies[port] * rate / rates[port] for port in rates) if rate else max(copies.values()),
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, slots_per_block
 from controlplane.scheduling.schedule import schedule
-from controlplane.scheduling.shares import useful_blocks
+from controlplane.scheduling.sizes import useful_blocks
 from controlplane.scheduling.slots import allocate
 from controlplane.topology import Switch, Topology, load_topology
 from tests.support.topologies import cables, random_topology, with_switches

@@ -1,0 +1,155 @@
+"""The trees that a group could use."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from controlplane.scheduling.model import Fabric, Group, Member, Shape
+from controlplane.scheduling.sizes import needed_blocks, ring_copies, useful_blocks
+from controlplane.scheduling.trees import NoTree, build_shape, leaves
+
+_ROOTS, _MOST_ROOTS = 6, 16  # past the first number, only while the roots have too little memory
+_LONGEST_DETOUR = 2  # times the best tree's round trip. A group's trees advance together.
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    shape: Shape
+    switches: tuple[str, ...]
+    most: int
+    """Blocks that it may take."""
+    reserve: bool = False
+    """Whether it is slower than the best tree, and so only makes up what link rate needs."""
+
+
+@dataclass(frozen=True)
+class Menu:
+    candidates: tuple[Candidate, ...]
+    """The best first."""
+    needed: int
+    useful: int
+    peer_traffic: float
+    """Links that the copies of one block cross on the peer path."""
+
+
+def find_menu(fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping[str, int]) -> Menu:
+    """Trees over `healthy` switches that sum on those with `capacity`. Raises NoTree."""
+    shapes = _shapes(fabric, group, healthy, capacity)
+    order = {name: index for index, name in enumerate(fabric.switches)}
+    sockets = {name for name, switch in fabric.switches.items() if switch.socket}
+    shapes.sort(
+        key=lambda s: (
+            s.nodes[0].switch in sockets,
+            s.crowding / (s.rate or 1),
+            s.traffic,
+            s.hops,
+            order[s.nodes[0].switch],
+        )
+    )
+    best = shapes[0]
+    needed, useful = needed_blocks(best), useful_blocks(best)
+    candidates = []
+    for shape in shapes:
+        switches = tuple(shape.switches)
+        if switches[0] in sockets:
+            reserve = best.nodes[0].switch not in sockets
+            candidates.append(Candidate(shape, switches, useful, reserve))
+        elif needed_blocks(shape) <= _LONGEST_DETOUR * needed:
+            # A slower tree takes only the blocks that fill its busiest link.
+            slower = shape.crowding / best.crowding * (best.rate or 1) / (shape.rate or 1)
+            most = math.ceil(needed / slower) if slower > 1 else useful
+            candidates.append(Candidate(shape, switches, most, slower > 1))
+    return Menu(tuple(candidates), needed, useful, peer_traffic(fabric, group.members))
+
+
+def peer_traffic(fabric: Fabric, members: Sequence[Member]) -> float:
+    """Links that the copies of one block cross in a ring of these hosts."""
+    links = 2 * len(members)
+    if all(member.address in fabric.host_at for member in members):
+        ring = [fabric.routing.leaf(fabric.host_at[member.address]) for member in members]
+        links += sum(fabric.routing.distances(a)[b] for a, b in itertools.pairwise(ring + ring[:1]))
+    return ring_copies(len(members)) * links
+
+
+def _shapes(
+    fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping[str, int]
+) -> list[Shape]:
+    if len(group.members) < 2:
+        raise NoTree("the group has one host, so there is nothing for a switch to sum")
+    aggregators = [switch for switch in fabric.switches.values() if switch.aggregates]
+    if not aggregators:
+        raise NoTree("no switch of the topology aggregates")
+    causes: list[str] = []
+    linked = [switch.name for switch in aggregators if not switch.socket]
+    try:
+        linked = _nearest(fabric, group, linked, healthy) if linked else []
+    except NoTree as cause:
+        linked = []
+        causes.append(str(cause))
+    roomy = {name for name, blocks in capacity.items() if blocks}
+    shapes: list[Shape] = []
+    for roots in linked, [switch.name for switch in aggregators if switch.socket]:
+        count = memory = 0
+        for root in roots:
+            if root not in capacity:
+                causes.append(f"switch {root} is drained")
+                continue
+            try:
+                shape = build_shape(fabric, group.members, root, healthy, roomy)
+            except NoTree as cause:
+                causes.append(str(cause))
+                continue
+            shapes += _variants(fabric, group.members, shape, healthy, capacity)
+            count, memory = count + 1, memory + capacity[root]
+            if count >= (_ROOTS if memory >= 2 * useful_blocks(shape) else _MOST_ROOTS):
+                break
+    # A root with one child adds nothing to the tree below it.
+    shapes = [shape for shape in shapes if len(shape.nodes[0].children) > 1] or shapes
+    if not shapes:
+        raise NoTree(causes[0])
+    return shapes
+
+
+def _nearest(fabric: Fabric, group: Group, roots: list[str], healthy: Set[str]) -> list[str]:
+    """Roots by distance. Each group has its own order for equal ones, so that groups spread."""
+    tables = [fabric.routing.distances(leaf) for leaf in leaves(fabric, group.members, healthy)]
+
+    def cost(root: str) -> tuple[int, int]:
+        distances = [table[root] for table in tables]
+        return max(distances), sum(distances)
+
+    costs = {root: cost(root) for root in roots}
+    turn = zlib.crc32(repr(tuple(group.key)).encode())
+    ranked = []
+    for _, run in itertools.groupby(sorted(roots, key=costs.__getitem__), costs.__getitem__):
+        equal = list(run)
+        start = turn % len(equal) if len(equal) > _ROOTS else 0
+        ranked += equal[start:] + equal[:start]
+    return ranked
+
+
+def _variants(
+    fabric: Fabric,
+    members: Sequence[Member],
+    full: Shape,
+    healthy: Set[str],
+    capacity: Mapping[str, int],
+) -> Iterator[Shape]:
+    """A tree, and those in which some of its switches only pass the packets on."""
+    yield full
+    root, *others = full.switches
+    smallest = min((capacity[name] for name in others), default=0)
+    seen = [set(others)]
+    for summing in (
+        {name for name in others if capacity[name] > smallest},
+        {name for name in others if name in full.first},
+        set(),
+    ):
+        if summing not in seen:
+            seen.append(summing)
+            try:
+                yield build_shape(fabric, members, root, healthy, summing | {root})
+            except NoTree:
+                continue
