@@ -14,6 +14,7 @@ from controlplane.api.controller_pb2_grpc import ControllerStub
 from p4src.protocol import VERSION
 
 _TIMEOUT = 5.0
+_CHANGE_TIMEOUT = 60.0  # an operator's change waits for a scheduling pass, and for switches
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -132,14 +133,14 @@ class Client:
         reply: pb.ReportReply = self._call(self._stub.Report, request, timeout)
         return reply
 
-    def drain(self, switch: str, timeout: float = 60.0) -> bool:
+    def drain(self, switch: str, timeout: float = _CHANGE_TIMEOUT) -> bool:
         """Return once the switch holds no lease; with False if it is down and cannot confirm."""
         return bool(self._call(self._stub.Drain, pb.DrainRequest(switch=switch), timeout).confirmed)
 
-    def undrain(self, switch: str, timeout: float = _TIMEOUT) -> None:
+    def undrain(self, switch: str, timeout: float = _CHANGE_TIMEOUT) -> None:
         self._call(self._stub.Undrain, pb.UndrainRequest(switch=switch), timeout)
 
-    def set_priority(self, job: str, priority: int, timeout: float = _TIMEOUT) -> bool:
+    def set_priority(self, job: str, priority: int, timeout: float = _CHANGE_TIMEOUT) -> bool:
         """Return whether the job has arrived."""
         request = pb.SetPriorityRequest(job=job, priority=priority)
         return bool(self._call(self._stub.SetPriority, request, timeout).present)

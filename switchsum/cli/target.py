@@ -1,0 +1,73 @@
+"""Which controller a command speaks to: a lab's, or the one at an address."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from switchsum.cli.errors import UserError
+from switchsum.lab.errors import LabError
+
+if TYPE_CHECKING:
+    from controlplane.api.client import Client
+
+LabName = Annotated[
+    str | None, typer.Option("--lab", metavar="NAME", help="Use this lab's controller.")
+]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        "--controller",
+        metavar="HOST:PORT",
+        help="Use this one, with SWITCHSUM_TOKEN and SWITCHSUM_CA. Default: SWITCHSUM_CONTROLLER.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Target:
+    lab: str | None
+    address: str | None
+
+    @contextmanager
+    def connect(self) -> Iterator["Client"]:
+        """A client. Its errors, inside the block too, are raised as `UserError`."""
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
+        from controlplane.api.client import Client, ControllerError, Endpoint
+        from switchsum import settings
+
+        if self.lab is not None and self.address is not None:
+            raise UserError("give either --lab or --controller, not both")
+        try:
+            if self.lab is not None:
+                with _of_lab(self.lab) as client:
+                    yield client
+                return
+            address = settings.controller() if self.address is None else self.address
+            if address is None:
+                raise UserError(
+                    "name a controller: --lab NAME, --controller HOST:PORT or SWITCHSUM_CONTROLLER"
+                )
+            try:
+                endpoint = Endpoint(address, settings.token(), settings.authority())
+            except ValueError as error:
+                raise UserError(str(error)) from None
+            with Client(endpoint) as client:
+                yield client
+        except (ControllerError, LabError) as error:
+            raise UserError(str(error)) from None
+
+
+@contextmanager
+def _of_lab(name: str) -> Iterator["Client"]:
+    from switchsum.lab.client import Lab
+    from switchsum.lab.layout import CONTROLLER
+
+    lab = Lab(name)
+    if lab.layout.controller and CONTROLLER not in lab.running():
+        raise UserError(f"its controller is down; run `switchsum lab start {name} {CONTROLLER}`")
+    with lab.controller() as client:
+        yield client

@@ -1,0 +1,193 @@
+"""The controller's status as rows of plain data, and those rows as tables for people."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from rich.console import Console
+from rich.table import Table
+
+from controlplane.api import controller_pb2 as pb
+
+Row: TypeAlias = dict[str, Any]
+
+_WIDEST_NAME = 20
+_NUMBERS = {"hosts", "slots", "share", "priority", "free", "leases"}
+
+
+@dataclass(frozen=True)
+class View:
+    rows: Callable[[pb.StatusReply], list[Row]]
+    """What --json prints."""
+    cells: Callable[[Row], Mapping[str, object]]
+    """A row's cells by title. The last is prose, and takes the width that the others leave."""
+    empty: str
+
+    def show(self, rows: Sequence[Row]) -> None:
+        if not rows:
+            print(self.empty)
+            return
+        cells = [self.cells(row) for row in rows]
+        *titles, prose = cells[0]
+        table = Table(box=None, pad_edge=False)
+        for title in titles:
+            table.add_column(
+                title,
+                overflow="fold",
+                max_width=_WIDEST_NAME,
+                justify="right" if title in _NUMBERS else "left",
+            )
+        table.add_column(prose, overflow="fold")
+        for row in cells:
+            table.add_row(*map(str, row.values()))
+        console = Console(markup=False, emoji=False, highlight=False)
+        with console.capture() as captured:
+            console.print(table)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _path(share: float) -> str:
+    return "switch" if share == 1 else "switch+peer" if share else "peer"
+
+
+def _group(group: pb.GroupStatus, leases: Sequence[pb.LeaseStatus]) -> Row:
+    roots = [lease for lease in leases if not lease.parent]
+    share = round(sum((lease.share for lease in roots), 0.0), 6)
+    return {
+        "group": group.name,
+        "hosts": [host.name for host in group.hosts],
+        "path": "waiting" if group.waiting else _path(share),
+        "slots": sum(lease.slots for lease in roots),
+        "share": share,
+        "switches": list(dict.fromkeys(lease.switch for lease in leases)),
+        "saturated": group.saturated,
+        "reason": group.reason,
+    }
+
+
+def _jobs(status: pb.StatusReply) -> list[Row]:
+    leases = defaultdict(list)
+    for lease in status.leases:
+        leases[lease.job, lease.group].append(lease)
+    rows = []
+    for job in status.jobs:
+        groups = [_group(group, leases[job.name, group.name]) for group in job.groups]
+        shares = [group["share"] for group in groups if group["path"] != "waiting"]
+        share = round(sum(shares) / len(shares), 6) if shares else 0.0
+        reasons = Counter(group["reason"] for group in groups)
+        if len(groups) > 1:
+            why = "\n".join(f"{n} group{'s' * (n > 1)}: {text}" for text, n in reasons.items())
+        else:
+            [why] = reasons
+        rows.append(
+            {
+                "job": job.name,
+                "hosts": list(dict.fromkeys(host for group in groups for host in group["hosts"])),
+                "path": _path(share) if shares else "waiting",
+                "slots": sum(group["slots"] for group in groups),
+                "share": share,
+                "priority": job.priority,
+                "weight": job.weight,
+                "arrived": job.arrived,
+                "reason": why,
+                "groups": groups,
+            }
+        )
+    for name in sorted(status.priorities.keys() - {job.name for job in status.jobs}):
+        rows.append(
+            {"job": name, "hosts": [], "path": "absent", "slots": 0, "share": 0.0}
+            | {"priority": status.priorities[name], "weight": None, "arrived": None}
+            | {"reason": "its priority is kept for when it arrives", "groups": []}
+        )
+    return rows
+
+
+def _switches(status: pb.StatusReply) -> list[Row]:
+    jobs: dict[str, list[str]] = defaultdict(list)
+    for lease in status.leases:
+        jobs[lease.switch].append(lease.job)
+    return [
+        {"switch": switch.name}
+        | _fields(switch, "state drained aggregates slots free_slots words p4runtime reason")
+        | {"leases": len(jobs[switch.name]), "jobs": list(dict.fromkeys(jobs[switch.name]))}
+        for switch in status.switches
+    ]
+
+
+def _leases(status: pb.StatusReply) -> list[Row]:
+    return [
+        _fields(lease, "id job group switch base slots share installed")
+        | {"parent": lease.parent or None, "children": list(lease.children)}
+        for lease in status.leases
+    ]
+
+
+def _events(status: pb.StatusReply) -> list[Row]:
+    return [_fields(event, "time job text cause") for event in status.events]
+
+
+def _fields(message: object, names: str) -> Row:
+    return {name: getattr(message, name) for name in names.split()}
+
+
+def _percent(share: float) -> str:
+    """Only all is 100%, and only nothing 0%."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+
+
+def _some(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return " ".join(listed[:most]) + (f" and {len(listed) - most} more" * (len(listed) > most))
+
+
+def _job_cells(row: Row) -> Row:
+    return {
+        "job": row["job"],
+        "path": row["path"],
+        "slots": row["slots"],
+        "share": _percent(row["share"]),
+        "priority": row["priority"],
+        "why": row["reason"],
+    }
+
+
+def _switch_cells(row: Row) -> Row:
+    idle = "" if row["aggregates"] else "it only forwards"
+    return {
+        "switch": row["switch"],
+        "state": row["state"] + ", drained" * row["drained"],
+        "slots": row["slots"],
+        "free": row["free_slots"],
+        "leases": row["leases"],
+        "note": row["reason"] or idle or (f"for {_some(row['jobs'])}" if row["jobs"] else ""),
+    }
+
+
+def _lease_cells(row: Row) -> Row:
+    return {
+        "lease": row["id"],
+        "job": row["job"],
+        "switch": row["switch"],
+        "range": f"{row['base']}-{row['base'] + row['slots'] - 1}",
+        "share": _percent(row["share"]),
+        "parent": row["parent"] or "-",
+        "children": _some(row["children"]) + " (not installed yet)" * (not row["installed"]),
+    }
+
+
+def _event_cells(row: Row) -> Row:
+    recent = time.time() - row["time"] < 20 * 3600
+    return {
+        "time": time.strftime("%T" if recent else "%b %d %T", time.localtime(row["time"])),
+        "event": row["text"] + (f"\ncause: {row['cause']}" if row["cause"] else ""),
+    }
+
+
+VIEWS = {
+    "jobs": View(_jobs, _job_cells, "no job is running"),
+    "switches": View(_switches, _switch_cells, "the topology has no switch"),
+    "leases": View(_leases, _lease_cells, "no lease is held"),
+    "events": View(_events, _event_cells, "nothing has happened yet"),
+}
