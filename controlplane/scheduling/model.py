@@ -97,6 +97,11 @@ class Tree:
     id: int = field(default=0, compare=False)
     """The leases' id. The scheduler leaves it 0 in a new tree, for the controller to issue."""
 
+    @property
+    def blocks(self) -> int:
+        """How many it keeps in flight."""
+        return self.slots // slots_per_block(self.shape.words)
+
     def ranges(self) -> dict[str, range]:
         """Its slots, by switch."""
         pairs = zip(self.shape.switches, self.bases, strict=True)

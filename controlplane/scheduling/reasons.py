@@ -12,7 +12,7 @@ def granted(
     """`jobs_on` has the jobs that hold slots on each switch."""
     job = claim.key.job
     switches = list(dict.fromkeys(name for tree in trees for name in tree.shape.switches))
-    blocks = sum(tree.slots // slots_per_block(tree.shape.words) for tree in trees)
+    blocks = sum(tree.blocks for tree in trees)
     others = {other for name in switches for other in jobs_on[name]} - {job}
     if blocks >= claim.most:
         why = "all that the group can use"

@@ -44,16 +44,16 @@ def schedule(
     room, pinned_blocks = dict(capacity), Counter[str]()
     pinned: dict[str, list[range]] = defaultdict(list)
     for key, tree in ((key, tree) for key, grant in grants.items() for tree in grant.trees):
-        pinned_blocks[key.job] += _blocks(tree)
+        pinned_blocks[key.job] += tree.blocks
         for name, slots in tree.ranges().items():
             pinned[name].append(slots)
             if name in room:
-                room[name] -= _blocks(tree)
+                room[name] -= tree.blocks
 
     free = {group.key: group for group in groups if group.key not in grants}
     claims: dict[GroupKey, Claim] = {}
     causes: dict[GroupKey, str] = {}
-    for key, menu in _menus(fabric, healthy, list(free.values()), capacity).items():
+    for key, menu in menus(fabric, healthy, list(free.values()), capacity).items():
         if isinstance(menu, str):
             causes[key] = menu
         else:
@@ -98,26 +98,22 @@ def capacities(fabric: Fabric, drained: Set[str] = frozenset()) -> dict[str, int
     }
 
 
-def _blocks(tree: Tree) -> int:
-    return tree.slots // slots_per_block(tree.shape.words)
-
-
-def _menus(
+def menus(
     fabric: Fabric, healthy: Set[str], groups: Sequence[Group], capacity: Mapping[str, int]
 ) -> dict[GroupKey, Menu | str]:
     """Each group's menu, or why it has none."""
     state = frozenset(healthy), frozenset(capacity.items())
     memo: dict[Hashable, Menu | str] = {}
-    menus = {}
+    found = {}
     for group in groups:
         question = group.key, group.members, state
         try:
             menu = fabric.memo.get(question) or find_menu(fabric, group, healthy, capacity)
         except NoTree as cause:
             menu = str(cause)
-        menus[group.key] = memo[question] = menu
+        found[group.key] = memo[question] = menu
     fabric.memo = dict(memo)
-    return menus
+    return found
 
 
 def _holding(
@@ -138,8 +134,8 @@ def _holding(
                 return {}
             if not still_fits(fabric, group.members, tree.shape, healthy):
                 return {}
-            found = Candidate(tree.shape, switches, _blocks(tree))
-        holding[found] = _blocks(tree)
+            found = Candidate(tree.shape, switches, tree.blocks)
+        holding[found] = tree.blocks
     return holding
 
 

@@ -10,7 +10,7 @@ import typer
 from switchsum.cli.errors import UserError
 
 # Each command is the function, or the group of commands, that has its module's name.
-_COMMANDS = ("demo", "run", "lab", "ctl", "bench", "controller", "agent", "switch")
+_COMMANDS = ("demo", "run", "lab", "ctl", "bench", "plan", "controller", "agent", "switch")
 # Whatever follows these commands' own options belongs to the program that they start.
 _SETTINGS = {"run": {"allow_interspersed_args": False}}
 
