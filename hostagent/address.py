@@ -12,10 +12,18 @@ def socket_address(name: str | None) -> str:
     return f"\0switchsum/agent/{name or os.geteuid()}"
 
 
+def _peer(connection: socket.socket) -> tuple[int, ...]:
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
+
+def peer_pid(connection: socket.socket) -> int:
+    """The other end's process, in this one's PID namespace. 0 if it lies outside."""
+    return _peer(connection)[0]
+
+
 def peer_is_trusted(connection: socket.socket) -> bool:
     """Abstract sockets have no permissions, so each end checks who runs the other."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return struct.unpack("iII", credentials)[1] in (0, os.geteuid())
+    return _peer(connection)[1] in (0, os.geteuid())
 
 
 def connect(name: str | None) -> socket.socket | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import gc
 import json
@@ -11,14 +12,18 @@ import select
 import signal
 import socket
 import threading
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import pydantic
 
 from hostagent import address, messages
+from hostagent.cpu import Cpus
 from hostagent.layout import GroupError
 from hostagent.link import Link, LinkClosed
 from hostagent.lobby import Lobby
+from hostagent.reports import Reports
 from p4src.protocol import VERSION
 
 log = logging.getLogger(__name__)
@@ -43,6 +48,10 @@ class Options:
     """For jobs that name no controller themselves."""
     transient: bool = False
     """Exit once no rank is connected."""
+    limit_cpu: bool = False
+    """Hold jobs that share this host to the controller's shares of its CPUs."""
+    cgroups: Mapping[str, Path] = field(default_factory=dict)
+    """By job, an existing cgroup to limit, such as its container's."""
 
 
 class _Agent:
@@ -51,6 +60,11 @@ class _Agent:
         self._id = secrets.token_hex(8)
         self._lock = threading.Lock()
         self._lobbies: dict[str, Lobby] = {}
+        try:
+            cpus = Cpus(options.cgroups) if options.limit_cpu else None
+        except ValueError as error:
+            raise AgentError(str(error)) from None
+        self.reports = Reports(self._name(), cpus)
         self.threads: list[threading.Thread] = []
 
     def accept(self, connection: socket.socket) -> None:
@@ -59,6 +73,7 @@ class _Agent:
         self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
 
     def stop(self) -> None:
+        self.reports.close()
         for lobby in list(self._lobbies.values()):
             if (group := lobby.group) is not None:
                 group.stop(f"the agent on {self._name()} was stopped")
@@ -74,14 +89,16 @@ class _Agent:
         try:
             if not address.peer_is_trusted(connection):
                 raise GroupError("this agent serves only the user who runs it")
-            hello = self._read_hello(link)
+            if (opening := link.receive_any())[:1] == messages.LOSSES:
+                return self._take_losses(link, opening)
+            hello = self._read_hello(link.receive(messages.HELLO, opening))
             name, lobby = hello.group, self._enter(hello)
             host = messages.Host(agent=self._id, name=self._name(), ends=lobby.ends)
             link.send(messages.WELCOME + host.model_dump_json().encode())
             join = messages.Join.model_validate_json(link.receive(messages.JOIN))
             if not lobby.join(link, join):
                 return  # the thread of the last rank to join runs the group
-            lobby.serve(join, self._options.controller)
+            lobby.serve(join, self._options.controller, self.reports)
         except LinkClosed:
             failure = f"a rank on {self._name()} exited while the group was forming"
         except pydantic.ValidationError as error:
@@ -98,9 +115,16 @@ class _Agent:
             gc.collect()  # the group's threads and handlers refer to each other, and to its memory
         link.close()
 
+    def _take_losses(self, link: Link, message: bytes) -> None:
+        with contextlib.suppress(LinkClosed):
+            while True:
+                self.reports.add(*messages.Losses.unpack(message))
+                message = link.receive_any()
+        link.close()
+
     @staticmethod
-    def _read_hello(link: Link) -> messages.Hello:
-        hello = json.loads(link.receive(messages.HELLO))
+    def _read_hello(body: bytes) -> messages.Hello:
+        hello = json.loads(body)
         if (theirs := hello.get("protocol") if isinstance(hello, dict) else None) != VERSION:
             raise GroupError(
                 f"the rank speaks protocol {theirs} and its agent {VERSION}; "
@@ -143,7 +167,7 @@ def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. Raises AgentError."""
     agent = _Agent(options)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _listen(options) as listener:
+    with _listen(options) as listener, contextlib.closing(agent.reports):
         print("ready", flush=True)
         try:
             while True:

@@ -9,7 +9,7 @@ import select
 import socket
 import struct
 
-from hostagent import messages, small
+from hostagent import address, messages, small
 from hostagent.buffer import Buffer
 from hostagent.messages import Submit
 
@@ -33,17 +33,24 @@ class Link:
     def fileno(self) -> int:
         return self._connection.fileno()
 
+    def pid(self) -> int:
+        return address.peer_pid(self._connection)
+
     def send(self, message: bytes, *, optional: bool = False) -> None:
         """An optional message is dropped if the rank is behind. Reading notices a dead rank."""
         with contextlib.suppress(OSError):
             flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if optional else 0)
             self._connection.send(message, flags)
 
-    def receive(self, kind: bytes) -> bytes:
-        """The body of the next message, which must be of that kind."""
+    def receive_any(self) -> bytes:
         message, descriptors = self._read()
         for descriptor in descriptors:
             os.close(descriptor)
+        return message
+
+    def receive(self, kind: bytes, message: bytes | None = None) -> bytes:
+        """The body of the next message, or of one already read, which must be of that kind."""
+        message = message or self.receive_any()
         if message[:1] != kind:
             raise ValueError("a message came out of turn")
         return message[1:]

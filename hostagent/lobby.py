@@ -13,6 +13,7 @@ from hostagent.group import Group
 from hostagent.layout import GroupError, Layout
 from hostagent.link import Link
 from hostagent.messages import Join
+from hostagent.reports import Reports
 
 
 def _listen(address: str) -> socket.socket:
@@ -54,12 +55,14 @@ class Lobby:
             self._links[join.rank] = link
             return sorted(self._links) == local
 
-    def serve(self, join: Join, default_controller: str | None) -> None:
+    def serve(self, join: Join, default_controller: str | None, reports: Reports) -> None:
         """Run the group until it ends."""
         address = join.controller or default_controller
         controller = Endpoint(address, join.token, join.ca) if address else None
         self.group = Group(self._name, join, self._links, self._listeners, self._udp, controller)
-        self.group.serve()
+        ranks = [link.pid() for link in self._links.values()]
+        with reports.following(join.job, self._name, ranks, controller):
+            self.group.serve()
 
     def close(self, failure: str | None = None) -> None:
         with self._lock:

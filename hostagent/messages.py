@@ -6,6 +6,7 @@ those of a collective are packed, because they are on the path of every step.
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import Annotated, Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from p4src.protocol import BLOCK_BYTES
 
 # From the rank.
 HELLO, JOIN, SUBMIT, FREE, BYE = b"H", b"J", b"S", b"F", b"B"
+LOSSES = b"L"  # on a connection that carries nothing else
 # From the agent.
 WELCOME, READY, PROGRESS, DONE, ALSO_DONE, PULSE, NOTE, DEATH, ERROR = (
     bytes([k]) for k in b"wrpda.nxe"
@@ -91,6 +93,39 @@ class Submit(NamedTuple):
         return Submit(
             message[_SUBMIT.size : end], timeout, blocks, buffer, operation, dtype, message[end:]
         )
+
+
+_LOSSES = struct.Struct("<cdI")
+_MOST_STEPS = 2**32 - 1
+
+
+class Losses(NamedTuple):
+    """The mean of some steps' losses. One that is not finite counts only where none is."""
+
+    mean: float = math.nan
+    steps: int = 0
+
+    def merged(self, other: Losses) -> Losses:
+        if not other.steps:
+            return self
+        steps = self.steps + other.steps
+        if not math.isfinite(self.mean):
+            mean = other.mean
+        elif not math.isfinite(other.mean):
+            mean = self.mean
+        else:
+            mean = self.mean * (self.steps / steps) + other.mean * (other.steps / steps)
+        return Losses(mean, min(steps, _MOST_STEPS))
+
+    def pack(self, group: str) -> bytes:
+        return _LOSSES.pack(LOSSES, *self) + group.encode()
+
+    @staticmethod
+    def unpack(message: bytes) -> tuple[str, Losses]:
+        """The group and its losses. Raises ValueError."""
+        if message[:1] != LOSSES or len(message) <= _LOSSES.size:
+            raise ValueError("a report of losses is malformed")
+        return message[_LOSSES.size :].decode(), Losses(*_LOSSES.unpack_from(message)[1:])
 
 
 COUNT = struct.Struct("<cQ")  # PROGRESS: leading blocks with a result. FREE: a buffer.

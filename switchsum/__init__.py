@@ -3,11 +3,20 @@
 Importing this package makes "switchsum" a backend of torch.distributed. It does not import torch.
 """
 
-from typing import Any
+from typing import Any, SupportsFloat
 
-from switchsum import _imports, _stats
+from switchsum import _imports, _reports, _stats
 
-__all__ = ["stats"]
+__all__ = ["report", "stats"]
+
+
+def report(loss: SupportsFloat) -> None:
+    """Tell the scheduler this step's loss: a number, or a tensor with one element.
+
+    It never waits, for the agent or for a GPU. Without a process group, an agent or a controller
+    the loss is dropped. Any other argument raises TypeError or ValueError.
+    """
+    _reports.report(loss)
 
 
 def stats() -> dict[str, Any]:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from hostagent import address, messages
 from switchsum import settings
+from switchsum.backend.losses import LossLine
 
 log = logging.getLogger("switchsum")
 
@@ -58,7 +59,7 @@ def _start_agent(name: str | None) -> socket.socket:
 
 
 class Connection:
-    def __init__(self) -> None:
+    def __init__(self, group: str) -> None:
         name = settings.agent()
         self._socket = address.connect(name) or _start_agent(name)
         if not address.peer_is_trusted(self._socket):
@@ -71,6 +72,7 @@ class Connection:
         self._inbox = memoryview(bytearray(messages.MESSAGE_BYTES))
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
+        self._losses = LossLine(name, group)
 
     def send(self, message: bytes, descriptor: int | None = None) -> None:
         """If the agent has hung up, the next `receive` says why."""
@@ -124,6 +126,7 @@ class Connection:
 
     def close(self) -> None:
         self.ended = self.ended or "the process group was destroyed"
+        self._losses.close()
         self._socket.close()
 
     def _read(self, flags: int = 0) -> bytes | None:

@@ -39,7 +39,7 @@ def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Conn
         names = ", ".join(sorted(name.decode() for name in jobs))
         raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
 
-    connection = Connection()
+    connection = Connection(group)
     try:
         hello = messages.Hello(
             protocol=VERSION, group=group, address=address, spare=settings.spare_address()

@@ -1,11 +1,24 @@
 """`switchsum agent`."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from switchsum.cli.errors import UserError
+
+
+def _cgroups(flags: list[str]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for flag in flags:
+        job, _, path = flag.partition("=")
+        if not job or not path:
+            raise UserError(f"--cgroup {flag}: write JOB=PATH, with the cgroup's folder as PATH")
+        if job in named or Path(path) in named.values():
+            raise UserError(f"--cgroup {flag}: name each job and each cgroup once")
+        named[job] = Path(path)
+    return named
 
 
 def agent(
@@ -24,6 +37,19 @@ def agent(
         str | None,
         typer.Option(help="Serve the ranks that have SWITCHSUM_AGENT set to this name."),
     ] = None,
+    limit_cpu: Annotated[
+        bool,
+        typer.Option(
+            "--limit-cpu", help="Hold jobs that share this host to their shares of its CPUs."
+        ),
+    ] = False,
+    cgroup: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="JOB=PATH",
+            help="Limit this job through an existing cgroup, such as its container's. Repeatable.",
+        ),
+    ] = None,
     transient: Annotated[bool, typer.Option("--transient", hidden=True)] = False,
 ) -> None:
     """Run the daemon that carries this host's gradients."""
@@ -31,11 +57,14 @@ def agent(
     from hostagent import daemon
     from switchsum import settings
 
+    named = _cgroups(cgroup or [])
+    if named and not limit_cpu:
+        raise UserError("--cgroup has no effect without --limit-cpu; give both")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     try:
         if controller is not None:
             with Client(Endpoint(controller, settings.token(), settings.authority())) as client:
                 client.ping(timeout=3.0)
-        daemon.serve(daemon.Options(name, address, socket, controller, transient))
+        daemon.serve(daemon.Options(name, address, socket, controller, transient, limit_cpu, named))
     except (daemon.AgentError, ControllerError, ValueError) as error:
         raise UserError(str(error)) from None

@@ -1,0 +1,227 @@
+"""CPU quotas through cgroups, v1 or v2. Everything here raises OSError when the kernel refuses.
+
+An agent holds a lock on each cgroup that it makes, so one without a lock is a dead agent's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+_MADE = "switchsum-job-"
+_MARK = re.compile(r"switchsum-was-(max|\d+)-(\d+)")
+_PERIOD = 20_000  # microseconds; short, since a throttled rank holds up all the others
+_LEAST_QUOTA = 1000
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    path: Path
+    unified: bool
+    """Whether it is of cgroup v2."""
+
+    def child(self, name: str) -> Cgroup:
+        return Cgroup(self.path / name, self.unified)
+
+    def read(self, file: str) -> list[str]:
+        return (self.path / file).read_text().split()
+
+    def write(self, file: str, value: object) -> None:
+        (self.path / file).write_text(f"{value}\n")
+
+    def quota(self) -> tuple[int | None, int]:
+        """The microseconds of CPU time that it may use in each period, and the period."""
+        if self.unified:
+            quota, period = self.read("cpu.max")
+        else:
+            quota, period = self.read("cpu.cfs_quota_us") + self.read("cpu.cfs_period_us")
+        return None if quota in ("max", "-1") else int(quota), int(period)
+
+    def set_quota(self, quota: int | None, period: int) -> None:
+        if self.unified:
+            self.write("cpu.max", f"{quota or 'max'} {period}")
+        else:
+            self.write("cpu.cfs_period_us", period)
+            self.write("cpu.cfs_quota_us", quota or -1)
+
+    def threads(self) -> set[int]:
+        """Those that this process can see."""
+        return set(map(int, self.read("cgroup.threads" if self.unified else "tasks"))) - {0}
+
+    def take(self, pid: int) -> None:
+        """Move a process here, if it still lives."""
+        with contextlib.suppress(ProcessLookupError):
+            self.write("cgroup.procs", pid)
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    """The mounted tree of cgroups that has the CPU controller."""
+
+    top: Cgroup
+    root: str = "/"
+    """What the kernel calls the top."""
+    proc: Path = Path("/proc")
+
+    @staticmethod
+    def find(proc: Path = Path("/proc")) -> Hierarchy:
+        for line in (proc / "self/mountinfo").read_text().splitlines():
+            root, point = line.split()[3:5]
+            kind, *_, options = line.partition(" - ")[2].split()
+            if kind != "cgroup2" and not (kind == "cgroup" and "cpu" in options.split(",")):
+                continue
+            # Mininet covers a host's /sys. The lab's first process still has the machine's.
+            for path in Path(point), proc / "1/root" / point.lstrip("/"):
+                top = Cgroup(path, kind == "cgroup2")
+                with contextlib.suppress(OSError):
+                    if "cpu" in top.read("cgroup.controllers") if top.unified else top.quota():
+                        return Hierarchy(top, root, proc)
+        raise OSError(errno.ENOENT, "no cgroup with the CPU controller is mounted")
+
+    def of(self, pid: int | str = "self") -> Cgroup:
+        """The cgroup that a process is in."""
+        for line in (self.proc / str(pid) / "cgroup").read_text().splitlines():
+            number, controllers, name = line.split(":", 2)
+            if number == "0" if self.top.unified else "cpu" in controllers.split(","):
+                path = PurePosixPath(name)
+                if path.is_relative_to(self.root) and ".." not in path.parts:
+                    return self.top.child(str(path.relative_to(self.root)))
+        raise OSError(errno.ENOENT, f"process {pid} is in no cgroup below {self.top.path}")
+
+    def cpus(self) -> float:
+        """The CPUs that this process may run on, or its cgroups' quota if that is less."""
+        cpus, own = float(len(os.sched_getaffinity(0))), self.of().path
+        for path in own, *own.parents:
+            if path.is_relative_to(self.top.path):
+                with contextlib.suppress(FileNotFoundError):
+                    quota, period = Cgroup(path, self.top.unified).quota()
+                    cpus = min(cpus, quota / period) if quota else cpus
+        return cpus
+
+
+class Made:
+    """A cgroup for one job, below the agent's own."""
+
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        self._hierarchy, self._home = hierarchy, hierarchy.of()
+        self._cgroup = self._home.child(_MADE + secrets.token_hex(6))
+        self._origins: dict[int, Cgroup] = {}
+        self._lock = _make(self._cgroup.path)
+        try:
+            if self._home.unified:
+                # Only a threaded cgroup may have a controller while its parent has processes.
+                self._cgroup.write("cgroup.type", "threaded")
+                self._home.write("cgroup.subtree_control", "+cpu")
+        except OSError:
+            self.undo()
+            raise
+
+    def limit(self, cpus: float, pids: Iterable[int]) -> None:
+        self._cgroup.set_quota(max(_LEAST_QUOTA, int(cpus * _PERIOD)), _PERIOD)
+        for pid in pids:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                origin = self._hierarchy.of(pid)
+                if not origin.path.name.startswith(_MADE):
+                    self._origins[pid] = origin
+                    self._cgroup.take(pid)
+
+    def undo(self) -> None:
+        """Put each process back where it was, and those born since with the first."""
+        try:
+            inside = self._cgroup.threads()
+            for pid in inside & self._origins.keys():
+                with contextlib.suppress(OSError):
+                    self._origins[pid].take(pid)
+            first = next(iter(self._origins.values()), self._home)
+            _dissolve(self._cgroup, [first, self._home])
+        finally:
+            os.close(self._lock)
+
+
+class Named:
+    """A cgroup that exists already. An empty child's name records the quota that it had."""
+
+    def __init__(self, cgroup: Cgroup) -> None:
+        restore(cgroup)
+        if any(_MARK.fullmatch(path.name) for path in cgroup.path.iterdir()):
+            raise OSError(errno.EBUSY, "it is limited for another job already", str(cgroup.path))
+        self._cgroup = cgroup
+        self._quota, self._period = cgroup.quota()
+        self._lock = _make(cgroup.path / f"switchsum-was-{self._quota or 'max'}-{self._period}")
+
+    def limit(self, cpus: float, pids: Iterable[int]) -> None:
+        """It never gets more than it had. Its processes are its owner's affair."""
+        quota = max(_LEAST_QUOTA, int(cpus * self._period))
+        self._cgroup.set_quota(min(quota, self._quota or quota), self._period)
+
+    def undo(self) -> None:
+        os.close(self._lock)
+        with contextlib.suppress(FileNotFoundError):  # the container has gone
+            restore(self._cgroup)
+
+
+def restore(cgroup: Cgroup) -> None:
+    """Give a named cgroup the quota that it had, unless a living agent limits it."""
+    for path in _orphans(cgroup.path, "switchsum-was-"):
+        if mark := _MARK.fullmatch(path.name):
+            cgroup.set_quota(None if mark[1] == "max" else int(mark[1]), int(mark[2]))
+            path.rmdir()
+
+
+def sweep(hierarchy: Hierarchy | None = None) -> None:
+    """Remove what dead agents have left below this process's cgroup. This never raises."""
+    with contextlib.suppress(OSError):
+        home = (hierarchy or Hierarchy.find()).of()
+        for path in _orphans(home.path, _MADE):
+            with contextlib.suppress(OSError):
+                _dissolve(home.child(path.name), [home])
+
+
+def _dissolve(cgroup: Cgroup, refuges: list[Cgroup]) -> None:
+    with contextlib.suppress(OSError):
+        cgroup.set_quota(None, _PERIOD)
+    for refuge in refuges * 2:  # a process may fork meanwhile
+        for thread in cgroup.threads():
+            with contextlib.suppress(OSError):
+                refuge.take(thread)
+    cgroup.path.rmdir()
+
+
+def _lock(path: Path, flags: int = 0) -> int:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _make(path: Path) -> int:
+    """Make a cgroup, and return its lock. The parent's keeps a sweep from coming in between."""
+    parent = _lock(path.parent)
+    try:
+        path.mkdir()
+        return _lock(path)
+    finally:
+        os.close(parent)
+
+
+def _orphans(folder: Path, prefix: str) -> Iterator[Path]:
+    parent = _lock(folder)
+    try:
+        for path in list(folder.glob(f"{prefix}*")):
+            try:
+                os.close(_lock(path, fcntl.LOCK_NB))
+            except (BlockingIOError, FileNotFoundError):
+                continue
+            yield path
+    finally:
+        os.close(parent)
