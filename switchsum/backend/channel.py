@@ -86,7 +86,7 @@ class Channel:
         me = threading.get_ident()
         with self._submitting:
             if self._closed or self._broken:
-                cause = self._broken or self._connection.ended
+                cause = self._broken or self._connection.ended or "the process group was destroyed"
                 raise Failure(f"{operation.description} failed: {cause}")
             submit = operation.prepare(self._pool, Submit(operation.description.encode(), timeout))
             self._submitted = operation.number = self._submitted + 1
@@ -160,8 +160,8 @@ class Channel:
         with self._changed:
             if self._closed:
                 return
-            idle = self._changed.wait_for(lambda: not self._pending, patience)
             self._closed = True
+            idle = self._changed.wait_for(lambda: not self._pending, patience)
             self._changed.notify_all()
         if not idle:
             self._connection.interrupt("this rank is exiting")
@@ -199,10 +199,9 @@ class Channel:
     def _rest(self) -> None:
         buffers = self._pool.expire()
         with self._changed:
-            if self._driver is not None or not (self._pending or self._closed):
+            if (self._driver is not None) if self._pending else not self._closed:
                 self._thread_sleeps = not (buffers or self._pending or self._driver)
-                timeout = 0.05 if self._closed else IDLE_SECONDS
-                self._changed.wait(None if self._thread_sleeps else timeout)
+                self._changed.wait(None if self._thread_sleeps else IDLE_SECONDS)
                 self._thread_sleeps = False
 
     def _drive(self) -> None:
