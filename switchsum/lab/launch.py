@@ -4,7 +4,7 @@ import secrets
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -23,13 +23,14 @@ def start_lab(
     *,
     keep: bool = False,
     loopback: bool | None = None,
-    agents: bool = True,
+    agents: bool | Collection[str] = True,
 ) -> Iterator[Lab]:
     """Start a lab, and yield it once every switch is programmed. Raises `LabError`.
 
     The lab ends with the block, or with this process, unless `keep` is set and the block ends
     normally. `loopback` forces a lab with or without namespaces; by default it has them where it
-    can, and otherwise says so on stderr. A lab for Gloo alone needs no `agents`.
+    can, and otherwise says so on stderr. A lab for Gloo alone needs no `agents`, and a large
+    one may name the hosts that do.
     """
     topology = fabric.topology()
     planning.check(fabric, topology)
@@ -49,8 +50,9 @@ def start_lab(
     try:
         channel.answer(lifeline)
         layout = (planning.on_mininet if prefix else planning.on_loopback)(fabric, topology, folder)
-        if not agents:
-            nodes = [replace(n, daemon=[]) if n.kind == "host" else n for n in layout.nodes]
+        if agents is not True:
+            without = set(layout.hosts).difference(agents or ())
+            nodes = [replace(n, daemon=[]) if n.name in without else n for n in layout.nodes]
             layout = replace(layout, nodes=nodes)
         layout.save(folder)
         channel.send(lifeline, {})

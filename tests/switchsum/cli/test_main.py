@@ -11,7 +11,7 @@ from tests.support.labs import switchsum
 def test_help_lists_every_command_and_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "switchsum", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    for name in ("demo", "run", "lab", "bench", "controller", "agent", "switch"):
+    for name in ("demo", "run", "lab", "ctl", "bench", "controller", "agent", "switch"):
         assert f" {name} " in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
@@ -37,6 +37,8 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
         ("run -- no-such-program", "'no-such-program'"),
         ("run --lab absent -- true", "no lab absent is up"),
         ("run --lab absent --rate 1gbit -- true", "--rate cannot change a running lab"),
+        ("run --policy lifo -- true", "flowcon, fair, fifo"),
+        ("run --interval soon -- true", "'soon' is not a time"),
         ("lab up ../up", "cannot name a lab"),
         ("lab down absent", "no lab absent is up"),
         ("bench --sizes 3", "multiple of 4"),
