@@ -1,5 +1,5 @@
 /* The congestion window, in blocks. It follows delay: it grows until a round trip takes
- * QUEUE_TARGET longer than the shortest one seen, and shrinks beyond that. */
+ * QUEUE_TARGET longer than the shortest one seen (or half longer), and shrinks beyond that. */
 #pragma once
 
 #include <stdbool.h>
@@ -51,7 +51,7 @@ static inline void window_sample(struct window *w, uint64_t sent, uint64_t now, 
     w->shortest = trip < w->shortest ? trip : w->shortest;
     if (sent <= w->interval_start) return;
 
-    uint64_t wanted = w->base + QUEUE_TARGET;
+    uint64_t wanted = w->base + (w->base / 2 > QUEUE_TARGET ? w->base / 2 : QUEUE_TARGET);
     uint64_t fitting = w->size * wanted / (w->shortest + 1);
     if (w->shortest > wanted)
         window_resize(w, fitting > w->size * 3 / 4 ? fitting : w->size * 3 / 4);
