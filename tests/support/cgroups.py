@@ -1,0 +1,27 @@
+"""The machine's own cgroups, for tests of CPU limits."""
+
+import pytest
+
+from hostagent.cgroups import Hierarchy, Made
+
+
+def _obstacle():
+    try:
+        Made(Hierarchy.find()).undo()
+    except OSError as error:
+        return str(error)
+    return ""
+
+
+_OBSTACLE = _obstacle()
+needs_cgroups = pytest.mark.skipif(bool(_OBSTACLE), reason=f"cannot write cgroups: {_OBSTACLE}")
+
+
+def limit_of(pid="self"):
+    """The CPUs that an agent allows a process. None if it sets no limit."""
+    cgroup = Hierarchy.find().of(pid)
+    try:
+        quota, period = cgroup.quota()
+    except OSError:
+        return None
+    return quota / period if quota and cgroup.path.name.startswith("switchsum-") else None
