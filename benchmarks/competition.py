@@ -39,6 +39,8 @@ class Times(NamedTuple):
     arrived: float
     reached: float
     ended: float
+    peer: float
+    """The part of its bytes that took the peer path until it reached the target."""
 
 
 def train(rank, world, seed, shape, cues, images, labels):
@@ -64,17 +66,20 @@ def train(rank, world, seed, shape, cues, images, labels):
         loss.backward()
         optimizer.step()
         switchsum.report(loss)
-        history.append((time.monotonic(), loss.item()))
+        history.append((time.monotonic(), loss.item(), switchsum.stats()["bytes"]))
     return history
 
 
 def times_of(arrived, histories):
     steps = list(zip(*histories, strict=True))
-    ends = [max(end for end, _ in step) for step in steps]
-    losses = [statistics.mean(loss for _, loss in step) for step in steps]
+    ends = [max(end for end, _, _ in step) for step in steps]
+    losses = [statistics.mean(loss for _, loss, _ in step) for step in steps]
     for step in range(WINDOW, len(steps) + 1):
         if statistics.mean(losses[step - WINDOW : step]) <= TARGET:
-            return Times(arrived, ends[step - 1], ends[-1])
+            sent = histories[0][step - 1][2]
+            return Times(
+                arrived, ends[step - 1], ends[-1], sent["peer"] / (sum(sent.values()) or 1)
+            )
     raise SystemExit(f"a job ended at a loss of {losses[-1]:.3g}, short of its target")
 
 
@@ -118,6 +123,7 @@ def compare(resource, contest, fabrics):
                     for name, job in jobs.items()
                 )
                 whole = f"makespan {makespan[policy][-1]:5.2f}"
+                whole += f"   late on the peer path {jobs['late'].peer:.0%}" * (resource == "slots")
                 print(f"  {policy:<10} seed {seed}   {each}   {whole}", flush=True)
 
     baseline, *others = fabrics

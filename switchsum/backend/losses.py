@@ -35,7 +35,7 @@ class DeviceLosses:
             index = self._free.pop()
             self._pinned[index].copy_(loss.reshape(()).float(), non_blocking=True)
             stream = torch.cuda.current_stream(loss.device)
-            self._copies.append((index, stream.record_event()))  # type: ignore[no-untyped-call]
+            self._copies.append((index, stream.record_event()))
 
     def arrived(self) -> list[float]:
         values = []
