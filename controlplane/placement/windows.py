@@ -18,6 +18,7 @@ from controlplane.placement.rounding import EPSILON, draw
 
 SUB_MODELS = 8
 DRAWS = 8
+_AS_CHEAP = 1.001  # costs within this factor differ by tie-breaks only
 _TREE_CHARGE = 0.002  # of a group's cost, so that of equal draws the one with fewer trees wins
 
 
@@ -166,9 +167,10 @@ def _cheapest(
         least = min([demand.fallback, *(option.cost for option in options)])
         part = -(-demand.size // demand.ways)
         best = sorted(
-            (t for t, option in enumerate(options) if option.cost == least),
+            (t for t, option in enumerate(options) if option.cost <= least * _AS_CHEAP),
             key=lambda t: (
                 -min(part, _space(options[t], 0, left)),
+                options[t].cost,
                 load[options[t].switches[0]],
             ),
         )

@@ -1,13 +1,14 @@
 """The trees that a group could use."""
 
+import hashlib
 import itertools
 import math
-import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from controlplane.scheduling.model import Fabric, Group, Member, Shape
-from controlplane.scheduling.sizes import needed_blocks, ring_copies, useful_blocks
+from controlplane.scheduling.sizes import least_blocks, needed_blocks, ring_copies, useful_blocks
 from controlplane.scheduling.trees import NoTree, build_shape, leaves
 
 _ROOTS, _MOST_ROOTS = 6, 16  # past the first number, only while the roots have too little memory
@@ -18,6 +19,8 @@ _LONGEST_DETOUR = 2  # times the best tree's round trip. A group's trees advance
 class Candidate:
     shape: Shape
     switches: tuple[str, ...]
+    least: int
+    """Blocks that a group must have in all if it uses this tree, not to be saturated."""
     most: int
     """Blocks that it may take."""
     reserve: bool = False
@@ -33,8 +36,14 @@ class Menu:
     peer_traffic: float
     """Links that the copies of one block cross on the peer path."""
 
+    @property
+    def least(self) -> int:
+        return self.candidates[0].least
 
-def find_menu(fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping[str, int]) -> Menu:
+
+def find_menu(
+    fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping[str, int], saturation: float
+) -> Menu:
     """Trees over `healthy` switches that sum on those with `capacity`. Raises NoTree."""
     shapes = _shapes(fabric, group, healthy, capacity)
     order = {name: index for index, name in enumerate(fabric.switches)}
@@ -53,14 +62,15 @@ def find_menu(fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping
     candidates = []
     for shape in shapes:
         switches = tuple(shape.switches)
+        least = max(least_blocks(shape, saturation), least_blocks(best, saturation))
         if switches[0] in sockets:
             reserve = best.nodes[0].switch not in sockets
-            candidates.append(Candidate(shape, switches, useful, reserve))
+            candidates.append(Candidate(shape, switches, least, useful, reserve))
         elif needed_blocks(shape) <= _LONGEST_DETOUR * needed:
             # A slower tree takes only the blocks that fill its busiest link.
             slower = shape.crowding / best.crowding * (best.rate or 1) / (shape.rate or 1)
             most = math.ceil(needed / slower) if slower > 1 else useful
-            candidates.append(Candidate(shape, switches, most, slower > 1))
+            candidates.append(Candidate(shape, switches, least, most, slower > 1))
     return Menu(tuple(candidates), needed, useful, peer_traffic(fabric, group.members))
 
 
@@ -121,13 +131,13 @@ def _nearest(fabric: Fabric, group: Group, roots: list[str], healthy: Set[str]) 
         return max(distances), sum(distances)
 
     costs = {root: cost(root) for root in roots}
-    turn = zlib.crc32(repr(tuple(group.key)).encode())
-    ranked = []
-    for _, run in itertools.groupby(sorted(roots, key=costs.__getitem__), costs.__getitem__):
-        equal = list(run)
-        start = turn % len(equal) if len(equal) > _ROOTS else 0
-        ranked += equal[start:] + equal[:start]
-    return ranked
+    ties = Counter(costs.values())
+
+    def place(root: str) -> bytes:
+        many = ties[costs[root]] > _ROOTS
+        return hashlib.sha256(repr((*group.key, root)).encode()).digest() if many else b""
+
+    return sorted(roots, key=lambda root: (costs[root], place(root)))
 
 
 def _variants(

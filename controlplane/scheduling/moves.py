@@ -2,17 +2,21 @@
 
 import dataclasses
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from controlplane.placement.windows import Demand, Option, place, take, top_up, total_cost
 from controlplane.scheduling.candidates import Candidate, Menu
 from controlplane.scheduling.model import Group, GroupKey, Terms
-from controlplane.scheduling.shares import Claim, Holding, divide
+from controlplane.scheduling.shares import Claim, Holding, divide, least_for
 from controlplane.scheduling.sizes import switch_share
 
 DEAD_BAND = 1.2  # a group keeps what it holds while that is within this factor of its due
-_NEAR = 1.15  # a group that moves comes this close, so that it does not land on the band's edge
+SHORTFALL = 1.5  # further below its due it takes free slots, and from this factor on, others' slots
+_MARGIN = 1.05  # by which a group that moves stays off those edges
+_FEW = 4  # groups that are moved to bring another within the dead band; more only for a shortfall
+_SLIGHT = 1e-6
+_WORTH_GROWING = 1.1  # times its blocks
 _WORTH_A_MOVE = 0.85  # of its traffic
 
 
@@ -26,12 +30,16 @@ def demand(group: Group, menu: Menu, blocks: int) -> tuple[Demand, list[Candidat
     A ring of neighbours can cross fewer links than a tree, but loads each host's link up to twice
     as much. So the peer path costs the dearest tree's traffic on top of its own.
     """
-    trees = [tree for tree in menu.candidates if blocks <= menu.needed or not tree.reserve]
+    trees = [
+        tree
+        for tree in menu.candidates
+        if blocks >= tree.least and (blocks <= menu.needed or not tree.reserve)
+    ]
     unit = group.gradient * switch_share(blocks, menu.needed, len(group.members)) / blocks
     # Slower trees come after the others, whatever their traffic.
-    floor = max(tree.shape.traffic for tree in trees if not tree.reserve) + 1
+    floor = max(_price(tree) for tree in trees if not tree.reserve) + 1
     options = tuple(
-        Option(tree.switches, unit * max(tree.shape.traffic, floor * tree.reserve), tree.most)
+        Option(tree.switches, unit * max(_price(tree), floor * tree.reserve), tree.most)
         for tree in trees
     )
     fallback = unit * menu.peer_traffic + max(option.cost for option in options)
@@ -57,17 +65,21 @@ class Moves:
 
     def settle(self, held: Mapping[GroupKey, Holding], seed: int) -> dict[GroupKey, Holding]:
         """What each group with a due should hold. `held` is in the order of the groups' slots."""
-        kept = {key: held[key] for key in held if self._close(key, size(held[key]), DEAD_BAND)}
+        kept = {key: held[key] for key in held if self._close(key, held[key], SHORTFALL)}
         fitting = self._make_room(kept)
         holdings = kept | self._place(fitting, kept, seed)
         left = self._left(holdings.values())
-        while sum(self._improve(key, holdings, left) for key in holdings):
+        while sum(
+            self._grow(key, holdings, left) or self._improve(key, holdings, left)
+            for key in list(holdings)
+        ):
             pass
         return holdings
 
-    def _close(self, key: GroupKey, blocks: int, factor: float) -> bool:
-        claim, due = self._claims[key], self.due[key]
-        return max(claim.least, due / factor) <= blocks <= min(claim.most, due * factor)
+    def _close(self, key: GroupKey, holding: Holding, below: float) -> bool:
+        """Whether it is above saturation, and neither far over its due nor that factor below."""
+        due, most = self.due[key], self._claims[key].most
+        return max(least_for(holding), due / below) <= size(holding) <= min(most, due * DEAD_BAND)
 
     def _left(self, holdings: Iterable[Holding]) -> dict[str, int]:
         left = dict(self._room)
@@ -91,10 +103,12 @@ class Moves:
                 weights[claim.key.job] += claim.most
             terms = Terms(weights, self._terms.order)
             fitting = divide(moving, self._left(kept.values()), terms, {})
-            short = [c for c in moving if not self._close(c.key, size(fitting[c.key]), _NEAR)]
+            below = (DEAD_BAND if released < _FEW else SHORTFALL) / _MARGIN
+            short = [c for c in moving if not self._close(c.key, fitting[c.key], below)]
             if not short:
                 return fitting
-            in_the_way = self._in_the_way(short, kept) or self._in_the_way(moving, kept)
+            left = self._left([*kept.values(), *fitting.values()])
+            in_the_way = self._in_the_way(short, kept, left) or self._in_the_way(moving, kept, left)
             if not in_the_way:
                 return {claim.key: self._ideal[claim.key] for claim in moving}
             for key in in_the_way[: 1 + released // 4]:
@@ -102,22 +116,28 @@ class Moves:
                 released += 1
 
     def _in_the_way(
-        self, claims: Sequence[Claim], kept: Mapping[GroupKey, Holding]
+        self, claims: Sequence[Claim], kept: Mapping[GroupKey, Holding], left: Mapping[str, int]
     ) -> list[GroupKey]:
-        """The groups on switches that the claims could use: those on full ones, richest first."""
-        trees = [(tree, claim) for claim in claims for tree in claim.menu.candidates]
-        wanted = {switch for tree, _ in trees for switch in tree.switches}
-        left = self._left(kept.values())
-        lacking = {
-            switch
-            for tree, claim in trees
-            for switch in tree.switches
-            if not tree.reserve and left[switch] < claim.most
+        """The groups on switches that the claims could use.
+
+        First come those that hold the most of the full switches, and exceed their due the most.
+        """
+        worth: dict[str, float] = defaultdict(float)
+        for claim in claims:
+            for tree in claim.menu.candidates:
+                full = [switch for switch in tree.switches if left[switch] < tree.least]
+                for switch in tree.switches:
+                    blocking = switch in full and not tree.reserve
+                    worth[switch] += 1 / len(full) ** 2 if blocking else _SLIGHT
+        scores = {
+            key: size(holding)
+            / self.due[key] ** 2
+            * sum(n * worth[switch] for tree, n in holding.items() for switch in tree.switches)
+            for key, holding in kept.items()
         }
-        on = {key: {switch for tree in kept[key] for switch in tree.switches} for key in kept}
+        # Scores that are about equal keep the order of the slots, so that one range comes free.
         return sorted(
-            (key for key in kept if on[key] & wanted),
-            key=lambda key: (not on[key] & lacking, -round(size(kept[key]) / self.due[key], 1)),
+            (key for key in kept if scores[key]), key=lambda key: -round(4 * math.log(scores[key]))
         )
 
     def _demand(self, key: GroupKey, blocks: int) -> tuple[Demand, list[Candidate]]:
@@ -135,12 +155,27 @@ class Moves:
         dearest = 100 * max((each.fallback for each in demands), default=0)
         firm = [dataclasses.replace(each, fallback=dearest) for each in demands]
         found = place(firm, self._left(kept.values()), seed, load)
+        placed = {key: _holding(asked[key][1], row) for key, row in zip(asked, found, strict=True)}
         whole = all(
-            self._close(key, sum(row), _NEAR) for key, row in zip(asked, found, strict=True)
+            size(placed[key]) >= max(least_for(placed[key]), size(fitting[key]) / _MARGIN)
+            for key in placed
         )
-        if not whole or total_cost(demands, known) < _WORTH_A_MOVE * total_cost(demands, found):
-            found = known
-        return {key: _holding(asked[key][1], row) for key, row in zip(asked, found, strict=True)}
+        if whole and total_cost(demands, known) >= _WORTH_A_MOVE * total_cost(demands, found):
+            return placed
+        return dict(fitting)
+
+    def _grow(self, key: GroupKey, holdings: dict[GroupKey, Holding], left: dict[str, int]) -> bool:
+        """Give free slots to a group that is below the dead band, if there are enough to matter."""
+        blocks = size(holdings[key])
+        if blocks * DEAD_BAND >= self.due[key]:
+            return False
+        asked, trees = self._demand(key, self.due[key])
+        row, after = _afresh(asked, holdings[key], left)
+        if sum(row) < max(blocks * _WORTH_GROWING, least_for(_holding(trees, row))):
+            return False
+        holdings[key] = _holding(trees, row)
+        left.update(after)
+        return True
 
     def _improve(
         self, key: GroupKey, holdings: dict[GroupKey, Holding], left: dict[str, int]
@@ -148,20 +183,33 @@ class Moves:
         """Move a group if free slots would save much of its traffic, as after an undrain."""
         holding = holdings[key]
         asked, trees = self._demand(key, size(holding))
-        unit = asked.options[0].cost / trees[0].shape.traffic
+        unit = asked.options[0].cost / _price(trees[0])
         costs = {tree: option.cost for tree, option in zip(trees, asked.options, strict=True)}
-        now = sum(n * costs.get(tree, unit * tree.shape.traffic) for tree, n in holding.items())
+        now = sum(n * costs.get(tree, unit * _price(tree)) for tree, n in holding.items())
         if min(costs.values()) * asked.size >= _WORTH_A_MOVE * now:
             return False
-        after, blocks = dict(left), [0] * len(trees)
-        for tree, count in holding.items():
-            take(after, tree.switches, -count)
-        top_up(asked, blocks, after)
+        blocks, after = _afresh(asked, holding, left)
         if sum(blocks) < asked.size or asked.cost(blocks) >= _WORTH_A_MOVE * now:
             return False
         holdings[key] = _holding(trees, blocks)
         left.update(after)
         return True
+
+
+def _afresh(
+    asked: Demand, holding: Holding, left: Mapping[str, int]
+) -> tuple[list[int], dict[str, int]]:
+    """A demand's blocks on the free slots and those of `holding`, and what would then be left."""
+    blocks, after = [0] * len(asked.options), dict(left)
+    for tree, count in holding.items():
+        take(after, tree.switches, -count)
+    top_up(asked, blocks, after)
+    return blocks, after
+
+
+def _price(tree: Candidate) -> float:
+    """Its traffic. Of equal trees the shallower is a little cheaper, since it needs fewer slots."""
+    return tree.shape.traffic + tree.shape.hops / 1000
 
 
 def _holding(trees: Sequence[Candidate], blocks: Sequence[int]) -> Holding:

@@ -2,18 +2,23 @@
 
 from collections.abc import Mapping, Sequence, Set
 
-from controlplane.scheduling.model import Terms, Tree, slots_per_block
+from controlplane.scheduling.model import GroupKey, Terms, Tree, slots_per_block
 from controlplane.scheduling.shares import Claim
 
 
 def granted(
-    claim: Claim, trees: Sequence[Tree], due: int, jobs_on: Mapping[str, Set[str]], terms: Terms
+    claim: Claim,
+    trees: Sequence[Tree],
+    due: int,
+    tenants: Mapping[str, Set[GroupKey]],
+    terms: Terms,
 ) -> str:
-    """`jobs_on` has the jobs that hold slots on each switch."""
+    """`tenants` has the groups that hold slots on each switch."""
     job = claim.key.job
     switches = list(dict.fromkeys(name for tree in trees for name in tree.shape.switches))
     blocks = sum(tree.blocks for tree in trees)
-    others = {other for name in switches for other in jobs_on[name]} - {job}
+    neighbours = {key for name in switches for key in tenants[name]} - {claim.key}
+    others = {key.job for key in neighbours} - {job}
     if blocks >= claim.most:
         why = "all that the group can use"
     elif others and terms.strict:
@@ -22,8 +27,10 @@ def granted(
         weight = terms.weights.get(job, 1.0)
         weighed = any(terms.weights.get(other, 1.0) != weight for other in others)
         why = f"its {'weighted ' * weighed}share beside {_count(len(others), 'other job')}"
+    elif neighbours:
+        why = f"its part of the job's share, beside {_count(len(neighbours), 'other group')}"
     elif blocks < due:
-        why = "so near to its share that new leases would not pay"
+        why = "so near to all that is free that new leases would not pay"
     else:
         why = "all that its trees have room for"
     line = f"{sum(tree.slots for tree in trees)} slots"
@@ -35,17 +42,17 @@ def granted(
     return line
 
 
-def saturated(claim: Claim, jobs_on: Mapping[str, Set[str]], terms: Terms) -> str:
+def saturated(claim: Claim, tenants: Mapping[str, Set[GroupKey]], terms: Terms) -> str:
     trees = claim.menu.candidates
-    jobs = {job for tree in trees for name in tree.switches for job in jobs_on.get(name, ())}
-    slots = claim.least * slots_per_block(trees[0].shape.words)
+    jobs = {key.job for tree in trees for name in tree.switches for key in tenants.get(name, ())}
+    slots = claim.menu.least * slots_per_block(trees[0].shape.words)
     if others := sorted(jobs - {claim.key.job}):
         cause = f"jobs {_list(others)} hold" if others[1:] else f"job {others[0]} holds"
         cause += " the room"
     elif jobs:
         cause = "the job's other groups hold the room"
     else:
-        cause = "they have fewer"
+        cause = "its trees have fewer even when free"
     return (
         f"the switches are saturated: it takes {slots} slots to carry "
         f"{terms.saturation:.0%} of link rate, and {cause}"

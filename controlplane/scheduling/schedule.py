@@ -1,12 +1,12 @@
 """The grants that the controller should have, given the ones that it has."""
 
 import dataclasses
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence, Set
 
 from controlplane.scheduling import reasons
 from controlplane.scheduling.candidates import Candidate, Menu, find_menu
+from controlplane.scheduling.layout import lay_out
 from controlplane.scheduling.model import (
     Fabric,
     Grant,
@@ -16,10 +16,8 @@ from controlplane.scheduling.model import (
     Tree,
     slots_per_block,
 )
-from controlplane.scheduling.moves import Moves, size
+from controlplane.scheduling.moves import Moves
 from controlplane.scheduling.shares import Claim, Holding
-from controlplane.scheduling.sizes import needed_blocks, switch_share
-from controlplane.scheduling.slots import allocate
 from controlplane.scheduling.trees import NoTree, still_fits
 
 _EQUAL_TERMS = Terms()
@@ -53,12 +51,13 @@ def schedule(
     free = {group.key: group for group in groups if group.key not in grants}
     claims: dict[GroupKey, Claim] = {}
     causes: dict[GroupKey, str] = {}
-    for key, menu in menus(fabric, healthy, list(free.values()), capacity).items():
+    for key, menu in menus(
+        fabric, healthy, list(free.values()), capacity, terms.saturation
+    ).items():
         if isinstance(menu, str):
             causes[key] = menu
         else:
-            least = max(1, math.ceil(min(terms.saturation, 1.0) * menu.needed))
-            claims[key] = Claim(key, menu, least, menu.useful)
+            claims[key] = Claim(key, menu, menu.useful)
     moves = Moves(groups, list(claims.values()), room, terms, pinned_blocks)
     working = {
         key: _holding(fabric, healthy, free[key], claims[key].menu, held[key], capacity)
@@ -66,22 +65,22 @@ def schedule(
     }
     holdings = moves.settle(working, seed)
     same = {key: held[key] for key in holdings if holdings[key] == working.get(key)}
-    trees = _lay_out(fabric, free, holdings, same, pinned)
+    trees = lay_out(fabric, free, holdings, same, pinned)
 
-    jobs_on: dict[str, set[str]] = defaultdict(set)
+    tenants: dict[str, set[GroupKey]] = defaultdict(set)
     for key, each in (trees | {key: grant.trees for key, grant in grants.items()}).items():
         for name in (name for tree in each for name in tree.shape.switches):
-            jobs_on[name].add(key.job)
+            tenants[name].add(key)
     for key in free:
         if key in causes:
             grants[key] = Grant((), causes[key])
             continue
         if key not in holdings:
-            grant = Grant((), reasons.saturated(claims[key], jobs_on, terms), saturated=True)
+            grant = Grant((), reasons.saturated(claims[key], tenants, terms), saturated=True)
         elif not trees[key]:
             grant = Grant((), "its switches have no free range that is long enough yet", True)
         else:
-            reason = reasons.granted(claims[key], trees[key], moves.due[key], jobs_on, terms)
+            reason = reasons.granted(claims[key], trees[key], moves.due[key], tenants, terms)
             grant = Grant(held[key] if held.get(key) == trees[key] else trees[key], reason)
         if note := terms.notes.get(key.job):
             grant = dataclasses.replace(grant, reason=f"{grant.reason}; {note}")
@@ -99,16 +98,22 @@ def capacities(fabric: Fabric, drained: Set[str] = frozenset()) -> dict[str, int
 
 
 def menus(
-    fabric: Fabric, healthy: Set[str], groups: Sequence[Group], capacity: Mapping[str, int]
+    fabric: Fabric,
+    healthy: Set[str],
+    groups: Sequence[Group],
+    capacity: Mapping[str, int],
+    saturation: float,
 ) -> dict[GroupKey, Menu | str]:
     """Each group's menu, or why it has none."""
-    state = frozenset(healthy), frozenset(capacity.items())
+    state = frozenset(healthy), frozenset(capacity.items()), saturation
     memo: dict[Hashable, Menu | str] = {}
     found = {}
     for group in groups:
         question = group.key, group.members, state
         try:
-            menu = fabric.memo.get(question) or find_menu(fabric, group, healthy, capacity)
+            menu = fabric.memo.get(question) or find_menu(
+                fabric, group, healthy, capacity, saturation
+            )
         except NoTree as cause:
             menu = str(cause)
         found[group.key] = memo[question] = menu
@@ -127,53 +132,15 @@ def _holding(
     """A group's trees as blocks on candidates, or nothing if one of them no longer works."""
     holding: Holding = {}
     for tree in trees:
-        found = next((each for each in menu.candidates if each.shape == tree.shape), None)
+        found = next(
+            (each for each in (*holding, *menu.candidates) if each.shape == tree.shape), None
+        )
         if found is None:
             switches = tuple(tree.shape.switches)
             if not capacity.keys() >= set(switches):
                 return {}
             if not still_fits(fabric, group.members, tree.shape, healthy):
                 return {}
-            found = Candidate(tree.shape, switches, tree.blocks)
-        holding[found] = tree.blocks
+            found = Candidate(tree.shape, switches, menu.least, menu.useful)
+        holding[found] = holding.get(found, 0) + tree.blocks
     return holding
-
-
-def _lay_out(
-    fabric: Fabric,
-    groups: Mapping[GroupKey, Group],
-    holdings: Mapping[GroupKey, Holding],
-    same: Mapping[GroupKey, Sequence[Tree]],
-    pinned: Mapping[str, list[range]],
-) -> dict[GroupKey, tuple[Tree, ...]]:
-    """Give every tree its ranges and its share. `same` has the trees that may stay in place."""
-    sizes: dict[str, dict[tuple[GroupKey, int], int]] = defaultdict(dict)
-    kept: dict[str, dict[tuple[GroupKey, int], range]] = defaultdict(dict)
-    for key, holding in holdings.items():
-        for index, (candidate, blocks) in enumerate(holding.items()):
-            for name in candidate.switches:
-                sizes[name][key, index] = blocks * slots_per_block(candidate.shape.words)
-        for index, tree in enumerate(same.get(key, ())):
-            for name, slots in tree.ranges().items():
-                kept[name][key, index] = slots
-    ranges = {
-        name: allocate(fabric.switches[name].slots, sizes[name], kept[name], pinned.get(name, ()))
-        for name in sizes
-    }
-    trees: dict[GroupKey, tuple[Tree, ...]] = {}
-    for key, holding in holdings.items():
-        needed = max(needed_blocks(candidate.shape) for candidate in holding)
-        share = switch_share(size(holding), needed, len(groups[key].members))
-        try:
-            trees[key] = tuple(
-                Tree(
-                    candidate.shape,
-                    blocks * slots_per_block(candidate.shape.words),
-                    tuple(ranges[name][key, index].start for name in candidate.switches),
-                    share * blocks / size(holding),
-                )
-                for index, (candidate, blocks) in enumerate(holding.items())
-            )
-        except KeyError:  # pinned leases leave only short gaps
-            trees[key] = ()
-    return trees

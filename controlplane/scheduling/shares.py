@@ -15,12 +15,15 @@ Holding = dict[Candidate, int]
 _STEP = 16  # a group grows by at most this part of what it has, before others have their turn
 
 
+def least_for(holding: Holding) -> int:
+    """The blocks that keep a group with these trees above saturation."""
+    return max((tree.least for tree in holding), default=1)
+
+
 @dataclass(frozen=True)
 class Claim:
     key: GroupKey
     menu: Menu
-    least: int
-    """With fewer blocks the group finds the switches saturated, and gets none."""
     most: int
 
 
@@ -79,7 +82,11 @@ class _Filling:
         self._open = {
             claim.key: sorted(
                 claim.menu.candidates,
-                key=lambda tree: (tree.reserve, sum(pressure[s] for s in tree.switches)),
+                key=lambda tree: (
+                    tree.reserve,
+                    tree.least,
+                    sum(pressure[s] for s in tree.switches),
+                ),
             )
             for claim in claims
         }
@@ -87,16 +94,16 @@ class _Filling:
     def grow(self, claim: Claim) -> int:
         """Give the claim its least, or one more step. Returns the blocks: 0 once it is done."""
         if size := self.sizes[claim.key]:
-            return self._add(claim, max(1, size // _STEP), gently=True)
-        while self.sizes[claim.key] < claim.least:
-            if not self._add(claim, claim.least - self.sizes[claim.key], gently=False):
+            return self._add(claim, max(1, size // _STEP), growing=True)
+        while (lacking := least_for(self.holdings[claim.key]) - self.sizes[claim.key]) > 0:
+            if not self._add(claim, lacking, growing=False):
                 for tree, blocks in self.holdings[claim.key].items():
                     take(self._left, tree.switches, -blocks)
                 self.holdings[claim.key], self.sizes[claim.key] = {}, 0
                 break
         return self.sizes[claim.key]
 
-    def _add(self, claim: Claim, blocks: int, gently: bool) -> int:
+    def _add(self, claim: Claim, blocks: int, growing: bool) -> int:
         holding, trees, left = self.holdings[claim.key], self._open[claim.key], self._left
         while trees:
             tree = trees[0]
@@ -105,8 +112,8 @@ class _Filling:
             space = min(
                 most - self.sizes[claim.key], tree.most - holding.get(tree, 0), left[tightest]
             )
-            if space > 0:
-                if gently:  # steps shrink as a switch fills, so that equal claims end equal
+            if space > 0 and not (growing and self.sizes[claim.key] < tree.least):
+                if growing:  # steps shrink as a switch fills, so that equal claims end equal
                     blocks = min(blocks, max(1, left[tightest] // (2 * self._rivals[tightest])))
                 blocks = min(blocks, space)
                 holding[tree] = holding.get(tree, 0) + blocks

@@ -19,6 +19,11 @@ def needed_blocks(shape: Shape) -> int:
     return math.ceil(on_the_way) + (shape.hops * BATCH_BLOCKS if shape.rate else 0)
 
 
+def least_blocks(shape: Shape, saturation: float) -> int:
+    """With fewer blocks than this, the group finds the switches saturated."""
+    return max(1, math.ceil(min(saturation, 1.0) * needed_blocks(shape)))
+
+
 def useful_blocks(shape: Shape) -> int:
     """More blocks than this would not make the group faster, even with its hosts out of step."""
     needed = needed_blocks(shape)

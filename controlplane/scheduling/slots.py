@@ -17,7 +17,7 @@ def allocate(
     staying = sorted(kept, key=lambda key: (-len(kept[key]), kept[key].start))
     while True:
         placed = {key: kept[key] for key in staying}
-        gaps = _gaps(capacity, [*pinned, *placed.values()])
+        gaps = gaps_in(capacity, [*pinned, *placed.values()])
         for key in sorted(sizes, key=lambda key: -sizes[key]):
             size = sizes[key]
             if key not in placed and (fitting := [gap for gap in gaps if len(gap) >= size]):
@@ -29,7 +29,7 @@ def allocate(
         del staying[-1 - (len(kept) - len(staying)) // 2 :]
 
 
-def _gaps(capacity: int, used: Iterable[range]) -> list[range]:
+def gaps_in(capacity: int, used: Iterable[range]) -> list[range]:
     gaps, start = [], 0
     for taken in [*sorted(used, key=lambda taken: taken.start), range(capacity, capacity)]:
         if start < taken.start:

@@ -18,7 +18,7 @@ from controlplane.scheduling.model import (
     slots_per_block,
 )
 from controlplane.scheduling.schedule import capacities, menus, schedule
-from controlplane.scheduling.sizes import ring_copies
+from controlplane.scheduling.sizes import needed_blocks, ring_copies
 from controlplane.topology import Topology
 from p4src.protocol import UDP_PORT
 from switchsum.plan.result import GroupPlan, Method, Result, SubModel, Use, Vertex
@@ -57,7 +57,7 @@ def plan_leases(topology: Topology, jobs: Sequence[Job], saturation: float, seed
     )
     room = capacities(fabric)
     grants = schedule(fabric, fabric.switches.keys(), groups, {}, terms, seed)
-    offered = menus(fabric, fabric.switches.keys(), groups, room)
+    offered = menus(fabric, fabric.switches.keys(), groups, room, saturation)
     windows = {
         key: _Window(menu, sum(t.blocks for t in trees), sum(t.share for t in trees))
         for key, menu in offered.items()
@@ -90,7 +90,8 @@ def _describe(
     needed = useful = None
     if isinstance(menu, Menu):
         per_block = slots_per_block(menu.candidates[0].shape.words)
-        needed, useful = menu.needed * per_block, menu.useful * per_block
+        blocks = max((needed_blocks(tree.shape) for tree in grant.trees), default=menu.needed)
+        needed, useful = blocks * per_block, menu.useful * per_block
     return GroupPlan(
         "/".join(group.key) if numbered else group.key.job,
         tuple(member.name for member in group.members),

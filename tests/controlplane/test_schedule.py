@@ -1,28 +1,47 @@
 import dataclasses
 import itertools
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, slots_per_block
+from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, Terms, slots_per_block
 from controlplane.scheduling.schedule import schedule
-from controlplane.scheduling.sizes import useful_blocks
+from controlplane.scheduling.sizes import needed_blocks, useful_blocks
 from controlplane.scheduling.slots import allocate
 from controlplane.topology import Switch, Topology, load_topology
 from tests.support.topologies import cables, random_topology, with_switches
 
 
-def network(spec, **changes):
-    return with_switches(load_topology(spec), p4runtime="127.0.0.1:1", **changes)
+def network(spec, rate=None, delay=0.0, **changes):
+    topology = with_switches(load_topology(spec), p4runtime="127.0.0.1:1", **changes)
+    links = tuple(dataclasses.replace(link, rate=rate, delay=delay) for link in topology.links)
+    return dataclasses.replace(topology, links=links)
 
 
 def group(hosts, job="a", name="g"):
     return Group(GroupKey(job, name), tuple(Member(h.name, h.address, 4000) for h in hosts))
 
 
-def grants(topology, groups, current=None, down=()):
+def grants(topology, groups, current=None, down=(), **terms):
     fabric = Fabric(topology)
-    return schedule(fabric, fabric.switches.keys() - set(down), groups, current or {})
+    healthy = fabric.switches.keys() - set(down)
+    return schedule(fabric, healthy, groups, current or {}, Terms(**terms))
+
+
+def jobs(topology, names):
+    return [group(topology.hosts, job) for job in names]
+
+
+def alone(topology, **terms):
+    [grant] = grants(topology, jobs(topology, "a"), **terms).values()
+    return grant
+
+
+def moved(before, after):
+    return [key.job for key in before if key in after and after[key].trees is not before[key].trees]
 
 
 def only_tree(topology, hosts=None, down=()):
@@ -49,12 +68,11 @@ def test_leaves_sum_their_hosts_and_send_one_copy_up():
 
 
 def test_a_tree_passes_through_switches_that_cannot_sum_for_it():
+    topology = network("leafspine:1x2x4")
+    for change in {"aggregates": False}, {"words": 64}:
+        trees = alone(with_switches(topology, ["s1"], **change)).trees
+        assert families(trees[0]) == {"s3": 5, "s2": 4}
     topology = network("leafspine:2x2x4")
-    assert families(only_tree(with_switches(topology, ["s1"], aggregates=False))) == {
-        "s3": 5,
-        "s2": 4,
-    }
-    assert families(only_tree(with_switches(topology, ["s1"], words=64))) == {"s3": 5, "s2": 4}
     no_spines = with_switches(topology, ["s3", "s4"], aggregates=False)
     assert families(only_tree(no_spines)) == {"s1": 5, "s2": 4}
 
@@ -103,16 +121,15 @@ def test_a_group_without_trees_is_told_why(topology, hosts, down, reason):
     [
         (None, 0, 256, 2048),
         (1e7, 0, 256, 256),
-        (1e10, 0, 256, 2048),
+        (1e9, 0, 256, 2048),
+        (1e10, 0, 256, 2698),
         (256e6, 0, 256, 1000),
         (256e6, 0.016, 256, 2000),
         (256e6, 0, 64, 1000),
     ],
 )
 def test_a_group_gets_no_more_than_it_can_use(rate, delay, words, kibibytes):
-    topology = network("star:2", words=words)
-    links = tuple(dataclasses.replace(link, rate=rate, delay=delay) for link in topology.links)
-    tree = only_tree(dataclasses.replace(topology, links=links))
+    tree = only_tree(network("star:2", rate, delay, words=words))
     assert tree.slots // 2 * words * 4 == kibibytes * 1024
 
 
@@ -123,16 +140,136 @@ def test_jobs_share_equally_and_divide_their_share_among_their_groups():
 
 
 def test_a_share_that_one_switch_holds_back_goes_to_others():
-    topology = with_switches(network("leafspine:1x2x2", slots=1000), ["s3"], slots=100)
+    topology = with_switches(network("leafspine:1x2x2", slots=1000), ["s2", "s3"], slots=100)
     groups = [group(topology.hosts, "a"), group(topology.hosts[:2], "b")]
     assert sizes(grants(topology, groups)) == [100, 900]
 
 
-def test_on_a_full_switch_a_new_job_comes_before_another_jobs_second_group():
-    topology = network("star:2", slots=4)
-    groups = [group(topology.hosts, job, name) for job, name in ["a1", "a2", "b1", "c1"]]
-    assert sizes(after := grants(topology, groups, grants(topology, groups[:2]))).count(2) == 2
-    assert {key for key, grant in after.items() if grant.trees} == {("a", "1"), ("b", "1")}
+def test_a_job_with_another_switch_leaves_the_shared_one_to_a_job_without():
+    topology = with_switches(network("leafspine:1x2x2", slots=1000), ["s3"], aggregates=False)
+    groups = [group(topology.hosts[1:3], "a"), group(topology.hosts[:2], "b")]
+    assert sizes(grants(topology, groups)) == [1000, 1000]
+
+
+@pytest.mark.parametrize(
+    ("spec", "summing"),
+    [("leafspine:4x2x2", ["s3", "s4", "s5", "s6"]), ("leafspine:4x1x4", ["s2", "s3", "s4", "s5"])],
+)
+def test_four_switches_with_a_quarter_each_carry_the_whole_gradient(spec, summing):
+    topology = network(spec, 200e6, 0.001, aggregates=False)
+    topology = with_switches(topology, summing, aggregates=True)
+    needed = needed_blocks(alone(topology).trees[0].shape)
+    assert needed == 4 * 64 + 123  # a batch on each of four hops, and 5 ms of the link
+    trees = alone(with_switches(topology, slots=2 * -(-needed // 4))).trees
+    assert sorted(tree.shape.switches for tree in trees) == [[name] for name in summing]
+    assert [tree.share for tree in trees] == [0.25] * 4
+
+
+def test_trees_carry_in_proportion_to_their_slots_and_end_with_the_peer_path():
+    topology = network("leafspine:2x1x4", 200e6, slots=140)
+    topology = with_switches(with_switches(topology, ["s1"], aggregates=False), ["s3"], slots=280)
+    grant = alone(topology)
+    carried = 210 / needed_blocks(grant.trees[0].shape)
+    small, large = sorted(tree.share for tree in grant.trees)
+    assert large == pytest.approx(2 * small)
+    assert (small + large) / carried == pytest.approx((1 - small - large) * 1.5 / (1 - carried))
+    assert "18% takes the peer path" in grant.reason
+
+
+def test_trees_that_would_crowd_an_uplink_are_not_added_for_tolerance():
+    trees = alone(network("leafspine:2x2x4", 500e6, slots=1024)).trees
+    assert [(families(tree), tree.share) for tree in trees] == [({"s3": 2, "s1": 4, "s2": 4}, 1.0)]
+
+
+def test_slots_that_carry_too_little_of_link_rate_are_not_granted():
+    topology = network("star:4", 500e6, slots=128)
+    grant = alone(topology)
+    assert (grant.trees, grant.saturated) == ((), True)
+    assert "it takes 190 slots to carry 50% of link rate" in grant.reason
+    assert alone(topology, saturation=0.25).trees
+    assert only_tree(network("star:4", slots=64)).share == 1
+
+
+def test_weights_divide_the_slots_up_to_what_a_job_can_use():
+    topology = network("star:2", slots=1200)
+    result = grants(topology, jobs(topology, "ab"), weights={"b": 3}, notes={"b": "it learns"})
+    assert sizes(result) == [300, 900]
+    assert result["b", "g"].reason == (
+        "900 slots on s1: its weighted share beside 1 other job; it learns"
+    )
+    topology = network("star:2", slots=6000)
+    assert sizes(grants(topology, jobs(topology, "ab"), weights={"b": 9})) == [1904, 4096]
+
+
+def test_when_not_all_fit_the_last_in_order_get_none():
+    topology = network("star:2", 500e6, slots=400)
+    result = grants(topology, jobs(topology, "abc"), order=("c", "gone"), weights={"c": 0.01})
+    assert sizes(result) == [210, 0, 190]
+    assert [grant.saturated for grant in result.values()] == [False, True, False]
+    assert "jobs a, c hold the room" in result["b", "g"].reason
+
+
+def test_in_strict_order_each_job_takes_all_that_it_can_use():
+    topology = network("star:2", slots=5000)
+    result = grants(topology, jobs(topology, "abc"), order=("b", "a"), strict=True)
+    assert sizes(result) == [904, 4096, 0]
+
+
+def test_a_job_serves_some_of_its_groups_when_its_share_is_too_small_for_all():
+    topology = network("star:2", 500e6, slots=400)
+    groups = [group(topology.hosts, job, name) for job, name in ["a1", "a2", "a3", "b1"]]
+    before = grants(topology, groups[:3])
+    assert sizes(before) == [200, 200, 0]
+    assert sizes(grants(topology, groups, before)) == [200, 0, 0, 200]
+
+
+def test_a_drained_switch_forwards_but_holds_nothing_until_it_is_undrained():
+    topology = network("leafspine:1x2x4")
+    groups = jobs(topology, "a")
+    drained = grants(topology, groups, grants(topology, groups), drained=frozenset(["s1"]))
+    assert [families(tree) for tree in drained["a", "g"].trees] == [{"s3": 5, "s2": 4}]
+    back = grants(topology, groups, drained)
+    assert [families(tree) for tree in back["a", "g"].trees] == [{"s3": 2, "s1": 4, "s2": 4}]
+    grant = alone(network("star:2"), drained=frozenset(["s1"]))
+    assert (grant.reason, grant.saturated) == ("switch s1 is drained", False)
+
+
+def test_a_small_change_of_weight_changes_nothing_and_a_large_one_does():
+    topology = network("star:2", slots=1200)
+    groups = jobs(topology, "ab")
+    before = grants(topology, groups)
+    for weight in 0.75, 1.3:
+        assert not moved(before, grants(topology, groups, before, weights={"a": weight}))
+    assert sizes(grants(topology, groups, before, weights={"a": 2})) == [800, 400]
+
+
+def test_an_arrival_on_a_full_switch_moves_few_jobs():
+    topology = network("star:2")
+    groups = jobs(topology, [f"j{number}" for number in range(30)])
+    before = grants(topology, groups[:15])
+    for count in range(16, 31):
+        after = grants(topology, groups[:count], before)
+        assert len(moved(before, after)) < count / 2
+        assert min(sizes(after)) >= 16384 / count / 1.55
+        before = after
+
+
+def test_an_arrival_in_a_full_fat_tree_leaves_most_jobs_alone():
+    topology = network("fattree:8", 1e9, slots=4096)
+    hosts = random.Random(0).sample(topology.hosts, 128)
+    groups = [group(hosts[8 * j : 8 * j + 8], f"j{j}") for j in range(16)]
+    before = grants(topology, groups)
+    after = grants(topology, [*groups, group(hosts[4:12], "late")], before)
+    assert all(sizes(after)) and len(moved(before, after)) < 8
+
+
+def test_one_switch_is_shared_without_importing_the_solver():
+    script = (
+        "import sys; from tests.controlplane.test_schedule import *;"
+        "t = network('star:2', slots=600); assert sizes(grants(t, jobs(t, 'abc'))) == [200] * 3;"
+        "assert 'scipy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_arrivals_and_departures_leave_other_grants_alone():
@@ -192,7 +329,17 @@ def check_tree(topology, fabric, healthy, members, tree):
     expected = zip((member.name for member in members), tree.shape.first, strict=True)
     assert sorted(hosts_below(tree.shape.switches[0])) == sorted(expected)
     blocks, rest = divmod(tree.slots, slots_per_block(tree.shape.words))
-    assert 0 < blocks <= useful_blocks(tree.shape) and not rest
+    assert blocks and not rest
+
+
+def check_sizes(grant, saturation):
+    blocks = sum(tree.blocks for tree in grant.trees)
+    needed = max(needed_blocks(tree.shape) for tree in grant.trees)
+    share = sum(tree.share for tree in grant.trees)
+    assert saturation * needed <= blocks <= 2 * max(useful_blocks(t.shape) for t in grant.trees)
+    assert (share == pytest.approx(1)) == (blocks >= needed) and share < 1 + 1e-9
+    assert all(t.share == pytest.approx(share * t.blocks / blocks) for t in grant.trees)
+    assert not grant.saturated
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -206,17 +353,32 @@ def test_no_history_of_arrivals_departures_and_failures_breaks_a_constraint(seed
         groups = [g for g in groups if rng.random() < 0.85]
         hosts = rng.sample(topology.hosts, rng.randint(2, len(topology.hosts)))
         groups.append(group(hosts, rng.choice("abc"), str(step)))
-        current = schedule(fabric, healthy, groups, current)
+        groups = [dataclasses.replace(g, pinned=rng.random() < 0.05) for g in groups]
+        terms = Terms(
+            weights={job: rng.choice([0.01, 1, 1, 3]) for job in "abc"},
+            order=tuple(rng.sample("abc", rng.randint(0, 3))),
+            strict=rng.random() < 0.2,
+            drained=frozenset(name for name in fabric.switches if rng.random() < 0.05),
+            saturation=rng.choice([0, 0.5, 0.5, 1]),
+        )
+        pinned = {g.key: current[g.key] for g in groups[:-1] if g.pinned and current[g.key].trees}
+        groups = [dataclasses.replace(g, pinned=g.key in pinned) for g in groups]
+        current = schedule(fabric, healthy, groups, current, terms, seed)
+        assert pinned.items() <= current.items()
         assert current.keys() == {g.key for g in groups}
         taken = {name: [] for name in fabric.switches}
         for g in groups:
             assert current[g.key].reason
+            if current[g.key].trees and not g.pinned:
+                check_sizes(current[g.key], terms.saturation)
             for tree in current[g.key].trees:
-                check_tree(topology, fabric, healthy, g.members, tree)
+                if not g.pinned:
+                    check_tree(topology, fabric, healthy, g.members, tree)
+                    assert terms.drained.isdisjoint(tree.shape.switches)
                 for name, slots in tree.ranges().items():
                     taken[name].append((slots.start, slots.stop))
         for name, ranges in taken.items():
             edges = [0, *itertools.chain(*sorted(ranges)), fabric.switches[name].slots]
             assert edges == sorted(edges)
-        again = schedule(fabric, healthy, groups, current)
+        again = schedule(fabric, healthy, groups, current, terms, seed)
         assert all(again[key].trees == current[key].trees for key in current)

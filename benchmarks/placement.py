@@ -1,0 +1,159 @@
+"""How good and how quick placement is: `python -m benchmarks.placement [gap] [paper] [scale]`."""
+
+import dataclasses
+import random
+import resource
+import statistics
+import time
+from collections.abc import Sequence
+
+from benchmarks.figures import figure, main
+from controlplane.placement import windows
+from controlplane.placement.jobs import Job
+from controlplane.placement.paper import Instance, Training
+from controlplane.routing import Routing
+from controlplane.scheduling.candidates import Menu
+from controlplane.scheduling.model import Fabric, Terms
+from controlplane.scheduling.moves import demand
+from controlplane.scheduling.schedule import capacities, menus, schedule
+from controlplane.topology import Topology, load_topology
+from controlplane.topology.complete import complete
+from controlplane.topology.schema import Draft, HostEntry, LinkEntry, SwitchEntry
+from switchsum.plan.leases import groups_of
+
+INSTANCES = 60
+SEEDS = 20
+MB = 1_000_000
+SMALL = ("leafspine:2x3x3", "leafspine:3x4x2", "fattree:4")
+
+
+def network(spec: str, slots: Sequence[int], rng: random.Random, rate: float = 1e9) -> Topology:
+    """The topology with one rate, and with each switch's slots drawn from `slots`."""
+    topology = load_topology(spec)
+    return dataclasses.replace(
+        topology,
+        switches=tuple(dataclasses.replace(s, slots=rng.choice(slots)) for s in topology.switches),
+        links=tuple(dataclasses.replace(link, rate=rate) for link in topology.links),
+    )
+
+
+def lease_gaps(seed: int) -> tuple[float, float] | None:
+    """Over the MILP's optimum: the solver's cost, and the traffic of a whole scheduling pass."""
+    rng = random.Random(seed)
+    topology = network(rng.choice(SMALL), [0, 400, 800, 1600, 3200], rng)
+    names = [host.name for host in topology.hosts]
+    jobs = [
+        Job(f"j{j}", (tuple(rng.sample(names, rng.randint(3, 8))),), rng.randint(10, 500) * MB)
+        for j in range(rng.randint(2, 6))
+    ]
+    fabric, groups = Fabric(topology), groups_of(topology, jobs)
+    room = capacities(fabric)
+    grants = schedule(fabric, fabric.switches.keys(), groups, {}, seed=seed)
+    offered = menus(fabric, fabric.switches.keys(), groups, room, Terms().saturation)
+    demands, planned = [], []
+    for group in groups:
+        menu, blocks = offered[group.key], {t.shape: t.blocks for t in grants[group.key].trees}
+        if blocks and isinstance(menu, Menu):
+            asked, trees = demand(group, menu, sum(blocks.values()))
+            demands.append(asked)
+            planned.append([blocks.get(tree.shape, 0) for tree in trees])
+    if not demands:
+        return None
+    best = windows.solve(demands, room, whole=True)[0]
+    solver = windows.total_cost(demands, windows.place(demands, room, seed))
+    return solver / best - 1, windows.total_cost(demands, planned) / best - 1
+
+
+def paper_gap(seed: int) -> float:
+    rng = random.Random(seed)
+    topology = load_topology(rng.choice(SMALL))
+    server, *workers = rng.sample([host.name for host in topology.hosts], rng.randint(5, 8))
+    sizes = tuple(rng.randint(5, 60) * MB for _ in range(rng.randint(4, 8)))
+    memory = {s.name: rng.randint(20, 100) * MB for s in rng.sample(topology.switches, 4)}
+    instance = Instance(Routing(topology), [Training(tuple(workers), server, sizes)], memory)
+    return instance.traffic(instance.plan(seed)[0]) / instance.optimum() - 1
+
+
+def gap() -> None:
+    leases = [gaps for seed in range(INSTANCES) if (gaps := lease_gaps(seed))]
+    for name, gaps in (
+        ("leases, the solver alone", [solver for solver, _ in leases]),
+        ("leases, the scheduler's plan", [plan for _, plan in leases]),
+        ("the paper's model", [paper_gap(seed) for seed in range(INSTANCES)]),
+    ):
+        detail = f"{len(gaps)} instances, the worst {100 * max(gaps):.2f}%"
+        mean = round(100 * statistics.mean(gaps), 3)
+        figure(f"above the optimum: {name}", mean, "%", most=5, detail=detail)
+
+
+def paper_fat_tree() -> Topology:
+    """80 switches as in fattree:8, with 6 hosts on each edge switch, which makes 192."""
+    core = load_topology("fattree:8")
+    switches = [SwitchEntry(name=switch.name) for switch in core.switches]
+    hosts = [HostEntry(name=f"h{i + 1}") for i in range(192)]
+    links = [LinkEntry(a=host.name, b=f"s{i // 6 + 1}") for i, host in enumerate(hosts)]
+    links += [LinkEntry(a=link.a, b=link.b) for link in core.links[len(core.hosts) :]]
+    return complete(Draft(hosts=hosts, switches=switches, links=links))
+
+
+def paper() -> None:
+    """35 workers and a 221 MB model. A random fifth of the switches have 64 MB each."""
+    published = {"no aggregation (Geryon)": 37.1, "first fit (ATP), σ = 0.2": 20.9, "GOAT": 13.7}
+    for name, topology, theirs in (
+        ("leaf-spine", load_topology("leafspine:10x10x5"), published),
+        ("fat tree", paper_fat_tree(), {}),
+    ):
+        routing, runs = Routing(topology), []
+        for seed in range(SEEDS):
+            rng = random.Random(seed)
+            server, *workers = rng.sample([host.name for host in topology.hosts], 36)
+            chosen = rng.sample(topology.switches, len(topology.switches) // 5)
+            training = Training(tuple(workers), server, (MB,) * 221)
+            instance = Instance(routing, [training], {switch.name: 64 * MB for switch in chosen})
+            choice, bound = instance.plan(seed)
+            runs.append(
+                {
+                    "no aggregation (Geryon)": instance.without_aggregation(),
+                    "first fit (ATP), σ = 0.2": instance.first_fit(0.2, seed)[0],
+                    "first fit (ATP), in step": instance.first_fit(0.0, seed)[0],
+                    "GOAT": instance.traffic(choice),
+                    "LP bound": bound,
+                }
+            )
+        means = {method: statistics.mean(run[method] for run in runs) for method in runs[0]}
+        for method, mean in means.items():
+            detail = f"{mean / means['no aggregation (Geryon)']:.0%}"
+            if method in theirs:
+                detail += f"; the paper: {theirs[method]} GB, {theirs[method] / 37.1:.0%}"
+            figure(f"{name}: {method}", mean / 1e9, "GB", detail=detail)
+
+
+def scale() -> None:
+    """64 jobs of 16 hosts on fattree:16, and then one more on hosts that are taken."""
+    for layout, slots in (("packed", 16384), ("scattered", 16384), ("scattered", 2048)):
+        rng = random.Random(0)
+        topology = network("fattree:16", [slots], rng, rate=10e9 if slots > 2048 else 1e9)
+        names = [host.name for host in topology.hosts]
+        if layout == "scattered":
+            rng.shuffle(names)
+        jobs = [Job(f"j{j}", (tuple(names[16 * j : 16 * j + 16]),)) for j in range(64)]
+        groups = groups_of(topology, [*jobs, Job("late", (tuple(names[8:24]),))])
+        start = time.perf_counter()
+        fabric = Fabric(topology)
+        before = schedule(fabric, fabric.switches.keys(), groups[:-1], {})
+        middle = time.perf_counter()
+        after = schedule(fabric, fabric.switches.keys(), groups, before)
+        end = time.perf_counter()
+        case = f"{layout}, {slots} slots"
+        served = sum(bool(grant.trees) for grant in before.values())
+        figure(f"64 jobs, {case}", middle - start, "s", most=5, detail=f"{served} get leases")
+        moved = sum(after[key].trees != before[key].trees for key in before)
+        late = sum(tree.slots for tree in after[groups[-1].key].trees)
+        detail = f"it gets {late} slots; {moved} of 64 jobs get new leases"
+        figure(f"one more, {case}", end - middle, "s", most=1, detail=detail)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    figure("peak memory", peak, "GB", most=1)
+
+
+if __name__ == "__main__":
+    main({"scale": scale, "gap": gap, "paper": paper})
