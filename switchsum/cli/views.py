@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, JustifyMethod
+from rich.padding import Padding
 from rich.table import Table
 
 from controlplane.api import controller_pb2 as pb
@@ -24,28 +26,38 @@ class View:
     cells: Callable[[Row], Mapping[str, object]]
     """A row's cells by title. The last is prose, and takes the width that the others leave."""
     empty: str
+    prose_below: bool = False
+    """Whether the prose is so long that it goes under its row."""
 
     def show(self, rows: Sequence[Row]) -> None:
         if not rows:
             print(self.empty)
             return
-        cells = [self.cells(row) for row in rows]
+        cells = [{title: str(cell) for title, cell in self.cells(row).items()} for row in rows]
         *titles, prose = cells[0]
-        table = Table(box=None, pad_edge=False)
-        for title in titles:
-            table.add_column(
-                title,
-                overflow="fold",
-                max_width=_WIDEST_NAME,
-                justify="right" if title in _NUMBERS else "left",
-            )
-        table.add_column(prose, overflow="fold")
-        for row in cells:
-            table.add_row(*map(str, row.values()))
+        widths = {
+            title: min(max(len(title), *(cell_len(row[title]) for row in cells)), _WIDEST_NAME)
+            for title in titles
+        }
         console = Console(markup=False, emoji=False, highlight=False)
         with console.capture() as captured:
-            console.print(table)
+            if self.prose_below:
+                for row in cells:
+                    console.print(_table(widths, [row], header=row is cells[0]))
+                    console.print(Padding.indent(row[prose], 4))
+            else:
+                console.print(_table(widths | {prose: None}, cells, header=True))
         print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _table(widths: Mapping[str, int | None], rows: Sequence[Row], header: bool) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=header)
+    for title, width in widths.items():
+        side: JustifyMethod = "right" if title in _NUMBERS else "left"
+        table.add_column(title, overflow="fold", width=width, justify=side)
+    for row in rows:
+        table.add_row(*(row[title] for title in widths))
+    return table
 
 
 def _path(share: float) -> str:
@@ -145,6 +157,7 @@ def _some(names: Iterable[str], most: int = 8) -> str:
 def _job_cells(row: Row) -> Row:
     return {
         "job": row["job"],
+        "hosts": len(row["hosts"]),
         "path": row["path"],
         "slots": row["slots"],
         "share": _percent(row["share"]),
@@ -186,7 +199,7 @@ def _event_cells(row: Row) -> Row:
 
 
 VIEWS = {
-    "jobs": View(_jobs, _job_cells, "no job is running"),
+    "jobs": View(_jobs, _job_cells, "no job is running", prose_below=True),
     "switches": View(_switches, _switch_cells, "the topology has no switch"),
     "leases": View(_leases, _lease_cells, "no lease is held"),
     "events": View(_events, _event_cells, "nothing has happened yet"),

@@ -123,10 +123,10 @@ def test_a_switch_that_remembers_a_controller_with_a_later_clock_is_taken_over(p
 
 def test_a_lease_that_the_new_topology_has_no_room_for_is_replaced(plane, running):
     running.stop()
-    plane.topology_file.write_text(dump_topology(with_switches(plane.topology, slots=8)))
+    plane.topology_file.write_text(dump_topology(with_switches(plane.topology, slots=32)))
     running.start()
     plan = granted(running.hosts)
-    assert plan.trees[0].positions == 4
+    assert plan.trees[0].positions == 16
     check_sum(running.hosts, plan)
 
 

@@ -29,7 +29,7 @@ async def _read(folder: Path) -> dict[str, list[str]]:
         async with open_channel(switch.p4runtime, keys) as channel:
             with contextlib.closing(Session(channel, switch.device_id)) as session:
                 rows = tables.index(await session.read(queries))
-        found[switch.name] = sorted(repr((key, row.value)) for key, row in rows.items())
+        found[switch.name] = sorted(str(row.entity) for row in rows.values())
     return found
 
 

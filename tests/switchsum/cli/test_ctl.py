@@ -68,7 +68,7 @@ def test_tables_fit_80_columns_and_lose_no_word(ctl):
     ctl(f"priority {LONG} 1")
     assert (absent["job"], absent["path"], absent["priority"]) == (LONG, "absent", 7)
     assert max(len(line) for table in tables.values() for line in table.splitlines()) <= 80
-    assert tables["jobs"].split()[:6] == ["job", "path", "slots", "share", "priority", "why"]
+    assert tables["jobs"].split()[:6] == ["job", "hosts", "path", "slots", "share", "priority"]
     assert set(job["reason"].split()) | {"100%"} <= set(tables["jobs"].split())
     assert "[bold]" in tables["jobs"] and ":smile:" in tables["events"]
     assert "cause: " in tables["events"] and "h1 h2" in tables["leases"]
