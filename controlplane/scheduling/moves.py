@@ -43,7 +43,9 @@ def demand(group: Group, menu: Menu, blocks: int) -> tuple[Demand, list[Candidat
         for tree in trees
     )
     fallback = unit * menu.peer_traffic + max(option.cost for option in options)
-    return Demand(blocks, options, fallback, math.ceil(trees[0].shape.crowding)), trees
+    # Where even the best tree crowds a link, its equals take a part of the load.
+    equals = sum(option.cost == options[0].cost for option in options)
+    return Demand(blocks, options, fallback, min(math.ceil(trees[0].shape.crowding), equals)), trees
 
 
 class Moves:
@@ -97,12 +99,7 @@ class Moves:
                 for key, claim in self._claims.items()
                 if self.due[key] and key not in kept
             ]
-            # Their dues already reflect the terms, so they fall short of them in proportion.
-            weights: Counter[str] = Counter()
-            for claim in moving:
-                weights[claim.key.job] += claim.most
-            terms = Terms(weights, self._terms.order)
-            fitting = divide(moving, self._left(kept.values()), terms, {})
+            fitting = self._fit(moving, self._left(kept.values()))
             below = (DEAD_BAND if released < _FEW else SHORTFALL) / _MARGIN
             short = [c for c in moving if not self._close(c.key, fitting[c.key], below)]
             if not short:
@@ -114,6 +111,24 @@ class Moves:
             for key in in_the_way[: 1 + released // 4]:
                 del kept[key]
                 released += 1
+
+    def _fit(self, moving: Sequence[Claim], room: Mapping[str, int]) -> dict[GroupKey, Holding]:
+        """The division of `room` that leaves the worst off closest to its due.
+
+        Filling is greedy: at the pace of their dues, groups with other ways may fill a switch that
+        a group with a small due depends on. So the pace of the terms is tried too.
+        """
+        dues: Counter[str] = Counter()
+        for claim in moving:
+            dues[claim.key.job] += claim.most
+
+        def worst(fitting: Mapping[GroupKey, Holding]) -> float:
+            return min((size(fitting[claim.key]) / claim.most for claim in moving), default=1.0)
+
+        first = divide(moving, room, Terms(dues, self._terms.order), {})
+        if worst(first) == 1:
+            return first
+        return max(first, divide(moving, room, self._terms, {}), key=worst)
 
     def _in_the_way(
         self, claims: Sequence[Claim], kept: Mapping[GroupKey, Holding], left: Mapping[str, int]

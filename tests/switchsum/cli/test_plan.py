@@ -28,7 +28,7 @@ def test_the_example_is_planned_between_the_bound_and_no_aggregation(flags, tmp_
         parts = group["sub_models"]
         assert sum(part["share"] for part in parts) + group["peer_share"] == pytest.approx(1)
         assert all(sorted(hosts_of(part["tree"])) == sorted(group["hosts"]) for part in parts)
-    assert {"s1", "h1-h4"} <= set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert {"s1", "s2"} <= set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
 
 
 def test_a_plan_is_explained_and_drawn(tmp_path):
