@@ -18,8 +18,9 @@ def test_the_generated_code_is_current(tmp_path):
     assert protoc.main(["protoc", f"-I{ROOT}", f"-o{out}", str(ROOT / pb.DESCRIPTOR.name)]) == 0
     [source] = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
     for message in source.message_type:
-        for field in message.field:
-            field.ClearField("json_name")
+        for part in (message, *message.nested_type):
+            for field in part.field:
+                field.ClearField("json_name")
     assert source == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
 
 

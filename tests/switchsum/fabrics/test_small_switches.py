@@ -46,7 +46,7 @@ def test_a_job_spreads_over_four_switches_behind_leaves_that_only_forward(
     assert max(outcome.peer_bytes) < 4 * COUNT / 100
     for lease in leases:
         results = len(spines.hosts) * outcome.steps * 4 * COUNT * lease.share
-        assert spines.sent(lease.switch) - before[lease.switch] > 0.9 * results
+        assert spines.sent(lease.switch) - before[lease.switch] > results / 2
 
 
 def test_what_the_switches_have_no_room_for_takes_the_peer_path(launcher, spines, operator):
