@@ -20,7 +20,7 @@ from tests.support.labs import Fabric, start_lab
 from tests.support.ranks import Crew, hear, results, tell
 
 SEEDS = (1, 2, 3)
-INTERVAL = 0.25
+INTERVAL = 0.4  # any shorter, and a job that waits would get its turn before it reached the target
 TARGET = 0.25  # the mean training loss of the last WINDOW steps; it starts at 2.3
 WINDOW = 5
 
@@ -147,9 +147,9 @@ def compare(resource, contest, fabrics):
 def slots():
     """Two jobs on hosts of their own. The switch has slots for one and a half at link rate."""
     fabric = Fabric("star:8", rate="100mbit", delay="1ms", slots=500, interval=INTERVAL)
-    jobs = {"early": (0, [1] * 4), "late": (45, [0] * 4 + [1] * 4)}
+    jobs = {"early": (0, [1] * 4), "late": (42, [0] * 4 + [1] * 4)}
     policies = {name: replace(fabric, policy=name) for name in ("fifo", "fair", "flowcon")}
-    compare("slots", Contest(jobs, 512, 16, 100, 1.5e-3), policies)
+    compare("slots", Contest(jobs, 512, 16, 96, 1.5e-3), policies)
 
 
 def cpu():

@@ -18,8 +18,19 @@ log = logging.getLogger(__name__)
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 
+def _waited(pid: int) -> float:
+    """Seconds that its main thread has been ready to run, on a kernel that counts them."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0
+
+
 def family(pids: Iterable[int]) -> dict[int, float]:
-    """These processes and their descendants, each with the CPU seconds that it has used."""
+    """These processes and their descendants, each with the CPU seconds that it has used or waited for.
+
+    Waiting counts, or a job on a crowded host would seem not to want its share.
+    """
     children, seconds = defaultdict(list), {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):
@@ -29,7 +40,7 @@ def family(pids: Iterable[int]) -> dict[int, float]:
     found, queue = {}, [pid for pid in pids if pid in seconds]
     for pid in queue:
         if pid not in found and pid != os.getpid():
-            found[pid] = seconds[pid]
+            found[pid] = seconds[pid] + _waited(pid)
             queue += children[pid]
     return found
 
@@ -102,7 +113,7 @@ class Limit:
         self.works = cpus.can_limit(job)
 
     def measure(self, ranks: Iterable[int]) -> float:
-        """The CPU seconds used since the last call, for each of the host's CPUs."""
+        """The CPU seconds wanted since the last call, for each of the host's CPUs."""
         before, self._seconds = self._seconds, family(ranks)
         used = sum(max(0.0, now - before.get(pid, now)) for pid, now in self._seconds.items())
         return used / self._cpus.count
