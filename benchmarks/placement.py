@@ -22,7 +22,7 @@ from controlplane.topology.schema import Draft, HostEntry, LinkEntry, SwitchEntr
 from switchsum.plan.leases import groups_of
 
 INSTANCES = 60
-SEEDS = 20
+SEEDS = 10
 MB = 1_000_000
 SMALL = ("leafspine:2x3x3", "leafspine:3x4x2", "fattree:4")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from controlplane.api.limits import MAX_GROUPS, MAX_HOSTS, MAX_JOBS
+from controlplane.api.limits import MAX_GROUPS, MAX_HOSTS, MAX_JOBS, MAX_NAME
 from controlplane.topology import Topology, TopologyError
 from controlplane.topology.document import MAX_BYTES, LineError, Value, read_document
 from controlplane.topology.load import _shorten
@@ -59,7 +59,7 @@ def parse_size(text: str) -> int:
     size = float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** power
     if not 1000 <= size <= 1e14:
         raise ValueError(f"size {text!r} is outside 1kB to 100TB; check its unit")
-    return round(size)
+    return int(size + 0.5)
 
 
 class _Settings(Entry):
@@ -68,8 +68,14 @@ class _Settings(Entry):
     server: Name | None = None
 
 
+def _job_name(text: str) -> str:
+    if not 1 <= len(text) <= MAX_NAME or re.search(r"[\x00-\x1f\x7f-\x9f]", text):
+        raise ValueError(f"a job's name is one line of 1 to {MAX_NAME} characters")
+    return text
+
+
 class _JobEntry(_Settings):
-    name: Name
+    name: Annotated[str, AfterValidator(_job_name)]
 
 
 def load_jobs(path: Path, topology: Topology) -> list[Job]:

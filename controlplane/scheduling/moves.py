@@ -15,7 +15,8 @@ DEAD_BAND = 1.2  # a group keeps what it holds while that is within this factor 
 SHORTFALL = 1.5  # further below its due it takes free slots, and from this factor on, others' slots
 _MARGIN = 1.05  # by which a group that moves stays off those edges
 _FEW = 4  # groups that are moved to bring another within the dead band; more only for a shortfall
-_SLIGHT = 1e-6
+_SECOND_LOOKS = 12
+_SLIGHT = 1e-6  # the worth of a switch that a group could use, but that does not hold it back
 _WORTH_GROWING = 1.1  # times its blocks
 _WORTH_A_MOVE = 0.85  # of its traffic
 
@@ -92,25 +93,37 @@ class Moves:
 
     def _make_room(self, kept: dict[GroupKey, Holding]) -> dict[GroupKey, Holding]:
         """Take groups out of `kept` until those outside of it fit. Returns one way that they do."""
-        released = 0
+        released: dict[GroupKey, Holding] = {}
         while True:
-            moving = [
-                dataclasses.replace(claim, most=self.due[key])
-                for key, claim in self._claims.items()
-                if self.due[key] and key not in kept
-            ]
-            fitting = self._fit(moving, self._left(kept.values()))
-            below = (DEAD_BAND if released < _FEW else SHORTFALL) / _MARGIN
-            short = [c for c in moving if not self._close(c.key, fitting[c.key], below)]
+            below = (DEAD_BAND if len(released) < _FEW else SHORTFALL) / _MARGIN
+            fitting, short = self._try(kept, below)
             if not short:
-                return fitting
+                break
+            moving = [self._claims[key] for key in fitting]
             left = self._left([*kept.values(), *fitting.values()])
             in_the_way = self._in_the_way(short, kept, left) or self._in_the_way(moving, kept, left)
             if not in_the_way:
-                return {claim.key: self._ideal[claim.key] for claim in moving}
-            for key in in_the_way[: 1 + released // 4]:
-                del kept[key]
-                released += 1
+                return {key: self._ideal[key] for key in fitting}
+            for key in in_the_way[: 1 + len(released) // 4]:
+                released[key] = kept.pop(key)
+        # A long search also releases groups that turn out not to matter.
+        for key in list(released)[:_SECOND_LOOKS] if len(released) > _FEW else ():
+            without, short = self._try(kept | {key: released[key]}, below)
+            if not short:
+                fitting, kept[key] = without, released[key]
+        return fitting
+
+    def _try(
+        self, kept: Mapping[GroupKey, Holding], below: float
+    ) -> tuple[dict[GroupKey, Holding], list[Claim]]:
+        """What the groups outside of `kept` could get, and those for which that is too little."""
+        moving = [
+            dataclasses.replace(claim, most=self.due[key])
+            for key, claim in self._claims.items()
+            if self.due[key] and key not in kept
+        ]
+        fitting = self._fit(moving, self._left(kept.values()))
+        return fitting, [c for c in moving if not self._close(c.key, fitting[c.key], below)]
 
     def _fit(self, moving: Sequence[Claim], room: Mapping[str, int]) -> dict[GroupKey, Holding]:
         """The division of `room` that leaves the worst off closest to its due.

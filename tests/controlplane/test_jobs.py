@@ -27,11 +27,11 @@ def test_hosts_are_read_as_people_write_them(read, hosts):
 def test_a_file_from_windows_with_defaults_and_jobs_by_name(read, encoding):
     text = (
         "Version: 1\r\nDefaults: {Gradient: 2 mb}\r\nJOBS:\r\n"
-        "  a: {hosts: h1-h4, priority: 2}\r\n  b: {groups: [[h1, h2], h3-h4], gradient: 1KiB}\r\n"
+        "  a: {hosts: h1-h4, priority: 2}\r\n  bért: {groups: [[h1, h2], h3-h4], gradient: 1KiB}\r\n"
     )
     assert [(j.name, j.groups, j.gradient, j.priority) for j in read(text, encoding)] == [
         ("a", (FOUR,), 2_000_000, 2),
-        ("b", (FOUR[:2], FOUR[2:]), 1024, 1),
+        ("bért", (FOUR[:2], FOUR[2:]), 1024, 1),
     ]
 
 
@@ -53,6 +53,7 @@ def test_sizes(text):
         ("{name: b, hosts: [[h1]]}", "expected hosts"),
         ("{name: b, groups: h1}", "groups takes 1 to 256 items"),
         ("{name: a, hosts: all}", "duplicate job 'a', first on line 2"),
+        ('{name: "b\\nc", hosts: all}', "a job's name is one line"),
         ("{name: b}", "needs either the key 'hosts' or 'groups'"),
         ("{hosts: all}", "needs the key 'name'"),
         ("{name: b, hosts: h1-h2, server: h1}", "h1 is the job's server"),
