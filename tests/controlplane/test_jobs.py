@@ -27,7 +27,8 @@ def test_hosts_are_read_as_people_write_them(read, hosts):
 def test_a_file_from_windows_with_defaults_and_jobs_by_name(read, encoding):
     text = (
         "Version: 1\r\nDefaults: {Gradient: 2 mb}\r\nJOBS:\r\n"
-        "  a: {hosts: h1-h4, priority: 2}\r\n  bért: {groups: [[h1, h2], h3-h4], gradient: 1KiB}\r\n"
+        "  a: {hosts: h1-h4, priority: 2}\r\n"
+        "  bért: {groups: [[h1, h2], h3-h4], gradient: 1KiB}\r\n"
     )
     assert [(j.name, j.groups, j.gradient, j.priority) for j in read(text, encoding)] == [
         ("a", (FOUR,), 2_000_000, 2),
