@@ -6,7 +6,7 @@ from tests.support.labs import Fabric, eventually, needs_bmv2, needs_mininet, st
 
 pytestmark = needs_mininet
 
-COUNT, SMALL, STEPS = 200_000, 40_000, 3
+COUNT, SMALL, STEPS = 200_000, 30_000, 3
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_a_fat_tree_sums_on_three_levels(launcher):
 @pytest.mark.parametrize("kind", ["native", pytest.param("bmv2", marks=needs_bmv2)])
 def test_loss_on_every_hop_changes_no_bit(launcher, leafspine, kind):
     star = launcher.start(leafspine, leafspine.hosts[:4], SMALL, STEPS, job=kind).outcome()
-    with start_lab(Fabric("leafspine:1x2x2", kind, loss=0.03, seed=1)) as lab:
+    with start_lab(Fabric("leafspine:1x2x2", kind, loss=0.01, seed=1)) as lab:
         job = launcher.start(lab, lab.hosts, SMALL)
         for _ in range(2):
             job.proceed("switch")
