@@ -27,7 +27,7 @@ def _waited(pid: int) -> float:
 
 
 def family(pids: Iterable[int]) -> dict[int, float]:
-    """These processes and their descendants, each with the CPU seconds that it has used or waited for.
+    """These processes and their descendants, with the CPU seconds that each used or waited for.
 
     Waiting counts, or a job on a crowded host would seem not to want its share.
     """
