@@ -4,9 +4,11 @@ Every job trains a classifier of digits under DDP for the same number of steps. 
 on the path, so a job needs the same steps to reach its target under every policy.
 """
 
+import itertools
 import os
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -110,21 +112,24 @@ def compare(resource, contest, fabrics):
     data = (digits.data / 16).astype("float32"), digits.target
     late, makespan = {}, {}
     print(f"{resource}: seconds from each job's arrival to its target loss / to its end")
-    for policy, fabric in fabrics.items():
-        late[policy], makespan[policy] = [], []
-        with start_lab(fabric) as lab, Crew(lab) as crew:
-            for seed in SEEDS:
-                jobs = race(crew, contest, seed, data)
-                late[policy].append(jobs["late"].reached - jobs["late"].arrived)
-                first = min(job.arrived for job in jobs.values())
-                makespan[policy].append(max(job.ended for job in jobs.values()) - first)
-                each = "   ".join(
-                    f"{name} {job.reached - job.arrived:5.2f} / {job.ended - job.arrived:5.2f}"
-                    for name, job in jobs.items()
-                )
-                whole = f"makespan {makespan[policy][-1]:5.2f}"
-                whole += f"   late on the peer path {jobs['late'].peer:.0%}" * (resource == "slots")
-                print(f"  {policy:<10} seed {seed}   {each}   {whole}", flush=True)
+    with ExitStack() as stack:
+        crews = {}
+        for policy, fabric in fabrics.items():
+            late[policy], makespan[policy] = [], []
+            crews[policy] = stack.enter_context(Crew(stack.enter_context(start_lab(fabric))))
+        # The policies take turns, so that a machine whose speed drifts favours none.
+        for seed, (policy, crew) in itertools.product(SEEDS, crews.items()):
+            jobs = race(crew, contest, seed, data)
+            late[policy].append(jobs["late"].reached - jobs["late"].arrived)
+            first = min(job.arrived for job in jobs.values())
+            makespan[policy].append(max(job.ended for job in jobs.values()) - first)
+            each = "   ".join(
+                f"{name} {job.reached - job.arrived:5.2f} / {job.ended - job.arrived:5.2f}"
+                for name, job in jobs.items()
+            )
+            whole = f"makespan {makespan[policy][-1]:5.2f}"
+            whole += f"   late on the peer path {jobs['late'].peer:.0%}" * (resource == "slots")
+            print(f"  {policy:<10} seed {seed}   {each}   {whole}", flush=True)
 
     baseline, *others = fabrics
     for policy in others:

@@ -19,6 +19,9 @@ _MADE = "switchsum-job-"
 _MARK = re.compile(r"switchsum-was-(max|\d+)-(\d+)")
 _PERIOD = 20_000  # microseconds; short, since a throttled rank holds up all the others
 _LEAST_QUOTA = 1000
+# Quotas that add up to the whole host leave it idle whenever one job's ranks wait for each other.
+# So weights divide a busy host, and the quota lies this far above the share.
+HEADROOM = 1.5
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,13 @@ class Cgroup:
         else:
             self.write("cpu.cfs_period_us", period)
             self.write("cpu.cfs_quota_us", quota or -1)
+
+    def set_weight(self, cpus: float) -> None:
+        """Make it count as two processes for each of these CPUs."""
+        if self.unified:
+            self.write("cpu.weight", min(max(round(200 * cpus), 1), 10_000))
+        else:
+            self.write("cpu.shares", min(max(round(2048 * cpus), 2), 262_144))
 
     def threads(self) -> set[int]:
         """Those that this process can see."""
@@ -124,7 +134,8 @@ class Made:
             raise
 
     def limit(self, cpus: float, pids: Iterable[int]) -> None:
-        self._cgroup.set_quota(max(_LEAST_QUOTA, int(cpus * _PERIOD)), _PERIOD)
+        self._cgroup.set_weight(cpus)
+        self._cgroup.set_quota(max(_LEAST_QUOTA, int(HEADROOM * cpus * _PERIOD)), _PERIOD)
         for pid in pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 origin = self._hierarchy.of(pid)

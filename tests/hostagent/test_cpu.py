@@ -145,7 +145,8 @@ def test_cgroup_v2(unified, rank):
         (made,) = [home.child(path.name) for path in home.path.glob("switchsum-job-*")]
         assert home.read("cgroup.subtree_control") == ["+cpu"]
         assert made.read("cgroup.type") == ["threaded"]
-        assert made.read("cpu.max") == ["5000", "20000"]
+        assert made.read("cpu.max") == ["7500", "20000"]
+        assert made.read("cpu.weight") == ["50"]
         assert int(*made.read("cgroup.procs")) in family([rank])
         made.write("cgroup.threads", rank)
     assert unified.top.child("user").read("cgroup.procs") == [str(rank)]

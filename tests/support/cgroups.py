@@ -2,7 +2,7 @@
 
 import pytest
 
-from hostagent.cgroups import Hierarchy, Made
+from hostagent.cgroups import HEADROOM, Hierarchy, Made
 
 
 def _obstacle():
@@ -18,10 +18,11 @@ needs_cgroups = pytest.mark.skipif(bool(_OBSTACLE), reason=f"cannot write cgroup
 
 
 def limit_of(pid="self"):
-    """The CPUs that an agent allows a process. None if it sets no limit."""
+    """The CPUs that an agent has set aside for a process. None if it sets no limit."""
     cgroup = Hierarchy.find().of(pid)
     try:
         quota, period = cgroup.quota()
     except OSError:
         return None
-    return quota / period if quota and cgroup.path.name.startswith("switchsum-") else None
+    made = quota and cgroup.path.name.startswith("switchsum-")
+    return quota / period / HEADROOM if made else None
