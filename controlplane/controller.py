@@ -147,6 +147,11 @@ class Controller:
         elif was_complete:
             self._wait(group, f"{member.name} left")
 
+    def decline(self, group: GroupState, reason: str) -> None:
+        self._revoke(group, reason)
+        group.declines, group.grant = reason, Grant((), reason)
+        group.announce(group.grant)
+
     def abandon(self, key: GroupKey, plan: int, reason: str) -> None:
         group = self.groups.get(key)
         if group and group.grant.trees and plan == version(group.grant):
@@ -310,7 +315,7 @@ class Controller:
                 self._revoke(group, f"switch {min(drained)} is drained")
             if group.recovering and not group.grant.trees:
                 (self._wait if group.attendants else self._disband)(group, group.grant.reason)
-        complete = (group for group in self.groups if group.complete)
+        complete = (group for group in self.groups if group.complete and not group.declines)
         return sorted(complete, key=lambda group: self.sharing.arrivals[group.key.job])
 
     def _issue(self, current: Grant, wanted: Grant) -> Grant:

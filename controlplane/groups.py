@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
 from controlplane.scheduling.model import Grant, GroupKey, Member
 
@@ -50,6 +51,9 @@ class GroupState:
     """Grants in a row that were abandoned or lost soon after they were made."""
     pause: asyncio.TimerHandle | None = None
     """Runs out when it may be granted leases again."""
+    declines: str = ""
+    """Why it wants no leases, if so."""
+    gossip: pb.Gossip | None = None
 
     @property
     def complete(self) -> bool:

@@ -33,6 +33,8 @@ class Service(ControllerServicer):
             attendant = self._controller.attend(
                 key, request.host, request.hosts, _member(request), request.last_version
             )
+        if request.declines:
+            self._controller.decline(attendant.group, _printable(request.declines))
         try:
             sent = None
             while not attendant.ending:
@@ -50,9 +52,22 @@ class Service(ControllerServicer):
     async def Abandon(self, request: pb.AbandonRequest, context: Context) -> pb.AbandonReply:
         async with _refusing(context):
             key = self._authorize(context, request.job, request.group)
-        reason = "".join(c if c.isprintable() else " " for c in request.reason[: limits.MAX_REASON])
-        self._controller.abandon(key, request.version, reason)
+        self._controller.abandon(key, request.version, _printable(request.reason))
         return pb.AbandonReply()
+
+    async def Publish(self, request: pb.PublishRequest, context: Context) -> pb.PublishReply:
+        async with _refusing(context):
+            key = self._authorize(context, request.job, request.group)
+        gossip = None
+        if request.HasField("gossip"):
+            distance = request.gossip.distance if 0 <= request.gossip.distance < 1e30 else 0.0
+            gossip = pb.Gossip(reason=_printable(request.gossip.reason), distance=distance)
+        if group := self._controller.groups.get(key):
+            if (gossip is None) != (group.gossip is None):
+                news = f"gossips: {gossip.reason}" if gossip else "has stopped gossiping"
+                self._controller.events.record(key.job, f"{group} {news}")
+            group.gossip = gossip
+        return pb.PublishReply()
 
     async def Ping(self, request: pb.PingRequest, context: Context) -> pb.PingReply:
         async with _refusing(context):
@@ -159,6 +174,10 @@ async def _refusing(context: Context) -> AsyncIterator[None]:
 def _token(context: Context) -> str:
     header = dict(context.invocation_metadata() or ()).get("authorization", "")
     return str(header).removeprefix("Bearer ")
+
+
+def _printable(reason: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in reason[: limits.MAX_REASON])
 
 
 def _invalid(cause: str) -> Refusal:

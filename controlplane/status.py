@@ -60,6 +60,7 @@ def _group(group: GroupState) -> pb.GroupStatus:
         reason=group.grant.reason,
         waiting=group.waiting,
         saturated=group.grant.saturated,
+        gossip=group.gossip,
     )
 
 

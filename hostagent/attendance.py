@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client, ControllerError, Endpoint, Plans
@@ -22,6 +23,8 @@ class Attendance:
         self._settled, self._closed = threading.Event(), threading.Event()
         self._client: Client | None = None
         self._plans: Plans | None = None
+        self._gossip: pb.Gossip | None = None
+        self._publisher = ThreadPoolExecutor(1)
         try:
             if endpoint is None:
                 raise ControllerError("no controller is set (SWITCHSUM_CONTROLLER)")
@@ -44,9 +47,16 @@ class Attendance:
         if self.plan.version == version:
             threading.Thread(target=self._report, daemon=True).start()
 
+    def publish(self, gossip: pb.Gossip | None) -> None:
+        """Have the controller show that the group gossips, or no longer does. It never waits."""
+        self._gossip = gossip
+        with contextlib.suppress(RuntimeError):  # closed
+            self._publisher.submit(self._publish)
+
     def close(self) -> None:
         """Give the leases back."""
         self._closed.set()
+        self._publisher.shutdown(wait=False, cancel_futures=True)
         if self._plans is not None:
             self._plans.cancel()
         if self._client is not None:
@@ -58,9 +68,15 @@ class Attendance:
             with contextlib.suppress(ControllerError):
                 self._client.abandon(self._abandoned)
 
+    def _publish(self) -> None:
+        job, group = self._request.job, self._request.group
+        if self._client is not None:
+            with contextlib.suppress(ControllerError):
+                self._client.publish(pb.PublishRequest(job=job, group=group, gossip=self._gossip))
+
     def _miss(self, error: ControllerError) -> None:
         if not self.plan.trees:
-            self.plan = pb.Plan(reason=str(error))
+            self.plan = pb.Plan(reason=self._request.declines or str(error))
         self._settled.set()
 
     def _attend(self, client: Client) -> None:

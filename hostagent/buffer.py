@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fcntl
 import mmap
-import os
 
 import numpy as np
 
+from hostagent import shared
 from hostagent.library import lib
 from p4src.protocol import BLOCK_BYTES
 
@@ -21,17 +20,10 @@ def block_count(values: int) -> int:
 
 
 class Buffer:
-    """A page with the count of filled blocks, the blocks, and each one's largest magnitude.
-
-    The memory has no name, so it goes away with the last process that maps it.
-    """
+    """A page with the count of filled blocks, the blocks, and each one's largest magnitude."""
 
     def __init__(self, descriptor: int) -> None:
-        # A file that can shrink would let a rank kill the agent with SIGBUS.
-        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
-            raise ValueError("the shared memory is not sealed against shrinking")
-        memory = mmap.mmap(descriptor, 0)
-        memory.madvise(mmap.MADV_DONTFORK)  # or DataLoader workers would keep it alive
+        memory = shared.attach(descriptor)
         count = (len(memory) - _HEADER_BYTES) // _BYTES_PER_BLOCK
         self.filled = np.frombuffer(memory, np.uint64, 1)
         self.blocks = np.frombuffer(memory, np.float32, count * BLOCK_VALUES, _HEADER_BYTES)
@@ -51,7 +43,4 @@ class Buffer:
     @staticmethod
     def allocate(blocks: int) -> int:
         """Return a descriptor of new memory for that many blocks."""
-        descriptor = os.memfd_create("switchsum", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, _HEADER_BYTES + blocks * _BYTES_PER_BLOCK)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        return descriptor
+        return shared.allocate(_HEADER_BYTES + blocks * _BYTES_PER_BLOCK)

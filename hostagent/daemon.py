@@ -20,6 +20,8 @@ import pydantic
 
 from hostagent import address, messages
 from hostagent.cpu import Cpus
+from hostagent.gossip.memory import Copy
+from hostagent.gossip.signals import Attach, Signal, Word
 from hostagent.layout import GroupError
 from hostagent.link import Link, LinkClosed
 from hostagent.lobby import Lobby
@@ -89,8 +91,11 @@ class _Agent:
         try:
             if not address.peer_is_trusted(connection):
                 raise GroupError("this agent serves only the user who runs it")
-            if (opening := link.receive_any())[:1] == messages.LOSSES:
+            opening, copy = link.receive_opening()
+            if opening[:1] == messages.LOSSES:
                 return self._take_losses(link, opening)
+            if opening[:1] == messages.GOSSIP and copy is not None:
+                return self._gossip(link, Attach.model_validate_json(opening[1:]), copy)
             hello = self._read_hello(link.receive(messages.HELLO, opening))
             name, lobby = hello.group, self._enter(hello)
             host = messages.Host(agent=self._id, name=self._name(), ends=lobby.ends)
@@ -120,6 +125,15 @@ class _Agent:
             while True:
                 self.reports.add(*messages.Losses.unpack(message))
                 message = link.receive_any()
+        link.close()
+
+    def _gossip(self, link: Link, attach: Attach, copy: Copy) -> None:
+        try:
+            if (lobby := self._lobbies.get(attach.group)) is None or lobby.group is None:
+                raise ValueError("the process group has ended")
+            lobby.group.circles.serve(link, attach, copy)
+        except ValueError as error:
+            link.send(Signal(Word.ENDED, text=str(error)).pack(), optional=True)
         link.close()
 
     @staticmethod

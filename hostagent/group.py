@@ -11,6 +11,9 @@ from controlplane.api.client import Endpoint
 from hostagent import messages
 from hostagent.attendance import Attendance
 from hostagent.collective import Collective
+from hostagent.gossip.circle import Circle
+from hostagent.gossip.circles import Circles
+from hostagent.gossip.signals import Attach
 from hostagent.handshake import connect_hosts
 from hostagent.intake import Intake
 from hostagent.layout import GroupError, Layout
@@ -52,13 +55,15 @@ class Group:
             host=layout.index,
             hosts=len(layout.hosts),
             ranks=map(layout.label, layout.local),
-            name=layout.hosts[layout.index].name,
+            name=layout.here,
             address=address,
             udp_port=port,
+            declines=f"SWITCHSUM_PATH is {join.forced}" if join.forced else "",
         )
         self._attendance = Attendance(controller, request)
         self._paths = Paths(layout, self._roster, self._attendance, udp, self._announce)
         self._intake = Intake(layout, links, self._roster, self._paths.counters)
+        self.circles = Circles(self._roster.mesh, self._form_circle)
 
     def serve(self) -> None:
         """Return when the group has ended and the ranks have been told why."""
@@ -83,8 +88,7 @@ class Group:
             roster.stop(str(error))
         except Exception as error:
             log.exception("job %s: a collective failed", self._job)
-            host = self._layout.hosts[self._layout.index].name
-            roster.stop(f"the agent on {host} failed: {error!r}")
+            roster.stop(f"the agent on {self._layout.here} failed: {error!r}")
 
         assert roster.end is not None
         log.info("job %s: a group has ended: %s", self._job, roster.end.cause)
@@ -97,6 +101,9 @@ class Group:
 
     def stop(self, cause: str) -> None:
         self._roster.stop(cause, death=True)
+
+    def _form_circle(self, attach: Attach) -> Circle:
+        return Circle(attach, self._layout, self._roster, self._paths, self._attendance)
 
     def _announce(self, path: messages.Path, reason: str) -> None:
         if path == "switch":

@@ -27,8 +27,12 @@ class Layout:
         if (most := max(map(len, self.ranks))) > MOST_LOCAL_RANKS:
             raise GroupError(f"{most} ranks share a host; the limit is {MOST_LOCAL_RANKS}")
         self.index = join.placement[join.rank]
+        self.here = join.hosts[self.index].name
         self.local = self.ranks[self.index]
         self.others = [host for host in range(len(self.hosts)) if host != self.index]
+
+    def host_of(self, rank: int) -> int:
+        return self._placement[rank]
 
     def label(self, rank: int) -> int:
         """The rank's number in the whole job, which is the one that people know."""

@@ -29,6 +29,7 @@ MOST_BYTES = 256 << 20
 DETOUR_SECONDS = 1.0  # by which a route must lag behind another in being heard, to be left
 
 _HEADER = struct.Struct("!QBQII")  # the number (0: none), the tag, and the body's length
+HEADER_BYTES = _HEADER.size
 _READ_BYTES = 64 << 10  # a sign of life at least this often, also on a slow link
 _TRIM_BYTES = 64 << 10
 
@@ -114,7 +115,6 @@ class Line:
         self._readers: list[threading.Thread] = []
         self._numbered = self._delivered = 0
         self._early: dict[int, tuple[Tag, Bytes]] = {}
-        self.sent = 0
 
     @property
     def heard(self) -> float:
@@ -130,7 +130,6 @@ class Line:
         """The body must not change afterwards. Without `wait`, `pulse` sends what does not fit."""
         with self._lock:
             self._numbered += 1
-            self.sent += _HEADER.size + len(body)
             header = _HEADER.pack(self._numbered, *tag, len(body))
             self._route.put((header, body), keep=len(self._routes) > 1)
             self._route.flush()

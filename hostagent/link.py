@@ -11,6 +11,7 @@ import struct
 
 from hostagent import address, messages, small
 from hostagent.buffer import Buffer
+from hostagent.gossip.memory import Copy
 from hostagent.messages import Submit
 
 _DESCRIPTOR_SPACE = socket.CMSG_LEN(4)
@@ -47,6 +48,15 @@ class Link:
         for descriptor in descriptors:
             os.close(descriptor)
         return message
+
+    def receive_opening(self) -> tuple[bytes, Copy | None]:
+        """A connection's first message, and the copy of a model if one comes along."""
+        message, descriptors = self._read()
+        try:
+            return message, Copy(descriptors[0]) if descriptors else None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def receive(self, kind: bytes, message: bytes | None = None) -> bytes:
         """The body of the next message, or of one already read, which must be of that kind."""

@@ -7,6 +7,7 @@ import enum
 import functools
 import queue
 import socket
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hostagent.line import Line, Tag
+from hostagent.line import HEADER_BYTES, Line, Tag
 from hostagent.tensor import Bytes
 
 Body = bytes | NDArray[Any]
@@ -32,6 +33,14 @@ class Kind(enum.IntEnum):
     COPY = 6
     REST = 7  # the peer sum of whatever is left
     SHARE = 8  # the peer sum of the part that no switch has room for
+    OFFER = 9  # a piece of a copy, to be averaged
+    ANSWER = 10
+    INVITE = 11
+    STANDINGS = 12
+    VERDICT = 13
+
+
+GOSSIP_KINDS = Kind.OFFER, Kind.ANSWER, Kind.INVITE, Kind.STANDINGS, Kind.VERDICT
 
 
 class Mesh:
@@ -41,13 +50,11 @@ class Mesh:
         """`check` raises when waiting has become pointless."""
         self.lines = {host: Line(routes) for host, routes in streams.items()}
         self._check = check
+        self._counting = threading.Lock()
+        self.sent = self.gossiped = 0  # bytes, for collectives and for gossip
         self._mail: dict[tuple[int, Tag], queue.SimpleQueue[Bytes]] = {}
         # Called on a reading thread. A message that one returns True for is not delivered.
         self.handlers: dict[int, Callable[[int, Tag, Bytes], bool]] = {}
-
-    @property
-    def sent(self) -> int:
-        return sum([line.sent for line in self.lines.values()])
 
     def start(self, lost: Callable[[int], None]) -> None:
         for host, line in self.lines.items():
@@ -56,7 +63,15 @@ class Mesh:
     def send(self, host: int, tag: Tag, body: Body = b"") -> None:
         """The body must not change afterwards."""
         flat = body if isinstance(body, bytes) else body.reshape(-1).view(np.uint8).data
+        with self._counting:
+            self.sent += HEADER_BYTES + len(flat)
         self.lines[host].send(tag, memoryview(flat))
+
+    def gossip(self, host: int, tag: Tag, body: Bytes, wait: bool) -> None:
+        """The same for gossip, which is counted apart."""
+        with self._counting:
+            self.gossiped += HEADER_BYTES + len(body)
+        self.lines[host].send(tag, body.data, wait)
 
     def receive(self, host: int, tag: Tag) -> Bytes:
         box = self._box(host, tag)

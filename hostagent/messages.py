@@ -16,7 +16,7 @@ from p4src.protocol import BLOCK_BYTES
 
 # From the rank.
 HELLO, JOIN, SUBMIT, FREE, BYE = b"H", b"J", b"S", b"F", b"B"
-LOSSES = b"L"  # on a connection that carries nothing else
+LOSSES, GOSSIP = b"L", b"G"  # each opens a connection that carries nothing else
 # From the agent.
 WELCOME, READY, PROGRESS, DONE, ALSO_DONE, PULSE, NOTE, DEATH, ERROR = (
     bytes([k]) for k in b"wrpda.nxe"
@@ -62,6 +62,7 @@ class Join(BaseModel, frozen=True):
     controller: str | None
     token: str | None
     ca: str | None
+    forced: Literal["peer", "gossip"] | None = None  # a path for which the group wants no leases
 
 
 _SUBMIT = struct.Struct("<cdIIc2sH")

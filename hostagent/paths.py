@@ -63,7 +63,7 @@ class Paths:
             if self._switch is None:
                 statements = self._open(collective)
                 if self._switch is None:
-                    self._take("peer", self._why_no_switch())
+                    self._take("peer", self.why_no_switch())
                     self._finish_on_peers(collective, statements)
                     break
             if self._attempt(collective, self._switch):
@@ -85,6 +85,16 @@ class Paths:
             self._roster.advance(ended)
         return ended
 
+    def leased(self) -> bool:
+        """Whether this host has a plan that it would use."""
+        return self._attendance.plan.version > self._left[0] and time.monotonic() >= self._next_try
+
+    def why_no_switch(self) -> str:
+        plan = self._attendance.plan
+        if not plan.trees:
+            return plan.reason
+        return self._left[1] or "another host has no leases"
+
     def release_result(self) -> None:
         if (kept := self._rescue.kept()) is not None and self._roster.all_have(kept):
             self._rescue.release(kept)
@@ -94,7 +104,7 @@ class Paths:
 
     def _open(self, collective: Collective) -> list[Statement]:
         plan = self._attendance.plan
-        usable = plan.version > self._left[0] and time.monotonic() >= self._next_try
+        usable = plan.version > self._left[0] and self.leased()
         own = Statement(collective.description, plan.version * usable, body=collective.payload)
         tag = Tag(Kind.OPEN, collective.number, collective.attempt)
         theirs = {h: Statement.unpack(m) for h, m in self._mesh.exchange(tag, own.pack()).items()}
@@ -156,10 +166,6 @@ class Paths:
             return self._rescue.given_up[1]
         plan = self._attendance.plan
         return None if plan.version == version else f"{_REVOKED}: {plan.reason}"
-
-    def _why_no_switch(self) -> str:
-        plan = self._attendance.plan
-        return (self._left[1] or "another host has no leases") if plan.trees else plan.reason
 
     def _take(self, path: messages.Path, reason: str) -> None:
         if path != self.path:

@@ -153,7 +153,7 @@ class SwitchPath:
 
     def _describe_stall(self) -> str:
         switches = ", ".join(sorted({tree.switch for tree in self.plan.trees}))
-        host, error = self._layout.hosts[self._layout.index].name, self.engine.stats.error
+        host, error = self._layout.here, self.engine.stats.error
         cause = f" (sending fails: {os.strerror(error)})" if error else ""
         return (
             f"{host} has had no result from switch {switches} for {STALL_SECONDS:g} s, though "

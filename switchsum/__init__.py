@@ -3,11 +3,23 @@
 Importing this package makes "switchsum" a backend of torch.distributed. It does not import torch.
 """
 
-from typing import Any, SupportsFloat
+import importlib
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from switchsum import _imports, _reports, _stats
 
-__all__ = ["report", "stats"]
+if TYPE_CHECKING:
+    from switchsum.adaptive.wrapper import AdaptiveDataParallel
+
+__all__ = ["AdaptiveDataParallel", "report", "stats"]
+
+_NEED_TORCH = {"AdaptiveDataParallel": "switchsum.adaptive.wrapper"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module 'switchsum' has no attribute {name!r}")
+    return getattr(importlib.import_module(_NEED_TORCH[name]), name)
 
 
 def report(loss: SupportsFloat) -> None:
@@ -22,9 +34,11 @@ def report(loss: SupportsFloat) -> None:
 def stats() -> dict[str, Any]:
     """What this process's groups have done so far.
 
-    path         "switch" or "peer", for the oldest group that is alive; None before there is one
+    path         "gossip" while a model gossips; else "switch" or "peer", for the oldest group
+                 that is alive; None before there is one
     bytes        sent by this host's agent for these groups, by path
     retransmits  packets that it sent again
+    distance     between this rank's copy and the other at its last exchange; 0 outside gossip
     """
     return _stats.snapshot()
 

@@ -11,7 +11,9 @@ class Counters:
     def __init__(self) -> None:
         self.alive = True
         self.path = "peer"
-        self.switch_bytes = self.peer_bytes = self.retransmits = 0
+        self.switch_bytes = self.peer_bytes = self.gossip_bytes = self.retransmits = 0
+        self.gossiping = False
+        self.distance = 0.0
         _groups.append(self)
 
 
@@ -20,12 +22,14 @@ _groups: list[Counters] = []
 
 def snapshot() -> dict[str, Any]:
     speaking = [group for group in _groups if group.alive] or _groups
+    distances = [group.distance for group in speaking if group.gossiping]
     return {
-        "path": speaking[0].path if speaking else None,
+        "path": "gossip" if distances else speaking[0].path if speaking else None,
         "bytes": {
             "switch": sum(group.switch_bytes for group in _groups),
             "peer": sum(group.peer_bytes for group in _groups),
-            "gossip": 0,
+            "gossip": sum(group.gossip_bytes for group in _groups),
         },
         "retransmits": sum(group.retransmits for group in _groups),
+        "distance": max(distances, default=0.0),
     }

@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 from pathlib import Path
+from typing import Literal
 
 _SIOCGIFADDR = 0x8915
 
@@ -29,6 +30,17 @@ def job() -> str | None:
 
 def agent() -> str | None:
     return _get("SWITCHSUM_AGENT")
+
+
+def forced_path() -> Literal["peer", "gossip"] | None:
+    match path := (_get("SWITCHSUM_PATH") or "").lower():
+        case "":
+            return None
+        case "peer":
+            return "peer"
+        case "gossip":
+            return "gossip"
+    raise ValueError(f"SWITCHSUM_PATH is {path!r}; set it to gossip or peer, or leave it unset")
 
 
 def authority() -> str | None:

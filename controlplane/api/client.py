@@ -125,6 +125,9 @@ class Client:
     def abandon(self, request: pb.AbandonRequest, timeout: float = _TIMEOUT) -> None:
         self._call(self._stub.Abandon, request, timeout)
 
+    def publish(self, request: pb.PublishRequest, timeout: float = 1.0) -> None:
+        self._call(self._stub.Publish, request, timeout)
+
     def status(self, timeout: float = _TIMEOUT) -> pb.StatusReply:
         reply: pb.StatusReply = self._call(self._stub.Status, pb.StatusRequest(), timeout)
         return reply

@@ -32,6 +32,7 @@ class AttendRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     UDP_PORT_FIELD_NUMBER: _builtins.int
     LAST_VERSION_FIELD_NUMBER: _builtins.int
+    DECLINES_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """p4src.protocol.VERSION"""
     job: _builtins.str
@@ -47,6 +48,8 @@ class AttendRequest(_message.Message):
     udp_port: _builtins.int
     last_version: _builtins.int
     """the highest plan version seen so far; new ids will be above it"""
+    declines: _builtins.str
+    """if set, the group wants no leases, for this reason"""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the group's ranks on this host, as ranks of the whole job"""
@@ -64,10 +67,11 @@ class AttendRequest(_message.Message):
         address: _builtins.str = ...,
         udp_port: _builtins.int = ...,
         last_version: _builtins.int = ...,
+        declines: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "group", b"group", "host", b"host", "hosts", b"hosts", "job", b"job", "last_version", b"last_version", "name", b"name", "protocol", b"protocol", "ranks", b"ranks", "udp_port", b"udp_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "declines", b"declines", "group", b"group", "host", b"host", "hosts", b"hosts", "job", b"job", "last_version", b"last_version", "name", b"name", "protocol", b"protocol", "ranks", b"ranks", "udp_port", b"udp_port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -194,6 +198,72 @@ class AbandonReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AbandonReply: _TypeAlias = AbandonReply  # noqa: Y015
+
+@_typing.final
+class Gossip(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    DISTANCE_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    distance: _builtins.float
+    """the largest between two copies at a recent exchange, over their size"""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        distance: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["distance", b"distance", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gossip: _TypeAlias = Gossip  # noqa: Y015
+
+@_typing.final
+class PublishRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    GOSSIP_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    group: _builtins.str
+    @_builtins.property
+    def gossip(self) -> Global___Gossip:
+        """absent once the group sums again"""
+
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        group: _builtins.str = ...,
+        gossip: Global___Gossip | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip", "group", b"group", "job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PublishRequest: _TypeAlias = PublishRequest  # noqa: Y015
+
+@_typing.final
+class PublishReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PublishReply: _TypeAlias = PublishReply  # noqa: Y015
 
 @_typing.final
 class PingRequest(_message.Message):
@@ -382,6 +452,7 @@ class GroupStatus(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     SATURATED_FIELD_NUMBER: _builtins.int
+    GOSSIP_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     size: _builtins.int
     """how many hosts the group has"""
@@ -395,6 +466,8 @@ class GroupStatus(_message.Message):
     def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostStatus]:
         """those that the controller knows"""
 
+    @_builtins.property
+    def gossip(self) -> Global___Gossip: ...
     def __init__(
         self,
         *,
@@ -405,10 +478,11 @@ class GroupStatus(_message.Message):
         reason: _builtins.str = ...,
         waiting: _builtins.bool = ...,
         saturated: _builtins.bool = ...,
+        gossip: Global___Gossip | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "name", b"name", "reason", b"reason", "saturated", b"saturated", "size", b"size", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip", "hosts", b"hosts", "name", b"name", "reason", b"reason", "saturated", b"saturated", "size", b"size", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

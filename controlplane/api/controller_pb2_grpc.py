@@ -64,6 +64,11 @@ class ControllerStub:
                 request_serializer=controlplane_dot_api_dot_controller__pb2.ReportRequest.SerializeToString,
                 response_deserializer=controlplane_dot_api_dot_controller__pb2.ReportReply.FromString,
                 _registered_method=True)
+        self.Publish = channel.unary_unary(
+                '/switchsum.v1.Controller/Publish',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.PublishRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.PublishReply.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/switchsum.v1.Controller/Drain',
                 request_serializer=controlplane_dot_api_dot_controller__pb2.DrainRequest.SerializeToString,
@@ -130,6 +135,13 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Publish(self, request, context):
+        """An agent tells whether a group gossips. It is only shown, and repeated every second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """The calls below need the operator's token. What they set outlives a restart.
 
@@ -184,6 +196,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=controlplane_dot_api_dot_controller__pb2.ReportRequest.FromString,
                     response_serializer=controlplane_dot_api_dot_controller__pb2.ReportReply.SerializeToString,
+            ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.PublishRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.PublishReply.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -363,6 +380,33 @@ class Controller:
             '/switchsum.v1.Controller/Report',
             controlplane_dot_api_dot_controller__pb2.ReportRequest.SerializeToString,
             controlplane_dot_api_dot_controller__pb2.ReportReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/Publish',
+            controlplane_dot_api_dot_controller__pb2.PublishRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.PublishReply.FromString,
             options,
             channel_credentials,
             insecure,

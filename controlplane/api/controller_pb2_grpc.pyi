@@ -50,6 +50,8 @@ class ControllerStub:
     """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
     and so is a value that makes no sense.
     """
+    Publish: _grpc.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]
+    """An agent tells whether a group gossips. It is only shown, and repeated every second."""
     Drain: _grpc.UnaryUnaryMultiCallable[_controller_pb2.DrainRequest, _controller_pb2.DrainReply]
     """The calls below need the operator's token. What they set outlives a restart.
 
@@ -81,6 +83,8 @@ class ControllerAsyncStub(ControllerStub):
     """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
     and so is a value that makes no sense.
     """
+    Publish: _aio.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]  # type: ignore[assignment]
+    """An agent tells whether a group gossips. It is only shown, and repeated every second."""
     Drain: _aio.UnaryUnaryMultiCallable[_controller_pb2.DrainRequest, _controller_pb2.DrainReply]  # type: ignore[assignment]
     """The calls below need the operator's token. What they set outlives a restart.
 
@@ -145,6 +149,14 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
         """An agent tells how a job fares on its host. A report on a job that attends no group is ignored,
         and so is a value that makes no sense.
         """
+
+    @_abc_1.abstractmethod
+    def Publish(
+        self,
+        request: _controller_pb2.PublishRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.PublishReply, _abc.Awaitable[_controller_pb2.PublishReply]]:
+        """An agent tells whether a group gossips. It is only shown, and repeated every second."""
 
     @_abc_1.abstractmethod
     def Drain(

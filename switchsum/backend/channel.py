@@ -61,7 +61,7 @@ class Channel:
         self._pool = Pool(
             lambda number: connection.send(messages.COUNT.pack(messages.FREE, number))
         )
-        self._counters = Counters()
+        self.counters = Counters()
         self._count(ready)
         self._submitting = threading.RLock()
         self._changed = threading.Condition()
@@ -171,7 +171,7 @@ class Channel:
         if idle and not self._connection.death:
             self._connection.say_goodbye()
         self._connection.close()
-        self._counters.alive = False
+        self.counters.alive = False
 
     def _stop_driving(self) -> None:
         with self._changed:
@@ -239,7 +239,7 @@ class Channel:
         return self._answers.popleft() if self._answers else self._connection.receive()
 
     def _count(self, answer: bytes) -> None:
-        counters = self._counters
+        counters = self.counters
         _, path, counters.switch_bytes, counters.peer_bytes, counters.retransmits = (
             messages.COUNTERS.unpack_from(answer)
         )

@@ -61,6 +61,7 @@ def _start_agent(name: str | None) -> socket.socket:
 class Connection:
     def __init__(self, group: str) -> None:
         name = settings.agent()
+        self.agent, self.group = name, group
         self._socket = address.connect(name) or _start_agent(name)
         if not address.peer_is_trusted(self._socket):
             self._socket.close()

@@ -5,7 +5,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
+import itertools
+import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +26,8 @@ from switchsum.backend.calls import (
     options_of,
 )
 from switchsum.backend.channel import Channel, Operation
+from switchsum.backend.connection import Failure
+from switchsum.backend.delegated import Delegated, Stage
 from switchsum.backend.inner import InnerCollectives
 from switchsum.backend.reductions import operation_name
 from switchsum.backend.work import Work
@@ -38,8 +44,11 @@ class ProcessGroupSwitchsum(InnerCollectives):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._timeout = timeout.total_seconds()
         self._store = store = rendezvous.fresh_store(store, size)
-        connection = rendezvous.join(store, rank, labels, timeout)
+        self.connection = connection = rendezvous.join(store, rank, labels, timeout)
         self._channel = Channel(connection, rendezvous.await_ready(connection))
+        self.counters = self._channel.counters
+        self.models = itertools.count()
+        self.before_shutdown: list[Callable[[], None]] = []
         atexit.register(self._leave)
         self._gpu = torch.cuda.is_available()
         self._finished = Work([])
@@ -57,6 +66,10 @@ class ProcessGroupSwitchsum(InnerCollectives):
             self._nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size, options)
             self._register_backend(torch.device("cuda"), kinds.NCCL, self._nccl)
 
+    @property
+    def timeout(self) -> float:
+        return self._timeout
+
     def getBackendName(self) -> str:
         return NAME
 
@@ -68,6 +81,10 @@ class ProcessGroupSwitchsum(InnerCollectives):
         super().set_timeout(timeout)
 
     def shutdown(self) -> None:
+        if sys.exc_info()[0] is None and self.connection.ended is None:
+            for finish in list(self.before_shutdown):
+                with contextlib.suppress(Failure):
+                    finish()
         self._leave(None)
         super().shutdown()
 
@@ -104,6 +121,18 @@ class ProcessGroupSwitchsum(InnerCollectives):
             lambda base: base.allreduce(tensors, opts),
             lambda stage: self._gloo_allreduce(stage, stage.writes(tensors), opts.reduceOp),
         )
+
+    def maximum(self, description: str, values: Tensor, timeout: float, wait: bool) -> Work:
+        """An all-reduce of a few values, which errors call by that description."""
+        operation = reductions.SmallReduction(description, [values], values, "MAX")
+        return self._channel.submit(operation, timeout, wait)
+
+    def sum_floats(self, tensor: Tensor) -> None:
+        """Sum in floating point, for values whose magnitudes lie too far apart for lanes."""
+        stage, total = Stage(), dist.ReduceOp(dist.ReduceOp.SUM)
+        start = self._gloo_allreduce(stage, stage.writes([tensor]), total)
+        operation = Delegated(describe("average_copies", [tensor]), stage, start)
+        self._channel.submit(operation, self._timeout, wait=True).wait()
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         options = c10d.AllreduceOptions()

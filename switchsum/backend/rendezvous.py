@@ -34,10 +34,12 @@ def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Conn
     address, authority = settings.address(), settings.authority()
 
     # Wait for all ranks first, so that the agents need not wait long for each other.
+    store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
     store.set(f"job/{rank}", job := settings.job() or _default_job[0])
     if len(jobs := set(_gather(store, "job", labels, timeout))) > 1:
         names = ", ".join(sorted(name.decode() for name in jobs))
         raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
+    _require_same(store, "path", labels, timeout)
 
     connection = Connection(group)
     try:
@@ -62,6 +64,7 @@ def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Conn
             controller=settings.controller(),
             token=settings.token(),
             ca=authority,
+            forced=forced,
         )
         connection.send(messages.JOIN + request.model_dump_json().encode())
     except BaseException as error:
@@ -79,6 +82,13 @@ def await_ready(connection: Connection) -> bytes:
     except Failure as failure:
         connection.close()
         raise Failure(f"the process group could not form: {failure}") from None
+
+
+def _require_same(store: Store, setting: str, labels: list[int], timeout: timedelta) -> None:
+    values = _gather(store, setting, labels, timeout)
+    if len(set(values)) > 1:
+        sides = (f"{v.decode()} on rank {labels[values.index(v)]}" for v in dict.fromkeys(values))
+        raise Failure(f"SWITCHSUM_{setting.upper()} is {' and '.join(sides)}; give all the same")
 
 
 def _gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:

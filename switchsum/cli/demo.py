@@ -10,7 +10,7 @@ from switchsum.cli.errors import UserError
 
 
 def demo(epochs: Annotated[int, typer.Option(min=1, hidden=True)] = 12) -> None:
-    """Train a classifier on four hosts, over Gloo and then through a P4 switch."""
+    """Train a classifier on four hosts, over Gloo, through a P4 switch, and by gossip."""
     if not find_spec("sklearn"):
         raise UserError("the demo needs scikit-learn; run `pip install 'switchsum[demo]'`")
     from switchsum.demo.show import show

@@ -67,15 +67,20 @@ def _path(share: float) -> str:
 def _group(group: pb.GroupStatus, leases: Sequence[pb.LeaseStatus]) -> Row:
     roots = [lease for lease in leases if not lease.parent]
     share = round(sum((lease.share for lease in roots), 0.0), 6)
+    path, reason = "waiting" if group.waiting else _path(share), group.reason
+    if gossiping := group.HasField("gossip"):
+        path = "gossip"
+        reason = f"{group.gossip.reason}; the copies are {group.gossip.distance:.2%} apart"
     return {
         "group": group.name,
         "hosts": [host.name for host in group.hosts],
-        "path": "waiting" if group.waiting else _path(share),
+        "path": path,
         "slots": sum(lease.slots for lease in roots),
         "share": share,
         "switches": list(dict.fromkeys(lease.switch for lease in leases)),
         "saturated": group.saturated,
-        "reason": group.reason,
+        "distance": group.gossip.distance if gossiping else None,
+        "reason": reason,
     }
 
 
@@ -89,6 +94,7 @@ def _jobs(status: pb.StatusReply) -> list[Row]:
         shares = [group["share"] for group in groups if group["path"] != "waiting"]
         share = round(sum(shares) / len(shares), 6) if shares else 0.0
         reasons = Counter(group["reason"] for group in groups)
+        distances = [group["distance"] for group in groups if group["path"] == "gossip"]
         if len(groups) > 1:
             why = "\n".join(f"{n} group{'s' * (n > 1)}: {text}" for text, n in reasons.items())
         else:
@@ -97,12 +103,13 @@ def _jobs(status: pb.StatusReply) -> list[Row]:
             {
                 "job": job.name,
                 "hosts": list(dict.fromkeys(host for group in groups for host in group["hosts"])),
-                "path": _path(share) if shares else "waiting",
+                "path": "gossip" if distances else _path(share) if shares else "waiting",
                 "slots": sum(group["slots"] for group in groups),
                 "share": share,
                 "priority": job.priority,
                 "weight": job.weight,
                 "arrived": job.arrived,
+                "distance": max(distances, default=None),
                 "reason": why,
                 "groups": groups,
             }
@@ -111,7 +118,7 @@ def _jobs(status: pb.StatusReply) -> list[Row]:
         rows.append(
             {"job": name, "hosts": [], "path": "absent", "slots": 0, "share": 0.0}
             | {"priority": status.priorities[name], "weight": None, "arrived": None}
-            | {"reason": "its priority is kept for when it arrives", "groups": []}
+            | {"distance": None, "reason": "its priority is kept for when it arrives", "groups": []}
         )
     return rows
 

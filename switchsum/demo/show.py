@@ -3,6 +3,7 @@
 import os
 import re
 import statistics
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,13 +12,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
+from switchsum.demo import scene
 from switchsum.lab import machine
+from switchsum.lab.client import Lab
 from switchsum.lab.errors import LabError
 from switchsum.lab.fabric import Fabric
 from switchsum.lab.jobs import STDOUT
 from switchsum.lab.launch import start_lab
 
-FABRIC = Fabric("star:4", rate="100mbit")
+# One job can use all these slots, and under this policy it takes them.
+FABRIC = Fabric("star:4", rate="100mbit", slots=512, policy="fifo")
 SCRIPT = Path(__file__).with_name("train_digits.py")
 
 _EPOCH = re.compile(r"epoch (\d+)/\d+: (loss \S+)")
@@ -56,20 +60,25 @@ def show(epochs: int) -> None:
         console.print(f"They sit in a Mininet lab, around one switch, on {FABRIC.rate} links.")
     columns = TextColumn("{task.description:9}"), BarColumn(), MofNCompleteColumn()
     note = TextColumn("epochs  {task.fields[note]}")
-    with Progress(*columns, note, console=console, refresh_per_second=2) as progress:
-        gloo = _train("gloo", epochs, loopback, progress)
-        ours = _train("switchsum", epochs, loopback, progress)
-    console.print(_table({"Gloo": gloo, "switchsum": ours}))
-    console.print(
-        f"Through the switch, a step ran at {gloo.step_ms / ours.step_ms:.2f}× the speed."
-    )
+    with ExitStack() as stack:
+        with Progress(*columns, note, console=console, refresh_per_second=2) as progress:
+            bridges = replace(FABRIC, switch="bridge")
+            with start_lab(bridges, loopback=loopback, agents=False) as lab:
+                gloo = _train(lab, "gloo", epochs, progress)
+            lab = stack.enter_context(start_lab(FABRIC, loopback=loopback))
+            ours = _train(lab, "switchsum", epochs, progress)
+        console.print(_table({"Gloo": gloo, "switchsum": ours}))
+        console.print(
+            f"Through the switch, a step ran at {gloo.step_ms / ours.step_ms:.2f}× the speed.\n"
+        )
+        scene.play(lab, console)
 
 
-def _train(backend: str, epochs: int, loopback: bool, progress: Progress) -> _Training:
+def _train(lab: Lab, backend: str, epochs: int, progress: Progress) -> _Training:
     task = progress.add_task(backend, total=epochs, note="starting")
-    fabric, script, output = FABRIC, SCRIPT.read_text(), []
+    script, output = SCRIPT.read_text(), []
     if backend == "gloo":
-        fabric, script = replace(fabric, switch="bridge"), gloo_version(script)
+        script = gloo_version(script)
 
     def relay(stream: int, lines: bytes) -> None:
         for line in os.fsdecode(lines).splitlines():
@@ -79,9 +88,8 @@ def _train(backend: str, epochs: int, loopback: bool, progress: Progress) -> _Tr
             if stream != STDOUT or (epoch and not progress.console.is_terminal):
                 progress.console.print(f"{backend}: {line}", markup=False)
 
-    with start_lab(fabric, loopback=loopback, agents=backend != "gloo") as lab:
-        lab.run([*machine.PYTHON, "-c", script, f"--epochs={epochs}"], relay=relay).check()
-        sent = None if loopback else statistics.mean(map(lab.sent, lab.hosts))
+    lab.run([*machine.PYTHON, "-c", script, f"--epochs={epochs}"], relay=relay).check()
+    sent = None if lab.layout.loopback else statistics.mean(map(lab.sent, lab.hosts))
     [(accuracy, step_ms, gradient_bytes)] = _SUMMARY.findall("\n".join(output))
     return _Training(float(accuracy), float(step_ms), int(gradient_bytes), sent)
 

@@ -83,3 +83,4 @@ def test_the_demo_reports_on_both_backends():
     for backend in ("Gloo", "switchsum"):
         row = re.search(rf"{backend} +([\d.]+)% +[\d.]+ ms +(.*MB|not counted)", done.stdout)
         assert float(row[1]) > 80
+    assert done.stdout.count("gossips after") == done.stdout.count("the same weights") == 2

@@ -1,0 +1,195 @@
+"""Averages two copies, piece by piece.
+
+Even ranks call and odd ranks answer, so no two can wait for each other. The caller offers a piece;
+the answerer adds half the difference to its own copy, and the caller takes the same amount off
+its. That keeps the sum of the two whatever steps either has added meanwhile.
+"""
+
+from __future__ import annotations
+
+import math
+import queue
+import random
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hostagent.gossip.memory import Copy
+from hostagent.mesh import Kind
+
+PIECE_VALUES = 1 << 16
+_WINDOW_PIECES = 8
+
+Values = NDArray[np.float32]
+Post = Callable[[Kind, int, int, Values], None]  # the kind, the other rank, a number, the body
+_NOTHING = np.empty(0, np.float32)
+
+
+def neighbours(rank: int, world: int) -> list[int]:
+    """The ranks 1 and 2ⁱ + 1 hops along a ring, counted so that an odd world is bipartite too."""
+    answerers = world // 2
+    hops = {0, *(1 << i for i in range((answerers - 1).bit_length()))}
+
+    def called_by(caller: int) -> set[int]:
+        return {2 * ((caller // 2 + hop) % answerers) + 1 for hop in hops}
+
+    if rank % 2 == 0:
+        return sorted(called_by(rank)) if answerers else []
+    return [caller for caller in range(0, world, 2) if rank in called_by(caller)]
+
+
+def _squares(values: Values) -> float:
+    return float(np.einsum("i,i", values, values))  # `dot` would start BLAS's threads
+
+
+class _Gap:
+    """The distance between two copies, relative to their size."""
+
+    def __init__(self) -> None:
+        self.moved = self.size = 0.0
+
+    def add(self, moved: float, values: Values) -> None:
+        if math.isfinite(size := _squares(values)):
+            self.moved += moved
+            self.size += size
+
+    @property
+    def distance(self) -> float:
+        return 2 * math.sqrt(self.moved / self.size) if self.size else 0.0
+
+
+class Trader:
+    """Exchanges for one rank. `run` takes a thread, and the other methods return at once."""
+
+    def __init__(self, rank: int, world: int, copy: Copy, post: Post) -> None:
+        self._copy, self._post = copy, post
+        self._neighbours = neighbours(rank, world)
+        self._random = random.Random(rank)
+        self._inbox: queue.SimpleQueue[tuple[int, int, Values] | None] = queue.SimpleQueue()
+        self._spell = self._count = 0
+
+    def begin(self, spell: int, count: int) -> None:
+        if count > len(self._copy.values):
+            raise ValueError("the model does not fit its shared memory")
+        self._spell, self._count = spell, count
+
+    def pause(self) -> None:
+        """Return once no exchange that this rank has started is under way, or will be."""
+
+    def wish(self) -> None:
+        """Have an exchange soon."""
+        raise NotImplementedError
+
+    def deliver(self, kind: int, source: int, number: int, body: Values) -> None:
+        self._inbox.put((source, number, body))
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._inbox.put(None)
+
+    def _pieces(self) -> int:
+        return -(-self._count // PIECE_VALUES)
+
+    def _piece(self, index: int) -> Values:
+        return self._copy.values[: self._count][index * PIECE_VALUES :][:PIECE_VALUES]
+
+    def _exchanged(self, gap: _Gap) -> None:
+        self._copy.board.distance = gap.distance
+        self._copy.board.exchanges += 1
+
+
+class Caller(Trader):
+    def __init__(self, rank: int, world: int, copy: Copy, post: Post) -> None:
+        super().__init__(rank, world, copy, post)
+        self._changed = threading.Condition()
+        self._partners: deque[int] = deque()
+        self._busy = self._closed = False
+
+    def pause(self) -> None:
+        with self._changed:
+            self._spell = 0
+            self._partners.clear()
+            self._changed.wait_for(lambda: self._closed or not self._busy)
+
+    def wish(self) -> None:
+        if not self._partners:
+            self._queue(self._random.choice(self._neighbours), self._spell)
+
+    def deliver(self, kind: int, source: int, number: int, body: Values) -> None:
+        if kind == Kind.INVITE:
+            self._queue(source, number)
+        else:
+            super().deliver(kind, source, number, body)
+
+    def run(self) -> None:
+        while True:
+            with self._changed:
+                self._busy = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._closed or self._partners)
+                if self._closed:
+                    return
+                partner, self._busy = self._partners.popleft(), True
+            self._exchange(partner)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        super().close()
+
+    def _queue(self, partner: int, spell: int) -> None:
+        with self._changed:
+            if spell and spell == self._spell and partner not in self._partners:
+                self._partners.append(partner)
+                self._changed.notify_all()
+
+    def _exchange(self, partner: int) -> None:
+        self._copy.board.partner = partner
+        pieces, offered, gap = self._pieces(), 0, _Gap()
+        for index in range(pieces):
+            while offered < min(index + _WINDOW_PIECES, pieces):
+                with self._copy.locked():
+                    offer = self._piece(offered).copy()
+                self._post(Kind.OFFER, partner, offered, offer)
+                offered += 1
+            if (answer := self._inbox.get()) is None:
+                return
+            source, number, moved = answer
+            if (source, number) != (partner, index):
+                raise ValueError("a peer answered an offer that it was not made")
+            with self._copy.locked():
+                piece = self._piece(index)
+                piece -= moved
+            gap.add(_squares(moved), piece)
+        self._exchanged(gap)
+
+
+class Answerer(Trader):
+    """Each piece is averaged whole, so the pieces of several callers may come in any mix."""
+
+    def wish(self) -> None:
+        self._copy.board.partner = partner = self._random.choice(self._neighbours)
+        self._post(Kind.INVITE, partner, self._spell, _NOTHING)
+
+    def run(self) -> None:
+        gaps: dict[int, _Gap] = defaultdict(_Gap)
+        while (offer := self._inbox.get()) is not None:
+            source, index, moved = offer
+            with self._copy.locked(), np.errstate(all="ignore"):
+                piece = self._piece(index)
+                moved -= piece
+                moved *= 0.5
+                if not math.isfinite(squares := _squares(moved)):
+                    moved[~np.isfinite(moved)] = 0  # an infinity in a buffer stays where it is
+                    squares = _squares(moved)
+                piece += moved
+            gaps[source].add(squares, piece)
+            if index + 1 == self._pieces():
+                self._exchanged(gaps.pop(source))
+            self._post(Kind.ANSWER, source, index, moved)

@@ -1,0 +1,214 @@
+"""Makes all ranks' weights, buffers, optimizer state and loss scale the same."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from switchsum.adaptive.replica import Weights, real
+from switchsum.adaptive.steps import Steps
+from switchsum.backend.group import ProcessGroupSwitchsum
+
+_BUCKET_VALUES = 1 << 20
+
+
+class Agreement:
+    """Every method is a collective. The `leader` is a rank that has taken the most steps."""
+
+    def __init__(
+        self, group: ProcessGroupSwitchsum, weights: Weights, optimizer: Optimizer, steps: Steps
+    ) -> None:
+        self._group, self._weights, self._optimizer = group, weights, optimizer
+        self._steps = steps
+
+    def copy_buffers(self, leader: int) -> None:
+        # A buffer may be saved for a backward pass that is still to come.
+        self._copy([buffer.data for buffer in self._weights.buffers()], leader)
+
+    def follow(self, leader: int) -> None:
+        """Everything becomes the leader's."""
+        self._copy([*map(real, self._weights.parameters), *self._weights.buffers()], leader)
+        self._agree_on_optimizer(leader, average=False)
+
+    def average(self, leader: int, gradients: bool) -> None:
+        """What can be averaged is, and the rest becomes the leader's.
+
+        `gradients` says that some rank holds gradients for a step that it has yet to take.
+        """
+        weights, world = self._weights, self._group.size()
+        self._average(weights.trained(), world)
+        # A constant comes out of a float64 mean as it went in.
+        self._average(weights.buffers(averaged=True), world, torch.float64)
+        self._copy(weights.buffers(averaged=False), leader)
+        self._agree_on_optimizer(leader, average=True, gradients=gradients)
+
+    def _agree_on_optimizer(self, leader: int, average: bool, gradients: bool = False) -> None:
+        state, parameters = self._optimizer.state, self._weights.parameters
+        own = {
+            "state": [_outline(state.get(p, {}), p.device) for p in parameters],
+            "scaler": self._steps.scaler.state_dict() if self._steps.scaler else {},
+            "gradients": [p.grad is not None and not p.grad.is_sparse for p in parameters],
+        }
+        said = self._gather(own)
+        order = sorted(range(len(said)), key=lambda rank: rank != leader)[: None if average else 1]
+
+        copied: dict[int, list[Tensor]] = {}
+        averaged: dict[int, list[Tensor]] = {}
+        for index, parameter in enumerate(parameters):
+            # A rank has no state for a weight that it has never had a gradient for.
+            outlines = {rank: said[rank]["state"][index] for rank in order}
+            holders = [rank for rank, outline in outlines.items() if outline["dict"]]
+            if not holders:
+                state.pop(parameter, None)
+                continue
+            outline = outlines[holders[0]]
+            moments = _moments(outline, parameter) if average else []
+            alike = [rank for rank in holders if _moments(outlines[rank], parameter) == moments]
+            held = state[parameter] = _filled(outline, state.get(parameter), parameter.device)
+            for key, value in held.items():
+                if key not in moments:
+                    copied.setdefault(holders[0], []).extend(_tensors(value))
+                else:
+                    value = value if self._group.rank() in alike else value.zero_()
+                    averaged.setdefault(len(alike), []).append(real(value))
+        for source, tensors in copied.items():
+            self._copy(tensors, source)
+        for count, tensors in averaged.items():
+            self._average(tensors, count)
+
+        factor = self._agree_on_scale([said[rank]["scaler"] for rank in order])
+        if gradients:
+            some = map(any, zip(*(each["gradients"] for each in said), strict=True))
+            pending = [p for p, has in zip(parameters, some, strict=True) if has]
+            for parameter in pending:
+                gradient = parameter.grad
+                parameter.grad = (
+                    torch.zeros_like(parameter) if gradient is None else gradient.mul_(factor)
+                )
+            self._average([real(p.grad) for p in pending if p.grad is not None], len(said))
+
+    def _agree_on_scale(self, scalers: list[dict[str, Any]]) -> float:
+        """Gradients can be summed only under one loss scale. Return by how much this one moved."""
+        if (
+            (scaler := self._steps.scaler) is None
+            or not (own := scaler.state_dict())
+            or not any(scalers)
+        ):
+            return 1.0
+        lowest = min(filter(None, scalers), key=lambda each: each["scale"])
+        scaler.load_state_dict(lowest)
+        return float(lowest["scale"] / own["scale"]) if own["scale"] else 1.0
+
+    def _gather(self, value: object) -> list[Any]:
+        """Every rank's value, as JSON: torch's own way would unpickle them."""
+        text = json.dumps(value).encode()
+        size = torch.tensor([len(text)], device="cpu")
+        self._group.maximum("comparing optimizers", size, self._group.timeout, wait=True).wait()
+        own = torch.frombuffer(bytearray(text.ljust(int(size))), dtype=torch.uint8)
+        every = [torch.empty_like(own) for _ in range(self._group.size())]
+        dist.all_gather(every, own, self._group)
+        return [json.loads(each.numpy().tobytes()) for each in every]
+
+    def _copy(self, tensors: Iterable[Tensor], source: int) -> None:
+        def broadcast(flat: Tensor) -> None:
+            dist.broadcast(flat.view(torch.uint8), group=self._group, group_src=source)
+
+        _in_buckets(tensors, lambda dtype: dtype, broadcast)
+
+    def _average(
+        self, tensors: Iterable[Tensor], count: int, least: torch.dtype = torch.float32
+    ) -> None:
+        def mean(flat: Tensor) -> None:
+            self._group.sum_floats(flat)
+            flat.div_(count)
+
+        _in_buckets(tensors, lambda dtype: torch.promote_types(dtype, least), mean)
+
+
+def _in_buckets(
+    tensors: Iterable[Tensor],
+    carried_as: Callable[[torch.dtype], torch.dtype],
+    collective: Callable[[Tensor], None],
+) -> None:
+    """Run a collective over all the tensors, with little more memory than one bucket."""
+    buckets: dict[torch.dtype, list[list[Tensor]]] = {}
+    sizes: dict[torch.dtype, int] = {}
+    for part in (part for tensor in tensors for part in _parts(tensor)):
+        dtype = carried_as(part.dtype)
+        if sizes.get(dtype, _BUCKET_VALUES) + part.numel() > _BUCKET_VALUES:
+            buckets.setdefault(dtype, []).append([])
+            sizes[dtype] = 0
+        buckets[dtype][-1].append(part)
+        sizes[dtype] += part.numel()
+    for dtype, bucket in ((dtype, b) for dtype, of_type in buckets.items() for b in of_type):
+        flat = torch.cat([part.reshape(-1).to("cpu", dtype) for part in bucket])
+        collective(flat)
+        for part, values in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
+            part.copy_(values.view(part.shape))
+
+
+def _parts(tensor: Tensor) -> Iterator[Tensor]:
+    if tensor.numel() > _BUCKET_VALUES:
+        for half in tensor.chunk(2, max(range(tensor.dim()), key=tensor.size)):
+            yield from _parts(half)
+    elif tensor.numel():
+        yield tensor
+
+
+def _outline(value: Any, device: torch.device) -> Any:
+    """A piece of optimizer state as plain data, without its tensors' values."""
+    if isinstance(value, Tensor):
+        return {"tensor": [str(value.dtype)[6:], list(value.shape), value.device == device]}
+    if isinstance(value, dict):
+        return {"dict": [[key, _outline(item, device)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {
+            "list" if isinstance(value, list) else "tuple": [_outline(v, device) for v in value]
+        }
+    if value is None or isinstance(value, int | float | str):
+        return {"plain": value}
+    return {"private": None}
+
+
+def _filled(outline: Any, own: Any, device: torch.device) -> Any:
+    """State of that outline. It keeps this rank's own tensors where they fit."""
+    ((kind, content),) = outline.items()
+    if kind == "tensor":
+        if isinstance(own, Tensor) and _outline(own, device) == outline:
+            return own
+        dtype, shape, beside = content
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device if beside else "cpu")
+    if kind == "dict":
+        own = own if isinstance(own, dict) else {}
+        return {key: _filled(item, own.get(key), device) for key, item in content}
+    if kind in ("list", "tuple"):
+        fits = isinstance(own, list | tuple) and len(own) == len(content)
+        items = [_filled(item, own[i] if fits else None, device) for i, item in enumerate(content)]
+        return items if kind == "list" else tuple(items)
+    return content if kind == "plain" else own
+
+
+def _moments(outline: Any, parameter: Tensor) -> list[str]:
+    """The keys of the running means, which have a float for each of the parameter's values."""
+    return [
+        key
+        for key, item in outline["dict"]
+        if key != "step"
+        and "tensor" in item
+        and item["tensor"][1] == list(parameter.shape)
+        and ("float" in item["tensor"][0] or "complex" in item["tensor"][0])
+    ]
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield real(value)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

@@ -1,0 +1,82 @@
+"""Keeps a model's tensors in step with the copy that its agent averages."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from hostagent.gossip.memory import Copy
+
+
+def real(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class Weights:
+    """What training changes in a module. Tied tensors count once, and frozen ones not at all."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self.parameters = [
+            p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
+        ]
+        # A module may replace its buffers, so they are looked up each time.
+        self._buffers = [
+            (module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name, _ in module.named_buffers()
+            if name not in ignored
+        ]
+
+    def buffers(self, averaged: bool | None = None) -> list[Tensor]:
+        """All, or those that are averaged or not: the floats in the model's state are."""
+        chosen = []
+        for owner, name in self._buffers:
+            buffer = real(getattr(owner, name))
+            stated = name not in owner._non_persistent_buffers_set
+            if averaged in (None, stated and buffer.is_floating_point()):
+                chosen.append(buffer)
+        return chosen
+
+    def trained(self) -> list[Tensor]:
+        return [real(parameter) for parameter in self.parameters]
+
+    def capacity(self) -> int:
+        return sum(tensor.numel() for tensor in [*map(real, self.parameters), *self.buffers(True)])
+
+
+class Replica:
+    """The shared copy is the model as last merged, plus what exchanges have added since.
+
+    It is float32, and keeps what a narrower weight has to round away.
+    """
+
+    def __init__(self, weights: Weights, copy: Copy) -> None:
+        self._weights, self._copy = weights, copy
+        tensors = [*weights.trained(), *weights.buffers(averaged=True)]
+        sizes = [tensor.numel() for tensor in tensors]
+        self.count = sum(sizes)
+        if self.count > len(copy.values):
+            raise RuntimeError("the model has grown since AdaptiveDataParallel wrapped it")
+        parts = torch.from_numpy(copy.values[: self.count]).split(sizes)
+        self._shared = [part.view(t.shape).copy_(t) for part, t in zip(parts, tensors, strict=True)]
+        self._merged = [
+            shared.to(tensor.dtype if tensor.element_size() < 4 else torch.float32, copy=True)
+            for shared, tensor in zip(self._shared, tensors, strict=True)
+        ]
+
+    def merge(self) -> None:
+        """Give the copy this rank's steps, and the model the exchanges."""
+        trained, statistics = self._weights.trained(), self._weights.buffers(averaged=True)
+        rows = zip([*trained, *statistics], self._shared, self._merged, strict=True)
+        with self._copy.locked():
+            for index, (tensor, shared, merged) in enumerate(rows):
+                shared.sub_(merged)
+                if index >= len(trained):
+                    shared.nan_to_num_(0.0, 0.0, 0.0)  # a buffer may hold infinities
+                if tensor.dtype == torch.float64:
+                    shared.copy_(tensor.add_(shared.to(tensor.device)))
+                else:
+                    tensor.copy_(shared.add_(tensor.cpu()))
+                merged.copy_(shared)

@@ -1,0 +1,49 @@
+"""What the ranks tell each other at a step's boundary, in one small all-reduce."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from switchsum.backend.group import ProcessGroupSwitchsum
+
+
+class Outcome(NamedTuple):
+    working: bool  # some rank still has data
+    finished: bool  # some rank has run out
+    no_switch: bool  # some host cannot use the switch
+    leaving: bool  # the working ranks gossip from here on
+    pending: bool  # some rank holds gradients that its optimizer has not used
+    leader: int  # the first rank with the most steps, a working one if there is any
+    steps: int  # the leader's
+
+
+class Vote:
+    def __init__(
+        self,
+        group: ProcessGroupSwitchsum,
+        description: str,
+        timeout: float,
+        steps: int,
+        working: bool,
+        *,
+        no_switch: bool,
+        leaving: bool,
+        pending: bool,
+    ) -> None:
+        """Errors show `description` beside whatever another rank has called."""
+        self._world = world = group.size()
+        standing = steps * world + world - 1 - group.rank()
+        facts = [working, not working, no_switch, leaving, pending]
+        self._values = torch.tensor([standing if working else -1, standing, *facts], device="cpu")
+        self._work = group.maximum(description, self._values, timeout, wait=False)
+
+    def wait(self) -> Outcome:
+        self._work.wait()
+        of_working, of_all, *facts = self._values.tolist()
+        working, finished, no_switch, leaving, pending = map(bool, facts)
+        steps, place = divmod(of_working if working else of_all, self._world)
+        return Outcome(
+            working, finished, no_switch, leaving, pending, self._world - 1 - place, steps
+        )

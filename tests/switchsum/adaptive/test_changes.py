@@ -1,0 +1,174 @@
+"""AdaptiveDataParallel as the switch is taken away and given back."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import switchsum
+from switchsum.adaptive import line
+from tests.support import labs
+from tests.support.labs import Fabric, eventually, start_lab
+from tests.support.learning import fingerprint, loss_of, same, small_net
+from tests.support.ranks import Crew, hear, results, tell
+
+OPTIMIZERS = {
+    "sgd": lambda p: torch.optim.SGD(p, 0.02, 0.9),
+    "adamw": lambda p: torch.optim.AdamW(p, 1e-3, amsgrad=True),
+    "adafactor": lambda p: torch.optim.Adafactor(p),
+    "lbfgs": lambda p: torch.optim.LBFGS(p, 0.05, max_iter=2, history_size=3),
+}
+
+
+@pytest.fixture(scope="module")
+def _tight():
+    with start_lab(Fabric("star:3", slots=512, policy="fifo")) as lab, Crew(lab) as crew:
+        yield crew
+
+
+@pytest.fixture
+def crew(_tight):
+    """A switch with room for one job."""
+    yield _tight
+    _tight.end_ranks()
+    undrain(_tight.lab)
+
+
+def drain(lab):
+    with lab.controller() as controller:
+        controller.drain("s1")
+
+
+def undrain(lab):
+    with lab.controller() as controller:
+        controller.undrain("s1")
+
+
+def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, longest_wait=30):
+    """Tells its path, step and state at each change of path, until `stop` exists."""
+    line.LONGEST_WAIT_SECONDS = longest_wait
+    net = small_net(rank)
+    optimizer = OPTIMIZERS[kind](net.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=7, enabled=kind == "adamw")
+    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    step, shown, spell = 0, "peer", 0
+
+    def closure():
+        optimizer.zero_grad()
+        with model.no_sync():
+            scaler.scale(loss_of(model, rank, -step)).backward()
+        loss = loss_of(model, rank, step)
+        overflows = scaler.is_enabled() and rank == 1 and spell % 3 == 1
+        scaler.scale(loss * (torch.inf if overflows else 1)).backward()
+        return loss.detach() * 0 + 1 / step  # the same on all ranks, as L-BFGS needs under DDP
+
+    with model.join():
+        while step < counts[rank] and not Path(stop).exists():
+            step += 1
+            if kind == "lbfgs":
+                optimizer.step(closure)
+            else:
+                closure()
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+                scaler.step(optimizer)
+                scaler.update()
+            schedule.step()
+            time.sleep(pauses[rank])
+            spell = spell + 1 if model.path == "gossip" else 0
+            if model.path not in (shown, "peer"):
+                shown = model.path
+                state = [list(net.parameters()), optimizer.state_dict(), scaler.state_dict()]
+                tell((shown, step, fingerprint(state)))
+    return fingerprint(net.state_dict())
+
+
+def await_gossip(ranks):
+    paths, steps, _ = zip(*(rank.hear() for rank in ranks), strict=True)
+    assert same(paths) == "gossip"
+    time.sleep(0.3)
+    return same(steps)
+
+
+def await_switch(ranks):
+    path, step, _ = same([rank.hear() for rank in ranks])
+    assert path == "switch"
+    return step
+
+
+def job_row(lab, name):
+    rows = json.loads(labs.switchsum("ctl", "jobs", "--lab", lab.name, "--json").stdout)
+    return next(row for row in rows if row["job"] == name)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_ranks_leave_and_return_together_and_then_agree_on_everything(crew, tmp_path, kind):
+    ranks = crew.start(follows, [2, 1], stop := tmp_path / "stop", kind, (0.005, 0.01, 0.015))
+    steps = [await_switch(ranks)]
+    for _ in range(2):
+        drain(crew.lab)
+        steps.append(await_gossip(ranks))
+        undrain(crew.lab)
+        steps.append(await_switch(ranks))
+    stop.touch()
+    same(results(ranks))
+    assert steps == sorted(set(steps))
+
+
+def holds_slots(rank):
+    dist.all_reduce(torch.ones(10_000))
+    tell(switchsum.stats()["path"])
+    hear()
+
+
+def test_a_job_of_higher_priority_takes_the_slots(crew, tmp_path):
+    with crew.lab.controller() as controller:
+        controller.set_priority("urgent", 5)
+    ranks = crew.start(follows, [1, 1, 1], stop := tmp_path / "stop", job="first")
+    await_switch(ranks)
+    rivals = crew.start(holds_slots, [1, 1], job="urgent")
+    assert [rival.hear() for rival in rivals] == ["switch"] * 2
+    left = await_gossip(ranks)
+    row = eventually(lambda: (row := job_row(crew.lab, "first"))["distance"] and row)
+    assert row["path"] == "gossip"
+    assert "urgent" in row["reason"]
+    for rival in rivals:
+        rival.tell()
+    back = await_switch(ranks)
+    eventually(lambda: job_row(crew.lab, "first")["path"] == "switch")
+    stop.touch()
+    same(results(ranks))
+    assert f"the job gossips after step {left - 1}: " in ranks[0].output
+    assert f"the job sums on the switch after step {back - 1}: " in ranks[0].output
+    assert "switchsum: the job" not in ranks[1].output
+
+
+def test_a_killed_switch_and_a_rank_that_has_run_out_of_data(crew, tmp_path):
+    stop = tmp_path / "stop"
+    finished, *ranks = crew.start(follows, [1, 1, 1], stop, "sgd", (0.01,) * 3, (1, 10**9, 10**9))
+    await_switch([finished, *ranks])
+    crew.lab.kill("s1")
+    try:
+        await_gossip(ranks)
+    finally:
+        crew.lab.start("s1")
+    await_switch(ranks)
+    stop.touch()
+    same(results([finished, *ranks]))
+
+
+def test_a_job_with_a_straggler_keeps_gossiping_and_says_why(crew, tmp_path):
+    drain(crew.lab)
+    stop, counts = tmp_path / "stop", (10**9,) * 3
+    ranks = crew.start(follows, [1, 1, 1], stop, "sgd", (0, 0, 0.3), counts, 1, job="uneven")
+    await_gossip(ranks)
+    time.sleep(1)
+    undrain(crew.lab)
+    eventually(lambda: "keeps gossiping: rank 2 (h3) is" in ranks[0].output)
+    eventually(lambda: "steps behind" in job_row(crew.lab, "uneven")["reason"])
+    stop.touch()
+    same(results(ranks))

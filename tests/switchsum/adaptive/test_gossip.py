@@ -1,0 +1,219 @@
+"""AdaptiveDataParallel while it gossips."""
+
+import contextlib
+import io
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import switchsum
+from switchsum.adaptive.spell import MOST_STEPS_ALONE
+from tests.support.faults import nft
+from tests.support.labs import eventually, needs_mininet
+from tests.support.learning import GOSSIP, accuracy, fingerprint, same, small_net, take_step
+from tests.support.ranks import Raised, hear, results, tell
+
+
+def wrapped(rank):
+    net = small_net(rank)
+    optimizer = torch.optim.SGD(net.parameters(), 0.05, 0.9)
+    return switchsum.AdaptiveDataParallel(net, optimizer), optimizer
+
+
+def learns(rank):
+    model, optimizer = wrapped(rank)
+    with model.join():
+        for step in range(60 + 20 * rank):
+            take_step(model, optimizer, rank, step)
+        stats = switchsum.stats()
+        torch.save(model.state_dict(), checkpoint := io.BytesIO())
+    assert stats["path"] == model.path == "gossip"
+    assert 0 < stats["distance"] < 0.5
+    checkpoint.seek(0)
+    (bare := small_net()).load_state_dict(state := torch.load(checkpoint))
+    ends = fingerprint([model.state_dict(), optimizer.state_dict()]), accuracy(model.module)
+    model.load_state_dict(state)
+    assert fingerprint(model.state_dict()) == fingerprint(bare.state_dict())
+    return ends, accuracy(bare), stats["bytes"]["gossip"]
+
+
+@pytest.mark.parametrize("hosts", [[1, 1], [1, 1, 1], [2, 1, 2], [3]])
+def test_any_world_learns_and_ends_with_one_model(crew, hosts):
+    ends, checkpoints, sent = zip(*crew.run(learns, hosts, env=GOSSIP), strict=True)
+    assert same(ends)[1] > 0.9
+    assert min(checkpoints) > 0.8
+    assert (min(sent) > 50_000) if len(hosts) > 1 else (max(sent) == 0)
+
+
+class Odd(nn.Module):
+    """Each weight's gradient is the input, so its end can be worked out."""
+
+    def __init__(self):
+        super().__init__()
+        for dtype in torch.float32, torch.float64, torch.bfloat16, torch.float16:
+            setattr(self, f"w{str(dtype)[6:]}", nn.Parameter(torch.zeros(70_000, dtype=dtype)))
+        self.tied = self.wfloat32
+        self.strided = nn.Parameter(torch.zeros(2, 3, 4, 5).to(memory_format=torch.channels_last))
+        self.frozen = nn.Parameter(torch.full((3,), 0.1), requires_grad=False)
+        self.register_buffer("mask", torch.tensor([0.1, -torch.inf]))
+        self.register_buffer("seen", torch.zeros(()))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, slope):
+        self.seen, self.calls = self.seen + slope, self.calls + 1
+        return slope * sum(p.float().sum() for p in self.parameters())
+
+
+def adds_up(rank):
+    net = Odd()
+    optimizer = torch.optim.SGD(net.parameters(), 1.0)
+    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    with model.join():
+        for _ in range(10 * (rank + 1)):
+            optimizer.zero_grad()
+            model(rank + 1.0).backward()
+            optimizer.step()
+    ends = {name: (t.min().item(), t.max().item()) for name, t in net.state_dict().items()}
+    return ends, fingerprint(net.state_dict())
+
+
+def test_no_step_is_lost_or_counted_twice_whatever_the_type(crew):
+    ends, _ = same(crew.run(adds_up, [2, 1], env=GOSSIP))
+    mean = (10 * 1 + 20 * 2 + 30 * 3) / 3
+    for name in "wfloat32", "wfloat64", "tied", "strided":
+        assert ends[name] == pytest.approx((-mean, -mean), rel=1e-5)
+    for name in "wbfloat16", "wfloat16":
+        assert ends[name] == pytest.approx((-mean, -mean), rel=0.03)
+    assert ends["seen"] == pytest.approx((mean, mean), rel=1e-5)
+    assert ends["calls"] == (30, 30)
+    tenth = torch.tensor(0.1).item()
+    assert (ends["frozen"], ends["mask"]) == ((tenth, tenth), (-torch.inf, tenth))
+
+
+def one_sleeps(rank):
+    model, optimizer = wrapped(rank)
+    with model.join():
+        for step in range(2 if rank == 0 else 60):
+            take_step(model, optimizer, rank, step)
+            if step == 0:
+                tell()
+                hear()
+        tell()
+    return accuracy(model.module)
+
+
+def test_a_frozen_rank_and_a_dead_controller_hold_nobody_up(slow_crew):
+    sleeper, *others = ranks = slow_crew.start(one_sleeps, [1, 1, 1], env=GOSSIP)
+    for rank in ranks:
+        rank.hear()
+    slow_crew.lab.kill("controller")
+    sleeper.signal(signal.SIGSTOP)
+    for rank in others:
+        rank.tell()
+    for rank in others:
+        rank.hear()
+    sleeper.signal(signal.SIGCONT)
+    sleeper.tell()
+    sleeper.hear()
+    assert same(results(ranks)) > 0.8
+
+
+def counts_steps(rank):
+    model, optimizer = wrapped(rank)
+    step = 0
+    with model.join():
+        while count := hear():
+            for _ in range(count):
+                take_step(model, optimizer, rank, step := step + 1)
+                tell(step)
+
+
+@needs_mininet
+def test_a_rank_waits_at_the_bound_while_no_exchange_ends(slow_crew):
+    ranks = slow_crew.start(counts_steps, [1, 1], env=GOSSIP)
+    for rank in ranks:
+        rank.tell(1)
+    assert [rank.hear() for rank in ranks] == [1, 1]
+    with nft(slow_crew.lab, "h2", "input", "meta l4proto tcp ip length > 600 drop"):
+        ranks[0].tell(30)
+        taken = [ranks[0].hear() for _ in range(MOST_STEPS_ALONE - 3)]
+        time.sleep(0.5)
+        while ranks[0].ready():
+            taken.append(ranks[0].hear())
+        assert len(taken) < MOST_STEPS_ALONE
+    eventually(lambda: ranks[0].hear() == 31)
+    for rank in ranks:
+        rank.tell(0)
+    results(ranks)
+
+
+def own_collectives(rank, counts, joined):
+    model, optimizer = wrapped(rank)
+    sums = []
+    with model.join() if joined else contextlib.nullcontext():
+        for step in range(counts[rank]):
+            take_step(model, optimizer, rank, step)
+            time.sleep(0.002 * rank)
+            if step % 20 == 9:
+                dist.barrier()
+                dist.all_reduce(metric := torch.full((2000,), float(step)))
+                dist.broadcast(metric, 0)
+                sums.append(metric[0].item())
+    dist.destroy_process_group()
+    return sums, fingerprint(model.state_dict())
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_scripts_own_collectives_work(crew, joined):
+    sums, _ = same(crew.run(own_collectives, [1, 2], (30, 45, 45), joined, env=GOSSIP))
+    assert sums == [27, 87]
+
+
+@pytest.mark.parametrize("env", [GOSSIP, {}])
+def test_a_collective_that_a_finished_rank_will_never_call_raises(crew, env):
+    for rank in crew.start(own_collectives, [1, 2], (15, 45, 45), True, env=env):
+        error = rank.hear()
+        assert "barrier()" in error.text
+        assert "rank 0 (h1) called" in error.text
+        assert "join()" in error.text
+
+
+def trains_for_ever(rank):
+    model, optimizer = wrapped(rank)
+    try:
+        with model.join():
+            for step in range(10**9 if rank else 5):
+                take_step(model, optimizer, rank, step)
+                if step == 4:
+                    tell()
+                    hear()
+    finally:
+        assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("rank", "rank 2 (h3) was killed"), ("agent", "the agent of rank 2 (h3) was killed")],
+)
+def test_a_death_raises_on_working_and_finished_ranks(slow_crew, fault, cause):
+    *others, last = ranks = slow_crew.start(trains_for_ever, [1, 1, 1], env=GOSSIP)
+    for rank in ranks:
+        rank.hear()
+        rank.tell()
+    last.signal(signal.SIGKILL) if fault == "rank" else slow_crew.lab.signal("h3", signal.SIGKILL)
+    for rank in others:
+        error = rank.hear()
+        assert isinstance(error, Raised)
+        assert cause in error.text
+    if fault == "agent":
+        assert "this host's agent was killed" in last.hear().text
+
+
+def test_a_stuck_rank_is_named_to_those_that_have_finished(crew):
+    finished, stuck = crew.start(trains_for_ever, [1, 1], env=GOSSIP, timeout=5)
+    finished.hear(), stuck.hear(), finished.tell()
+    assert "rank 1 (h2) took no step for 5 s" in finished.hear().text
