@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 
 LAB_PACKAGES := gcc libc6-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
 TEST_PACKAGES := nftables spin clang libclang-rt-dev
-BENCHMARK_PACKAGES := dataset-fashion-mnist
+BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 
 # The native switch's build of the P4 program is C too, which softswitch writes from p4c's output.
 C_INPUTS := setup.py $(shell find hostagent/native softswitch p4src/compiled \
@@ -26,7 +26,7 @@ FUZZ_SECONDS ?= 600
 fuzz: test-packages setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest tests/fuzz
 
-BENCHMARKS ?= allreduce training recovery host fabrics placement competition gossip
+BENCHMARKS ?= allreduce training recovery host fabrics placement competition gossip lanes masking
 benchmarks: test-packages setup
 	@sh .ci/debian-packages $(BENCHMARK_PACKAGES)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import switchsum
-from benchmarks import fashion
+from benchmarks import images
 from benchmarks.figures import figure, main
 from tests.support.labs import Fabric, start_lab
 from tests.support.learning import GOSSIP, fingerprint, same
@@ -98,16 +98,14 @@ def overhead():
 
 def classifies(rank, kind, name, seed, changes):
     """With `changes`, rank 0 asks for a change of path at even intervals."""
-    images, labels = fashion.load("train")
+    pixels, labels = images.fashion(train=True)
     torch.manual_seed(seed)
     optimizer = OPTIMIZERS[name]((net := mlp()).parameters())
     total = EPOCHS * (len(labels) // BATCH)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
     model, paths = wrap(rank, kind, net, optimizer), []
     with model.join():
-        for step, (x, y) in enumerate(
-            fashion.batches(images, labels, BATCH, EPOCHS, seed, rank, 4)
-        ):
+        for step, (x, y) in enumerate(images.batches(pixels, labels, BATCH, EPOCHS, seed, rank, 4)):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step()
@@ -118,7 +116,7 @@ def classifies(rank, kind, name, seed, changes):
                 if rank == 0 and step and step % (total // (changes + 1)) == 0:
                     tell()
     changed = sum(map(bool.__ne__, paths, paths[1:]))
-    return fashion.accuracy(net, *fashion.load("t10k")), changed, statistics.mean(paths)
+    return images.accuracy(net, *images.fashion(train=False)), changed, statistics.mean(paths)
 
 
 def accuracy():
@@ -211,7 +209,7 @@ def large_steps(rank, kind, stop):
 
 
 def memory():
-    """Peaks of a rank and its agent, added: what they share counts twice."""
+    """The peak of a rank that goes to gossip and back."""
     peaks = {}
     for kind in "gloo", "switchsum", "adaptive":
         with start_lab(Fabric("star:2")) as lab, Crew(lab) as crew, lab.controller() as controller:

@@ -57,7 +57,7 @@ def main() -> None:
             start = time.perf_counter()
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(inputs), targets)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
             step_times.append(time.perf_counter() - start)
             losses.append(loss.item())

@@ -66,7 +66,9 @@ class Intake:
         self._answered = self._told = 0
         if first.blocks:
             average = first.operation == small.AVERAGE
-            collective.take(Tensor([self._part(0)], self._layout.world, average))
+            collective.take(
+                Tensor([self._part(0)], self._layout.world, self._layout.local, average)
+            )
             collective.followers = self._followers
             collective.progress = self._progress
         return collective
@@ -125,7 +127,8 @@ class Intake:
         queues = self._queues
         while self._read([r for r in queues if len(queues[r]) <= _MOST_FOLLOWERS], wait=False):
             pass
-        parts, current = [], queues[self._layout.local[0]][0]
+        parts: list[Part] = []
+        current = queues[self._layout.local[0]][0]
         total = current.blocks
         for submits in itertools.islice(zip(*queues.values(), strict=False), 1, None):
             first = submits[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hostagent.messages import MOST_LOCAL_RANKS, Join
+from hostagent.messages import MOST_16_BIT_RANKS, MOST_LOCAL_RANKS, Join
 
 
 class GroupError(Exception):
@@ -26,6 +26,8 @@ class Layout:
             raise GroupError("the ranks and hosts of the group do not match up")
         if (most := max(map(len, self.ranks))) > MOST_LOCAL_RANKS:
             raise GroupError(f"{most} ranks share a host; the limit is {MOST_LOCAL_RANKS}")
+        if join.precision == 16 and self.world > MOST_16_BIT_RANKS:
+            raise GroupError(f"{self.world} ranks are too many for 16-bit lanes")
         self.index = join.placement[join.rank]
         self.here = join.hosts[self.index].name
         self.local = self.ranks[self.index]

@@ -17,6 +17,8 @@ class CTensor(ctypes.Structure):
         ("local", c_uint32),
         ("world", c_uint32),
         ("divisor", c_uint32),
+        ("lanes", c_uint32),
+        ("ranks", c_void_p),
     )
 
 
@@ -48,7 +50,8 @@ class Meetings(ctypes.Structure):
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "buffer_fill": (None, c_void_p, c_void_p, c_void_p, c_uint64, c_void_p, c_uint64),
+    "buffer_fill": (None, *[c_void_p] * 3, c_uint64, c_void_p, c_uint64, c_uint32, c_uint32),
+    "has_zero_blocks": (c_int, c_void_p, c_uint64, c_uint32, c_uint32, c_uint64),
     "collective_digest": (c_uint64, c_uint64, c_uint32, c_void_p, c_uint32),
     "engine_meet": (None, c_void_p, c_void_p, c_void_p),
     "tensor_filled": (c_uint64, c_void_p),

@@ -29,6 +29,7 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._inbox = bytearray(messages.MESSAGE_BYTES)
+        self.precision = 32
         self.buffers: dict[int, Buffer] = {}
 
     def fileno(self) -> int:
@@ -76,7 +77,7 @@ class Link:
                 raise ValueError("a message came out of turn")
             submit = Submit.unpack(message)
             if descriptors:
-                self.buffers[submit.buffer] = Buffer(descriptors[0])
+                self.buffers[submit.buffer] = Buffer(descriptors[0], self.precision)
         except (struct.error, OSError) as error:
             raise ValueError(f"a message is malformed: {error}") from None
         finally:

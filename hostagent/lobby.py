@@ -46,7 +46,7 @@ class Lobby:
 
     def join(self, link: Link, join: Join) -> bool:
         """Take the link over. Return whether the group's last rank on this host has come."""
-        local = Layout(join).local
+        local, link.precision = Layout(join).local, join.precision
         with self._lock:
             if self._failure is not None:
                 raise GroupError(self._failure)

@@ -24,6 +24,7 @@ WELCOME, READY, PROGRESS, DONE, ALSO_DONE, PULSE, NOTE, DEATH, ERROR = (
 
 MOST_RANKS = 1024
 MOST_LOCAL_RANKS = 64
+MOST_16_BIT_RANKS = 64  # which leaves each a sign and 9 bits
 MOST_BLOCKS = (64 << 30) // BLOCK_BYTES
 SMALL_BYTES = 4096  # tensors up to this size are gathered whole
 MESSAGE_BYTES = 1 << 17
@@ -62,6 +63,7 @@ class Join(BaseModel, frozen=True):
     controller: str | None
     token: str | None
     ca: str | None
+    precision: Literal[16, 32] = 32  # bits in a lane
     forced: Literal["peer", "gossip"] | None = None  # a path for which the group wants no leases
 
 
@@ -71,8 +73,8 @@ _SUBMIT = struct.Struct("<cdIIc2sH")
 class Submit(NamedTuple):
     """A rank's part in a collective.
 
-    With `blocks`, it is a float32 sum in a shared buffer, whose descriptor comes along the first
-    time. Otherwise `payload` is reduced, and without one the ranks only meet.
+    With `blocks`, it is a sum of a shared buffer, whose descriptor comes along the first time.
+    Otherwise `payload` is reduced, and without one the ranks only meet.
     """
 
     description: bytes  # all ranks must give the same

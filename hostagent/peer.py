@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hostagent import small
-from hostagent.buffer import BLOCK_VALUES
 from hostagent.layout import Layout
 from hostagent.line import Tag
 from hostagent.mesh import Mesh
@@ -41,10 +40,11 @@ class PeerSum:
         exponents = self._tensor.exponents(blocks)
         for theirs in self._mesh.exchange(self._tag, exponents.copy()).values():
             np.maximum(exponents, theirs.view(np.uint16), out=exponents)
-        plain = exponents != REDO
+        self._tensor.done[blocks[exponents == 0]] = True  # zero on every rank
+        plain = (exponents != REDO) & (exponents != 0)
         self._sum_lanes(blocks[plain], exponents[plain], progress)
 
-        redo = blocks[~plain]
+        redo = blocks[exponents == REDO]
         step = max(_REDO_BLOCKS // self._layout.world, 1) * len(self._layout.hosts)
         for start in range(0, len(redo), step):
             self._sum_raw(redo[start : start + step])
@@ -103,7 +103,7 @@ class PeerSum:
         for host in layout.others:
             mesh.send(host, self._tag, tensor.inputs(parts[host]))
         mine = parts[layout.index]
-        rows = np.empty((layout.world, len(mine), BLOCK_VALUES), np.float32)
+        rows = np.empty((layout.world, len(mine), tensor.block_values), np.float32)
         rows[layout.local] = tensor.inputs(mine)
         for host in layout.others:
             shape = len(layout.ranks[host]), *rows.shape[1:]

@@ -19,8 +19,9 @@ from hostagent.collective import Collective
 from hostagent.layout import Layout
 from hostagent.line import Tag
 from hostagent.mesh import Kind, Mesh
-from hostagent.tensor import Bytes
+from hostagent.tensor import Blocks, Bytes, Tensor
 
+_PIECE_BLOCKS = 1 << 15
 _FINISHED = b"\0"
 _HEAD = struct.Struct("!QHH")
 
@@ -106,11 +107,10 @@ class Rescue:
         if finished := [host for host, answer in answers.items() if len(answer) == len(_FINISHED)]:
             source = finished[me % len(finished)]
             self._mesh.send(source, tag._replace(kind=Kind.FETCH), body)
-            result = self._mesh.receive(source, copy)
             if tensor is None:
-                collective.gathered = result.tobytes()
+                collective.gathered = self._mesh.receive(source, copy).tobytes()
             else:
-                tensor.store(blocks[~tensor.done[blocks]], result)
+                self._receive(source, copy, tensor, blocks[~tensor.done[blocks]])
             return None
 
         theirs = {host: Statement.unpack(answer) for host, answer in answers.items()}
@@ -127,12 +127,20 @@ class Rescue:
                 unclaimed &= ~done
             for host in self._layout.others:
                 lacking = claims[me][~has[host][claims[me]]]
-                self._mesh.send(host, copy, tensor.results(blocks[lacking]))
+                self._send(host, copy, tensor, blocks[lacking])
             for host in self._layout.others:
                 lacking = claims[host][~has[me][claims[host]]]
-                tensor.store(blocks[lacking], self._mesh.receive(host, copy))
+                self._receive(host, copy, tensor, blocks[lacking])
             collective.blocks = blocks[unclaimed]
         return statements
+
+    def _send(self, host: int, tag: Tag, tensor: Tensor, blocks: Blocks) -> None:
+        for start in range(0, len(blocks), _PIECE_BLOCKS):
+            self._mesh.send(host, tag, tensor.results(blocks[start : start + _PIECE_BLOCKS]))
+
+    def _receive(self, host: int, tag: Tag, tensor: Tensor, blocks: Blocks) -> None:
+        for start in range(0, len(blocks), _PIECE_BLOCKS):
+            tensor.store(blocks[start : start + _PIECE_BLOCKS], self._mesh.receive(host, tag))
 
     def _note(self, said: Statement) -> None:
         if said.version > self.given_up[0]:
@@ -163,5 +171,5 @@ class Rescue:
             self._mesh.send(host, copy, kept.gathered)
         else:
             lacking = kept.blocks[~_unpack_bits(has.tobytes(), len(kept.blocks))]
-            self._mesh.send(host, copy, kept.tensor.results(lacking))
+            self._send(host, copy, kept.tensor, lacking)
         return True

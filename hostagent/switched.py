@@ -83,9 +83,9 @@ class SwitchPath:
                 collective, collective.payload, self._first_rank * size, layout.world * size
             )
         else:
-            opening = self._open(collective, tensor, self._may_join(collective))
+            blocks, opening = self._open(collective, tensor, self._may_join(collective))
             assert collective.tensor is not None
-            self.engine.start_sum(collective.tensor, collective.blocks, opening)
+            self.engine.start_sum(collective.tensor, blocks, opening)
             self._finish(collective)
         self.proven = True
 
@@ -93,19 +93,42 @@ class SwitchPath:
         """Not once hosts may have summed some blocks, or be summing a share among themselves."""
         return collective.attempt == 0 and self._share == 1
 
-    def _open(self, collective: Collective, tensor: Tensor, may_join: bool) -> Exponents:
-        """Agree on the first window's exponents, and on the waiting sums that join this one."""
-        layout, window = self._layout, collective.blocks[: self.engine.cells]
-        wait_for_input(tensor, window, self._roster.check)
+    def _open(
+        self, collective: Collective, tensor: Tensor, may_join: bool
+    ) -> tuple[Blocks, Exponents]:
+        """Agree on the waiting sums that join this one, and on the blocks to send.
+
+        Return those, and the exponents of the first window of them.
+        """
+        blocks, cells = collective.blocks, self.engine.cells
+        wait_for_input(tensor, blocks[:cells], self._roster.check)
         followers = collective.followers() if may_join else []
-        own = tensor.exponents(window).tobytes() + len(followers).to_bytes(2, sys.byteorder)
-        every = self._gather(collective, own, layout.index * len(own), len(layout.hosts) * len(own))
-        rows = np.frombuffer(every, np.uint16).reshape(len(layout.hosts), -1)
-        if joining := followers and followers[: rows[:, -1].min()]:
-            collective.take(joined := tensor.with_parts([*tensor.parts, *joining]))
+        facts = np.array([len(followers), tensor.sparse()], np.uint16)
+        rows = self._compare(collective, np.concatenate([tensor.exponents(blocks[:cells]), facts]))
+        joining, sparse = rows[:, -2:].min(axis=0)
+        if joining:
+            collective.take(joined := tensor.with_parts([*tensor.parts, *followers[:joining]]))
             return self._open(collective, joined, may_join=False)
-        opening: Exponents = rows[:, :-1].max(axis=0)
-        return opening
+        if not sparse:
+            return blocks, rows[:, :-2].max(axis=0)
+        blocks = self._leave_out_zeros(collective, tensor)
+        return blocks, self._compare(collective, tensor.exponents(blocks[:cells])).max(axis=0)
+
+    def _leave_out_zeros(self, collective: Collective, tensor: Tensor) -> Blocks:
+        """Return the blocks that are not zero on some host. The switch counts those hosts."""
+        blocks, counter = collective.blocks, "u1" if len(self._layout.hosts) < 256 else ">u2"
+        wait_for_input(tensor, blocks, self._roster.check)
+        own = (tensor.exponents(blocks) != 0).astype(counter).tobytes()
+        needed = np.frombuffer(self._gather(collective, own, 0, len(own)), counter) != 0
+        tensor.done[blocks[~needed]] = True
+        kept: Blocks = blocks[needed]
+        return kept
+
+    def _compare(self, collective: Collective, own: Exponents) -> Exponents:
+        """A row from each host."""
+        hosts, size = len(self._layout.hosts), own.nbytes
+        every = self._gather(collective, own.tobytes(), self._layout.index * size, hosts * size)
+        return np.frombuffer(every, np.uint16).reshape(hosts, len(own))
 
     def _gather(self, collective: Collective, own: bytes, offset: int, total: int) -> bytes:
         """Each host writes its own bytes and zeros elsewhere, so the sum is an exact all-gather.

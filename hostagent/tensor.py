@@ -1,4 +1,4 @@
-"""One host's side of a float32 all-reduce: its ranks' buffers, and which blocks are summed."""
+"""One host's side of an all-reduce in lanes: its ranks' buffers, and which blocks are summed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hostagent.buffer import BLOCK_VALUES, Buffer
+from hostagent.buffer import Buffer
 from hostagent.library import CTensor, lib
 
 Blocks = NDArray[np.uint32]  # block numbers: contiguous in memory, and increasing
@@ -35,8 +35,13 @@ class Tensor:
     Results replace inputs block by block; a block that is not `done` still has its input.
     """
 
-    def __init__(self, parts: Sequence[Part], world: int, average: bool) -> None:
-        self.parts, self._world = parts, world
+    def __init__(
+        self, parts: Sequence[Part], world: int, ranks: Sequence[int], average: bool
+    ) -> None:
+        """`ranks` are the local ones."""
+        self.parts, self._world, self._ranks = parts, world, ranks
+        self._numbers, lanes = np.array(ranks, np.uint32), parts[0].buffers[0].lanes
+        self.block_values = parts[0].buffers[0].blocks.shape[1]
         *self.starts, self.count = itertools.accumulate((p.count for p in parts), initial=0)
         self.divisor = world if average else 1
         self._flags = bytearray(self.count)
@@ -47,22 +52,25 @@ class Tensor:
         addresses = [[buffer.addresses for buffer in part.buffers] for part in parts]
         self._pointers = np.array(addresses, np.uintp).swapaxes(1, 2).copy()
         pointers, (part_step, step, _) = self._pointers.ctypes.data, self._pointers.strides
+        shared = local, world, self.divisor, lanes, self._numbers.ctypes.data
         self._c = (CTensor * len(parts))()
         for index, (part, start) in enumerate(zip(parts, self.starts, strict=True)):
             rows = (pointers + index * part_step + row * step for row in range(3))
             more = index + 1 < len(parts)
-            self._c[index] = CTensor(
-                *rows, done + start, part.count, more, local, world, self.divisor
-            )
+            self._c[index] = CTensor(*rows, done + start, part.count, more, *shared)
         self.handle = ctypes.addressof(self._c)
 
     def with_parts(self, parts: Sequence[Part]) -> Tensor:
         """The same sum over other parts, of which nothing is done."""
-        return Tensor(parts, self._world, self.divisor > 1)
+        return Tensor(parts, self._world, self._ranks, self.divisor > 1)
 
     def filled(self) -> int:
         """How many leading blocks every local rank has written."""
         return int(lib.tensor_filled(self.handle))
+
+    def sparse(self) -> bool:
+        """Whether enough blocks may be zero to look for those that are on every rank."""
+        return any(all(buffer.sparse[0] for buffer in part.buffers) for part in self.parts)
 
     def finished(self) -> int:
         """How many leading blocks hold their result."""
@@ -96,7 +104,7 @@ class Tensor:
 
     def store(self, blocks: Blocks, results: Bytes) -> None:
         """Take results that another host worked out."""
-        values = results.view(np.float32).reshape(len(blocks), BLOCK_VALUES)
+        values = results.view(np.float32).reshape(len(blocks), self.block_values)
         for part, own, where in self._split(blocks):
             for buffer in part.buffers:
                 buffer.blocks[own] = values[where]

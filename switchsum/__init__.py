@@ -10,10 +10,14 @@ from switchsum import _imports, _reports, _stats
 
 if TYPE_CHECKING:
     from switchsum.adaptive.wrapper import AdaptiveDataParallel
+    from switchsum.masking.schedule import BlockMasking
 
-__all__ = ["AdaptiveDataParallel", "report", "stats"]
+__all__ = ["AdaptiveDataParallel", "BlockMasking", "report", "stats"]
 
-_NEED_TORCH = {"AdaptiveDataParallel": "switchsum.adaptive.wrapper"}
+_NEED_TORCH = {
+    "AdaptiveDataParallel": "switchsum.adaptive.wrapper",
+    "BlockMasking": "switchsum.masking.schedule",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -32,6 +32,15 @@ def agent() -> str | None:
     return _get("SWITCHSUM_AGENT")
 
 
+def precision() -> Literal[16, 32]:
+    match bits := _get("SWITCHSUM_PRECISION"):
+        case None | "32":
+            return 32
+        case "16":
+            return 16
+    raise ValueError(f"SWITCHSUM_PRECISION is {bits!r}; set it to 32 or 16")
+
+
 def forced_path() -> Literal["peer", "gossip"] | None:
     match path := (_get("SWITCHSUM_PATH") or "").lower():
         case "":

@@ -8,7 +8,7 @@
 
 enum {
     BLOCK_BYTES = 1024,
-    BLOCK_WORDS = BLOCK_BYTES / 4,
+    BLOCK_WORDS = BLOCK_BYTES / 4, /* each has `lanes` values */
     /* A block's exponent is 0 if all of it is zero, and otherwise the least e with every
      * magnitude below 2^(e - EXPONENT_BIAS). */
     EXPONENT_BIAS = 149,
@@ -28,12 +28,20 @@ struct tensor {
     uint32_t local;              /* ranks on this host */
     uint32_t world;              /* ranks in the group */
     uint32_t divisor;            /* 1 for a sum, `world` for an average */
+    uint32_t lanes;              /* in a word: 1 of 32 bits, or 2 of 16 */
+    const uint32_t *ranks;       /* the numbers of those on this host */
 };
 
 /* For a rank: write `count` values into its buffer, with their blocks' largest magnitudes, and
- * raise `filled` as they get there. `from` may be the buffer itself, at block `first`. */
+ * raise `filled` as they get there. `from` may be the buffer itself, at block `first`. A block
+ * with a magnitude whose bits reach `ceiling` is marked as one that lanes cannot carry. */
 EXPORT void buffer_fill(float *data, uint32_t *largest, uint64_t *filled, uint64_t first,
-                        const float *from, uint64_t count);
+                        const float *from, uint64_t count, uint32_t lanes, uint32_t ceiling);
+
+/* Whether at least `enough` of these blocks have none of `mask`'s bits in any word. A block that
+ * is not zero mostly costs one read. */
+EXPORT int has_zero_blocks(const void *data, uint64_t blocks, uint32_t block_words, uint32_t mask,
+                           uint64_t enough);
 
 /* How many leading blocks every local rank has written. */
 EXPORT uint64_t tensor_filled(const struct tensor *t);

@@ -50,6 +50,7 @@ class Agreement:
 
     def _agree_on_optimizer(self, leader: int, average: bool, gradients: bool = False) -> None:
         state, parameters = self._optimizer.state, self._weights.parameters
+        live = self._weights.live
         own = {
             "state": [_outline(state.get(p, {}), p.device) for p in parameters],
             "scaler": self._steps.scaler.state_dict() if self._steps.scaler else {},
@@ -76,7 +77,7 @@ class Agreement:
                     copied.setdefault(holders[0], []).extend(_tensors(value))
                 else:
                     value = value if self._group.rank() in alike else value.zero_()
-                    averaged.setdefault(len(alike), []).append(real(value))
+                    averaged.setdefault(len(alike), []).append(live(parameter, value))
         for source, tensors in copied.items():
             self._copy(tensors, source)
         for count, tensors in averaged.items():
@@ -91,7 +92,7 @@ class Agreement:
                 parameter.grad = (
                     torch.zeros_like(parameter) if gradient is None else gradient.mul_(factor)
                 )
-            self._average([real(p.grad) for p in pending if p.grad is not None], len(said))
+            self._average([live(p, p.grad) for p in pending if p.grad is not None], len(said))
 
     def _agree_on_scale(self, scalers: list[dict[str, Any]]) -> float:
         """Gradients can be summed only under one loss scale. Return by how much this one moved."""

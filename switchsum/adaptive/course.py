@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import math
+from typing import cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -32,7 +33,7 @@ _MEETING = "the end of AdaptiveDataParallel's join(), or its return to the switc
 
 class Course:
     def __init__(self, ddp: DistributedDataParallel, optimizer: Optimizer, fallback: str) -> None:
-        self.group: ProcessGroupSwitchsum = ddp.process_group
+        self.group = cast(ProcessGroupSwitchsum, ddp.process_group)
         self._ddp, self._weights = ddp, Weights(ddp.module)
         self.steps = Steps(self._weights.parameters, optimizer, self._stepped)
         self._agreement = Agreement(self.group, self._weights, optimizer, self.steps)
@@ -176,6 +177,7 @@ class Course:
             return
         why, counters = self._line.ask(Word.PATH, gossiping), self.group.counters
         self.gossiping = counters.gossiping = gossiping
+        self._weights.freeze_masks(gossiping)
         if self.group.rank() > 0:
             return
         if gossiping:
@@ -192,7 +194,7 @@ class Course:
         """Match the collectives of a DDP step, as DDP's own join does."""
         ddp = self._ddp
         ddp.reducer._rebuild_buckets()
-        ddp._match_all_reduce_for_bwd_pass()  # type: ignore[no-untyped-call]
+        ddp._match_all_reduce_for_bwd_pass()
         if ddp.find_unused_parameters:
-            ddp._match_unused_params_allreduce()  # type: ignore[no-untyped-call]
+            ddp._match_unused_params_allreduce()
         ddp.reducer._push_all_rebuilt_params()

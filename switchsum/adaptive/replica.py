@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hostagent.gossip.memory import Copy
+from switchsum.masking.layers import Masked
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -22,6 +23,8 @@ class Weights:
         self.parameters = [
             p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
         ]
+        masked = [layer for layer in module.modules() if isinstance(layer, Masked)]
+        self._masked = {id(layer.blocks): layer for layer in masked}
         # A module may replace its buffers, so they are looked up each time.
         self._buffers = [
             (module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
@@ -40,7 +43,16 @@ class Weights:
         return chosen
 
     def trained(self) -> list[Tensor]:
-        return [real(parameter) for parameter in self.parameters]
+        return [self.live(parameter, parameter) for parameter in self.parameters]
+
+    def live(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        """Of a tensor with the parameter's shape, what is not masked out of training."""
+        layer = self._masked.get(id(parameter))
+        return real(tensor)[: layer.trained()] if layer is not None else real(tensor)
+
+    def freeze_masks(self, frozen: bool) -> None:
+        for layer in self._masked.values():
+            layer.frozen = frozen
 
     def capacity(self) -> int:
         return sum(tensor.numel() for tensor in [*map(real, self.parameters), *self.buffers(True)])

@@ -47,8 +47,9 @@ class Steps:
             optimizer.register_step_post_hook(_weakly(self._after_optimizer)),
         ]
         on_gradient = _weakly(self._on_gradient)
-        handles += [p.register_post_accumulate_grad_hook(on_gradient) for p in parameters]  # type: ignore[no-untyped-call]
-        weakref.finalize(self, lambda: [handle.remove() for handle in handles]).atexit = False
+        handles += [p.register_post_accumulate_grad_hook(on_gradient) for p in parameters]
+        for handle in handles:
+            weakref.finalize(self, handle.remove).atexit = False
 
     def open(self) -> Pass:
         """A training forward pass begins."""

@@ -47,7 +47,7 @@ class AdaptiveDataParallel(nn.Module):
         )
         self.__dict__["_ddp"] = ddp  # as a submodule it would list every weight twice
         self._course = Course(ddp, optimizer, fallback)
-        self.register_load_state_dict_pre_hook(_accept_bare_names)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_accept_bare_names)
 
     _ddp: DistributedDataParallel
 
@@ -69,7 +69,7 @@ class AdaptiveDataParallel(nn.Module):
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Accumulate gradients without summing them, as with DDP."""
-        return self._ddp.no_sync()  # type: ignore[no-untyped-call, no-any-return]
+        return self._ddp.no_sync()
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:

@@ -60,9 +60,12 @@ def called_by_powersgd() -> bool:
     return False
 
 
-def needs_native_future(tensor: Tensor) -> bool:
+def needs_native_future(tensor: Tensor, precision: int) -> bool:
     """DDP's float16 hook in C++ refuses a future that was made in Python."""
     if tensor.dtype != torch.float16 or not tensor.is_cpu or not tensor.is_contiguous():
+        return False
+    # That hook's tensor is new, while a bucket of a float16 model shares its memory with views.
+    if precision == 16 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2:
         return False
     caller = sys._getframe(1).f_back
     return caller is None or caller.f_code.co_name not in ("all_reduce", "allreduce_coalesced")

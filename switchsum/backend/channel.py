@@ -56,10 +56,10 @@ class Channel:
     is under way. That saves two thread switches. Otherwise a thread of the channel reads them.
     """
 
-    def __init__(self, connection: Connection, ready: bytes) -> None:
+    def __init__(self, connection: Connection, ready: bytes, precision: int) -> None:
         self._connection = connection
         self._pool = Pool(
-            lambda number: connection.send(messages.COUNT.pack(messages.FREE, number))
+            lambda number: connection.send(messages.COUNT.pack(messages.FREE, number)), precision
         )
         self.counters = Counters()
         self._count(ready)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from switchsum.backend.channel import Channel, Operation
-from switchsum.backend.reductions import write_back
+from switchsum.backend.tensors import write_back
 
 _LOOK_UP = timedelta(milliseconds=100)
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from switchsum import settings
 from switchsum.backend import NAME, reductions, rendezvous
 from switchsum.backend.calls import (
     describe,
@@ -44,8 +45,9 @@ class ProcessGroupSwitchsum(InnerCollectives):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._timeout = timeout.total_seconds()
         self._store = store = rendezvous.fresh_store(store, size)
-        self.connection = connection = rendezvous.join(store, rank, labels, timeout)
-        self._channel = Channel(connection, rendezvous.await_ready(connection))
+        self._precision = precision = settings.precision()
+        self.connection = connection = rendezvous.join(store, rank, labels, timeout, precision)
+        self._channel = Channel(connection, rendezvous.await_ready(connection), precision)
         self.counters = self._channel.counters
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
@@ -105,15 +107,16 @@ class ProcessGroupSwitchsum(InnerCollectives):
         )
         op = operation_name(opts.reduceOp)
         description = describe("all_reduce", tensors, op)
-        if len(tensors) == 1 and (operation := reductions.choose(tensors[0], op, description)):
+        if op == "SUM" and needs_native_future(tensors[0], self._precision):
+            self._channel.submit(Operation(description, []), self._timeout, wait=True).wait()
+            native: dist.Work = self._gloo.allreduce(tensors, opts)
+            return native
+        operation = reductions.choose(tensors[0], op, description, self._precision, self.size())
+        if operation is not None and len(tensors) == 1:
             if self.size() == 1:
                 operation.work.finish()
                 return operation.work
             return self._submit(operation, opts)
-        if op == "SUM" and needs_native_future(tensors[0]):
-            self._channel.submit(Operation(description, []), self._timeout, wait=True).wait()
-            native: dist.Work = self._gloo.allreduce(tensors, opts)
-            return native
         return self._delegate(
             description,
             tensors[0],
@@ -143,7 +146,7 @@ class ProcessGroupSwitchsum(InnerCollectives):
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
         if not isinstance(opts, c10d.BarrierOptions):
             opts = options_of(c10d.BarrierOptions, opts, "timeout", **named)
-        if self._gpu and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if self._gpu and torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
         if not opts.asyncOp and self._channel.barrier(self._timeout_of(opts)):
             return self._finished

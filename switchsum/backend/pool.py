@@ -19,10 +19,10 @@ _SLACK_BLOCKS = 4096
 class Staging:
     """A shared buffer as the rank sees it."""
 
-    def __init__(self, number: int, blocks: int) -> None:
+    def __init__(self, number: int, blocks: int, precision: int) -> None:
         self.number, self.blocks = number, blocks
-        self.descriptor: int | None = Buffer.allocate(blocks)  # until the agent has it
-        self.buffer = Buffer(self.descriptor)
+        self.descriptor: int | None = Buffer.allocate(blocks, precision)  # until the agent has it
+        self.buffer = Buffer(self.descriptor, precision)
         self.values = torch.from_numpy(self.buffer.blocks.reshape(-1))
         self.used = time.monotonic()
         self._pinned = False
@@ -30,7 +30,7 @@ class Staging:
     def pin(self) -> None:
         """Let a GPU copy straight to and from it."""
         if not self._pinned:
-            runtime, size = torch.cuda.cudart(), self.values.nbytes  # type: ignore[no-untyped-call]
+            runtime, size = torch.cuda.cudart(), self.values.nbytes
             torch.cuda.check_error(runtime.cudaHostRegister(self.values.data_ptr(), size, 1))
             self._pinned = True
 
@@ -42,13 +42,13 @@ class Staging:
     def release(self) -> None:
         self.handed_over()
         if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self.values.data_ptr())  # type: ignore[no-untyped-call]
+            torch.cuda.cudart().cudaHostUnregister(self.values.data_ptr())
 
 
 class Pool:
-    def __init__(self, dropped: Callable[[int], None]) -> None:
+    def __init__(self, dropped: Callable[[int], None], precision: int) -> None:
         """`dropped` tells the agent that a buffer will not come again."""
-        self._dropped = dropped
+        self._dropped, self.precision = dropped, precision
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._free: list[Staging] = []
@@ -67,7 +67,7 @@ class Pool:
             outgrown = [s for s in self._free if s.blocks < blocks]
             self._drop(sorted(outgrown, key=lambda s: s.blocks)[-1:])
         self.expire()
-        return Staging(next(self._numbers), blocks)
+        return Staging(next(self._numbers), blocks, self.precision)
 
     def collective_ended(self, staging: Staging | None, joined: bool = False) -> None:
         """`joined`: it was summed as a part of the collective before it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import secrets
 from datetime import timedelta
+from typing import Literal
 
 import pydantic
 import torch.distributed as dist
@@ -24,10 +25,17 @@ def fresh_store(store: Store, size: int) -> Store:
     return PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
 
 
-def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Connection:
+def join(
+    store: Store, rank: int, labels: list[int], timeout: timedelta, precision: Literal[16, 32]
+) -> Connection:
     """Ask this host's agent to serve the group. Its READY comes next."""
     if len(labels) > messages.MOST_RANKS:
         raise Failure(f"the group has {len(labels)} ranks; the limit is {messages.MOST_RANKS}")
+    if precision == 16 and len(labels) > messages.MOST_16_BIT_RANKS:
+        raise Failure(
+            f"16-bit lanes hold the sum of at most {messages.MOST_16_BIT_RANKS} ranks, and the "
+            f"group has {len(labels)}; unset SWITCHSUM_PRECISION"
+        )
     secret = bytes(store.compare_set("secret", "", secrets.token_hex(16)))
     group = hmac.digest(secret, b"group", "sha256").hex()[:16]
     _default_job.append(f"job-{group[:6]}")
@@ -35,11 +43,13 @@ def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Conn
 
     # Wait for all ranks first, so that the agents need not wait long for each other.
     store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
+    store.set(f"precision/{rank}", str(precision))
     store.set(f"job/{rank}", job := settings.job() or _default_job[0])
     if len(jobs := set(_gather(store, "job", labels, timeout))) > 1:
         names = ", ".join(sorted(name.decode() for name in jobs))
         raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
-    _require_same(store, "path", labels, timeout)
+    for setting in "path", "precision":
+        _require_same(store, setting, labels, timeout)
 
     connection = Connection(group)
     try:
@@ -64,6 +74,7 @@ def join(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Conn
             controller=settings.controller(),
             token=settings.token(),
             ca=authority,
+            precision=precision,
             forced=forced,
         )
         connection.send(messages.JOIN + request.model_dump_json().encode())

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,17 +59,12 @@ def compare(
     """Time switchsum on `fabric`, then Gloo on bridges with the same links. Raises `LabError`."""
     hosts = len(fabric.topology().hosts)
 
-    def measure(backend: str, on: Fabric) -> list[Timing]:
+    def timed(backend: str, on: Fabric) -> list[Timing]:
         progress(f"timing {backend} on {hosts} hosts with --switch {on.switch}")
-        command = [*machine.PYTHON, "-m", "switchsum.bench.rank", backend, str(iterations)]
-        with start_lab(on, loopback=False, agents=backend != "gloo") as lab:
-            job = lab.run([*command, *map(str, sizes)], nproc_per_host=nproc_per_host)
-        job.check()
-        lines = [rank.stdout.splitlines()[-len(sizes) :] for rank in job.ranks]
-        return [combine([json.loads(line) for line in row]) for row in zip(*lines, strict=True)]
+        return measure(backend, on, sizes, iterations, nproc_per_host)
 
-    ours = measure("switchsum", fabric)
-    theirs = measure("gloo", replace(fabric, switch="bridge")) if gloo else [None] * len(sizes)
+    ours = timed("switchsum", fabric)
+    theirs = timed("gloo", replace(fabric, switch="bridge")) if gloo else [None] * len(sizes)
     results = []
     for size, own, other in zip(sizes, ours, theirs, strict=True):
         speedup = other.median_seconds / own.median_seconds if other else None
@@ -77,6 +72,24 @@ def compare(
             Result("barrier" if size == BARRIER else "all_reduce", size, own, other, speedup)
         )
     return Comparison(fabric, hosts, hosts * nproc_per_host, iterations, results)
+
+
+def measure(
+    backend: str,
+    fabric: Fabric,
+    sizes: Sequence[int],
+    iterations: int,
+    nproc_per_host: int = 1,
+    dtype: str = "float32",
+    env: Mapping[str, str] | None = None,
+) -> list[Timing]:
+    """Time one backend in a lab of its own."""
+    command = [*machine.PYTHON, "-m", "switchsum.bench.rank", backend, dtype, str(iterations)]
+    with start_lab(fabric, loopback=False, agents=backend != "gloo") as lab:
+        job = lab.run([*command, *map(str, sizes)], nproc_per_host=nproc_per_host, env=env)
+    job.check()
+    lines = [rank.stdout.splitlines()[-len(sizes) :] for rank in job.ranks]
+    return [combine([json.loads(line) for line in row]) for row in zip(*lines, strict=True)]
 
 
 def combine(ranks: Sequence[dict[str, Any]]) -> Timing:

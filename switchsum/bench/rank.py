@@ -1,6 +1,7 @@
-"""One rank of the benchmark: `python -m switchsum.bench.rank BACKEND ITERATIONS SIZE...`.
+"""One rank of the benchmark: `python -m switchsum.bench.rank BACKEND DTYPE ITERATIONS SIZE...`.
 
-It prints a line of JSON for each size, and fails on the first wrong result.
+A size is in bytes of float32, whatever the type. It prints a line of JSON for each size, and
+fails on the first wrong result.
 """
 
 import json
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import switchsum
+from switchsum import settings
 from switchsum.bench.sizes import BARRIER
 
 _PERIOD = 262_139
@@ -31,15 +33,16 @@ class Values:
     takes neither much memory nor much time.
     """
 
-    def __init__(self, rank: int, world: int) -> None:
+    def __init__(self, rank: int, world: int, unit: float = 2.0**-24) -> None:
+        """`unit` is the most by which one value below 1 is rounded."""
         self._sum = torch.zeros(_PERIOD, dtype=torch.float64)
         for other in range(world):
             values = torch.rand(_PERIOD, generator=torch.Generator().manual_seed(other)) * 2 - 1
             self._sum += values
             if other == rank:
                 self._own = values
-        # The worst case of adding `world` float32 values below 1, in any order.
-        self._tolerance = world * world * 2.0**-24
+        # The worst case of adding `world` values below 1, in any order.
+        self._tolerance = world * world * unit
 
     def fill(self, tensor: torch.Tensor, iteration: int) -> None:
         """Write this rank's input."""
@@ -71,9 +74,12 @@ def _bytes_by_path(backend: str) -> dict[str, int]:
     return dict(switchsum.stats()["bytes"]) if backend == "switchsum" else {}
 
 
-def _measure(backend: str, size: int, iterations: int, values: Values) -> dict[str, object]:
+def _measure(
+    backend: str, dtype: torch.dtype, size: int, iterations: int, values: Values
+) -> dict[str, object]:
     # One short collective would mostly time the ranks leaving the barrier before it.
-    tensors = [torch.empty(size // 4) for _ in range(_RUN if size <= _SHORT_BYTES else 1)]
+    count = _RUN if size <= _SHORT_BYTES else 1
+    tensors = [torch.empty(size // 4, dtype=dtype) for _ in range(count)]
     seconds, sent, paths = [], [], set()
     for iteration in range(-_WARM_UPS, iterations):
         for index, tensor in enumerate(tensors):
@@ -107,11 +113,13 @@ def _measure(backend: str, size: int, iterations: int, values: Values) -> dict[s
 
 def main() -> None:
     """Measure each size on the command line."""
-    backend, iterations, *sizes = sys.argv[1:]
+    backend, name, iterations, *sizes = sys.argv[1:]
+    dtype, narrow = getattr(torch, name), backend == "switchsum" and settings.precision() == 16
+    unit = max(torch.finfo(dtype).eps / 2, 2.0**-13 * narrow)
     dist.init_process_group(backend)
-    values = Values(dist.get_rank(), dist.get_world_size())
+    values = Values(dist.get_rank(), dist.get_world_size(), unit)
     for size in sizes:
-        print(json.dumps(_measure(backend, int(size), int(iterations), values)))
+        print(json.dumps(_measure(backend, dtype, int(size), int(iterations), values)))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -33,7 +33,7 @@ def learner(cue: threading.Event) -> None:
             picked = torch.randint(len(labels), (32,))
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(images[picked]), labels[picked])
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
             step += 1
             if model.path not in (shown, "peer"):

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Callable
 
 from rich.console import Console
 
@@ -26,7 +27,7 @@ def play(lab: Lab, console: Console) -> None:
     ):
         _await_line(rival, 0)
         _await_line(learner, 1)
-        acts = [
+        acts: list[tuple[str, Callable[[], None]]] = [
             ("A job of higher priority takes the slots.", lambda: _cue(rival)),
             ("That job ends.", lambda: _cue(rival)),
             ("The switch is killed.", lambda: lab.kill("s1")),
@@ -43,8 +44,7 @@ def play(lab: Lab, console: Console) -> None:
                 time.sleep(_GOSSIP_SECONDS)
             elif len(set(weights)) == len(set(steps)) == 1:
                 console.print(
-                    f"    It is on the switch {took}, at step {steps[0]}, "
-                    "with the same weights on all ranks."
+                    f"    It is back {took}, at step {steps[0]}; all ranks have the same weights."
                 )
             else:
                 raise LabError(f"the ranks differ: steps {steps}, weights {weights}")

@@ -9,19 +9,21 @@ enum { BLOCKS = 24, RAW_BYTES = 5000, RECORD = 16 + 3 };
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 2) return 0;
     const uint32_t words = 32u << data[0] % 4, packets = BLOCK_WORDS / words;
+    const uint32_t lanes = data[0] & 8 ? 2 : 1, rank = 0;
     const struct tree_spec trees[] = {{1, 3 * packets, words, INADDR_LOOPBACK, 1},
                                       {2, 2, BLOCK_WORDS, INADDR_LOOPBACK, 2}};
     const uint32_t cells[] = {0, 1, 0, 1};
     struct engine_stats stats = {0};
     struct engine *e = engine_new(-1, trees, 2, cells, 4, &stats); /* every send fails */
 
-    float *values = calloc(BLOCKS, BLOCK_BYTES);
+    float *values = calloc(BLOCKS, BLOCK_BYTES * lanes);
     uint8_t *raw = calloc(5, BLOCK_BYTES), *done = calloc(BLOCKS, 1);
     uint16_t *exponents = calloc(BLOCKS, sizeof *exponents);
     uint32_t blocks[BLOCKS];
     const uint64_t filled = BLOCKS, *all_filled = &filled;
     const uint32_t magnitudes[BLOCKS] = {1, 0x3f800000, 0x7f800000}, *largest = magnitudes;
-    const struct tensor tensor = {&values, &largest, &all_filled, done, BLOCKS, 0, 1, 2u + data[1] * 4u, 1};
+    const struct tensor tensor = {&values, &largest, &all_filled, done, BLOCKS, 0, 1,
+                                  2u + (lanes == 2 ? data[1] % 63u : data[1] * 4u), 1, lanes, &rank};
     for (uint32_t i = 0; i < BLOCKS; i++) blocks[i] = i;
     if (data[0] & 4)
         engine_start_raw(e, raw, RAW_BYTES);

@@ -137,6 +137,9 @@ def inputs(seed, number, host):
     scales = 2.0 ** shared.integers(-30, 30, (shared.integers(1, 120), 1))
     whole = np.random.default_rng([seed, number, host]).integers(-999, 999, (len(scales), 256))
     values = (whole * scales).astype(np.float32)
+    if number % 3 == 1:  # blocks that are zero on all hosts, and on some
+        values[shared.random(len(values)) < 0.5] = -0.0
+        values[host::7] = 0
     if number % 5 == 0 and host == 1:
         values[len(values) // 2, 7] = np.inf
     return values
@@ -146,6 +149,7 @@ def part(seed, number, host):
     values = inputs(seed, number, host)
     with open(Buffer.allocate(len(values))) as memory:
         buffer = Buffer(memory.fileno())
+    buffer.sparse[0] = number % 3 == 1
     buffer.fill(0, values.ctypes.data, values.size)
     return Part(b"sum %d" % number, len(values), [buffer])
 
@@ -175,7 +179,7 @@ def be_host(seed, host, udp, streams, attendance):
             )
             first, *others = [part(seed, number + n, host) for n in range(seen)]
             collective = Collective(number, first.description, followers=others.copy)
-            collective.take(Tensor([first], HOSTS, False))
+            collective.take(Tensor([first], HOSTS, layout.local, False))
             paths.run(collective)
             for n, summed in enumerate(collective.tensor.parts):
                 expected = sum(inputs(seed, number + n, other) for other in order)

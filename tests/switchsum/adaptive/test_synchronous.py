@@ -1,5 +1,7 @@
 """AdaptiveDataParallel while it sums."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,8 +94,6 @@ def test_bad_arguments_are_named(crew):
 
 
 def with_path(rank, paths):
-    import os
-
     os.environ["SWITCHSUM_PATH"] = paths[rank]
     with pytest.raises((ValueError, dist.DistBackendError)) as caught:
         dist.init_process_group("switchsum", os.environ["MEETING"], rank=rank, world_size=2)

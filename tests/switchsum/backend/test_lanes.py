@@ -1,0 +1,142 @@
+"""16-bit lanes, and blocks of zeros."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import switchsum
+from switchsum.backend import rendezvous
+from tests.support.learning import same
+from tests.support.sums import assert_sum, digest, values
+
+NARROW = {"SWITCHSUM_PRECISION": "16"}
+PEER = {"SWITCHSUM_PATH": "peer"}
+
+
+def summed(tensor, op=dist.ReduceOp.SUM):
+    """The result, and the bytes sent for it."""
+    before = sum(switchsum.stats()["bytes"].values())
+    dist.all_reduce(tensor, op)
+    return tensor, sum(switchsum.stats()["bytes"].values()) - before
+
+
+def hard(rank, dtype):
+    """Magnitudes over the type's whole range, some at the very top of a lane, and special ones."""
+    info = torch.finfo(dtype)
+    scales = torch.tensor([info.tiny / 64, info.tiny, 1e-3, 1, 999, info.max / 16, 0, 1, 1, 1])
+    blocks = values(rank, 5120).view(10, 512).clamp(-3, 3) * scales[:, None]
+    blocks[7], blocks[8] = 1 - 2**-24, -(1 - 2**-24)
+    blocks[9, :4] = torch.tensor([torch.nan, torch.inf, info.max, info.max * (-1) ** rank / 2])
+    return torch.cat([blocks.view(-1), values(rank, 77)]).to(dtype)
+
+
+def narrow_sums(rank):
+    world, digests = dist.get_world_size(), []
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        rows = torch.stack([hard(other, dtype) for other in range(world)]).double()
+        finite = rows.nan_to_num(0, 0, 0).abs().amax(0)
+        largest = nn.functional.pad(finite, (0, 435)).view(-1, 512).amax(1).repeat_interleave(512)
+        for op, divisor in (dist.ReduceOp.SUM, 1), (dist.ReduceOp.AVG, world):
+            result, sent = summed(hard(rank, dtype).repeat_interleave(2)[::2], op)
+            exact, info = rows.sum(0) / divisor, torch.finfo(dtype)
+            good = exact.to(dtype).isfinite()
+            assert sent > 0
+            assert result.isfinite().equal(good)
+            assert result.isnan().equal(exact.isnan())
+            rounding = (result.double().abs() * info.eps).clamp(min=info.tiny * info.eps)
+            bound = world**2 * 2.0**-13 * largest[: len(exact)] / divisor + rounding
+            assert ((result - exact).abs() <= bound)[good].all()
+            digests.append(digest(result))
+    assert summed(torch.full((5000,), rank + 1.0))[0].eq(world * (world + 1) / 2).all()
+    return digests
+
+
+def test_the_bound_holds_and_the_bits_are_the_same_on_any_path_and_spread(crew):
+    runs = [([1, 1, 1, 1], NARROW), ([3, 1], NARROW), ([2, 2], NARROW | PEER)]
+    same([same(crew.run(narrow_sums, hosts, env=env)) for hosts, env in runs])
+    same(crew.run(narrow_sums, [1, 1, 1], env=NARROW))
+
+
+def errors(rank):
+    """Values far below a lane's step, beside a 1 in each block."""
+    means = []
+    for small in 1e-5, -3e-5, 0.3333:
+        tensor = torch.full((2000, 512), small)
+        tensor[:, 0] = 1
+        result, sent = summed(tensor)
+        error = (result[:, 1:].double() - 4 * small) / 2**-12
+        means.append((error.mean().item(), error.std().item(), sent / tensor.nbytes))
+    return means
+
+
+def test_rounding_is_unbiased_and_independent_between_ranks(crew):
+    for mean, deviation, sent in crew.run(errors, [1] * 4, env=NARROW)[0]:
+        assert abs(mean) < 0.005
+        assert 0.1 < deviation <= 1.01  # four ranks that rounded alike could reach 2
+        assert 0.5 < sent < 0.6
+
+
+def half_step(rank, hook):
+    torch.manual_seed(0)
+    dtype = torch.float32 if hook else torch.float16
+    model = nn.parallel.DistributedDataParallel(nn.Linear(256, 256, dtype=dtype))
+    if hook:
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    model(torch.full((1, 256), rank + 1, dtype=dtype)).sum().backward()
+    assert model.module.weight.grad.eq(1.5).all()
+    return switchsum.stats()["bytes"]["switch"] > 2 * 256 * 256
+
+
+@pytest.mark.parametrize("hook", [False, True])
+def test_ddp_sends_a_float16_model_through_the_switch_and_its_own_hook_not(crew, hook):
+    assert same(crew.run(half_step, [1, 1], hook, env=NARROW)) is not hook
+
+
+def with_precision(rank, settings):
+    os.environ["SWITCHSUM_PRECISION"] = settings[rank]
+    with pytest.raises((ValueError, dist.DistBackendError)) as caught:
+        dist.init_process_group("switchsum", os.environ["MEETING"], rank=rank, world_size=2)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [(("16", ""), "16 on rank 0 and 32 on rank 1"), (("8", "8"), "32 or 16")]
+)
+def test_a_wrong_precision_is_refused(crew, settings, cause):
+    assert cause in same(crew.run(with_precision, [1, 1], settings, timeout=None))
+
+
+def test_too_many_ranks_are_refused():
+    with pytest.raises(dist.DistBackendError, match="at most 64 ranks, and the group has 65"):
+        rendezvous.join(dist.HashStore(), 0, list(range(65)), timedelta(seconds=1), 16)
+
+
+def rows_of(rank):
+    """An embedding's gradient: a few rows, of which some are this rank's alone."""
+    tensor = torch.zeros(4001, 256) * (-1) ** rank
+    tensor[rank::40], tensor[7::100] = values(rank, 256), values(rank, 256, 1)
+    tensor[3000, 255] = torch.inf if rank == 1 else 0
+    return tensor[:, :].reshape(-1)[:-9]
+
+
+def sparse_sums(rank):
+    world = dist.get_world_size()
+    result, sent = summed(rows_of(rank))
+    assert_sum(result, [rows_of(other) for other in range(world)])
+    zeros, idle = summed(torch.zeros(1 << 20) * (-1) ** rank)
+    assert not zeros.signbit().any()
+    assert idle < 30_000
+    queued = [rows_of(rank), values(rank, 9000), rows_of(rank)]
+    for work in [dist.all_reduce(tensor, async_op=True) for tensor in queued]:
+        work.wait()
+    assert digest(queued[0]) == digest(queued[2]) == digest(result)
+    assert sent < 0.2 * result.nbytes
+    return digest(result)
+
+
+def test_blocks_that_are_zero_on_every_rank_are_not_sent(crew):
+    same([same(crew.run(sparse_sums, [2, 1, 1], env=env)) for env in ({}, PEER)])

@@ -1,0 +1,228 @@
+"""BlockMasking on one process, against dense weights times the mask."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import switchsum
+from tests.support.learning import accuracy, fingerprint, small_net, take_step
+
+
+def masked(net, make=torch.optim.SGD, **options):
+    optimizer = make(net.parameters())
+    return switchsum.BlockMasking(net, optimizer, **options), optimizer
+
+
+def transformer():
+    return nn.TransformerEncoderLayer(24, 2, 40, 0.0, batch_first=True)
+
+
+CASES = {
+    "square": (lambda: nn.Linear(32, 32), (5, 32)),
+    "ragged": (lambda: nn.Linear(37, 21, bias=False), (2, 3, 37)),
+    "flat": (lambda: nn.Linear(50, 3), (50,)),
+    "long batch": (lambda: nn.Linear(24, 40), (600, 24)),
+    "empty batch": (lambda: nn.Linear(24, 40), (0, 24)),
+    "convolution": (lambda: nn.Conv2d(6, 20, 3, groups=2), (2, 6, 5, 5)),
+    "transformer": (transformer, (2, 7, 24)),
+}
+
+
+@pytest.mark.parametrize("masked_backward", [True, False])
+@pytest.mark.parametrize("sparsity", [0.5, 0.9])
+@pytest.mark.parametrize("case", CASES)
+def test_outputs_and_gradients_match_the_dense_reference(case, sparsity, masked_backward):
+    torch.manual_seed(0)
+    make, shape = CASES[case]
+    plain = copy.deepcopy(net := nn.Sequential(make(), nn.ReLU(inplace=True)).double())
+    masking, _ = masked(net, sparsity=sparsity, block=8, masked_backward=masked_backward)
+    masks = {f"{name}.weight": mask for name, mask in masking.masks().items()}
+    with torch.no_grad():
+        for name, mask in masks.items():
+            plain.get_parameter(name).mul_(mask)
+    inputs, outputs = [torch.randn(shape).double().requires_grad_()], []
+    inputs.append(inputs[0].detach().clone().requires_grad_())
+    for model, x in zip((net, plain), inputs, strict=True):
+        outputs.append(model(x))
+        outputs[-1].sin().sum().backward()
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(x.grad for x in inputs))
+    for name, parameter in net.named_parameters():
+        ours, theirs = parameter.grad, plain.get_parameter(name).grad
+        if name in masks:
+            ours = net.get_submodule(name.removesuffix(".weight")).unpack(ours)
+            theirs = theirs * masks[name] if masked_backward else theirs
+        torch.testing.assert_close(ours, theirs)
+    with torch.inference_mode():
+        torch.testing.assert_close(net.eval()(inputs[0]), plain.eval()(inputs[0]))
+
+
+def test_autocast_and_wrong_inputs_are_as_for_a_plain_layer():
+    masked(layer := nn.Linear(32, 32), block=8)
+    with torch.autocast("cpu"):
+        output = layer(x := torch.randn(4, 32))
+    output.sum().backward()
+    assert (output.dtype, layer.blocks.grad.dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(output.float(), layer(x), atol=0.03, rtol=0.03)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        layer(torch.randn(8, 16))
+
+
+def test_the_blocks_with_the_largest_norms_are_kept():
+    norms = (layer := nn.Linear(64, 48)).weight.view(6, 8, 8, 8).norm(dim=(1, 3))
+    masking, _ = masked(layer, sparsity=0.75, block=8)
+    assert masking.masks()[""][::8, ::8].equal(norms >= norms.flatten().topk(12).values[-1])
+    assert str(masking) == "the model: 36 of 48 blocks of 8 × 8 are masked"
+
+
+OPTIMIZERS = [
+    lambda p: torch.optim.SGD(p, 0.1, 0.9, weight_decay=0.1),
+    lambda p: torch.optim.AdamW(p, 0.01, fused=True),
+    lambda p: torch.optim.Adam(p, 0.01, foreach=True, amsgrad=True),
+    lambda p: torch.optim.Adagrad(p, 0.1),
+]
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_masked_blocks_are_not_read_or_updated_and_kept_ones_are_as_ever(make):
+    plain = copy.deepcopy(layer := nn.Linear(64, 64))
+    masking, optimizer = masked(layer, make, block=16)
+    mask, reference, kept = masking.masks()[""], make(plain.parameters()), layer.trained()
+    layer.blocks.data[kept:] = torch.nan
+    layer.blocks.data[-1] = 7
+    for _ in range(3):
+        x = torch.randn(4, 64)
+
+        def closure(x=x):
+            optimizer.zero_grad()
+            with FlopCounterMode(display=False) as counter:
+                (loss := layer(x).square().mean()).backward()
+            assert 0 < counter.get_total_flops() <= 2 * (2 * 4 * 64 * 64) / 2
+            return loss
+
+        assert optimizer.step(closure).isfinite()
+        reference.zero_grad()
+        nn.functional.linear(x, plain.weight * mask, plain.bias).square().mean().backward()
+        reference.step()
+    assert layer.blocks[-1].eq(7).all()
+    torch.testing.assert_close(layer.weight, plain.weight * mask, atol=1e-4, rtol=1e-3)
+
+
+def history(steps, **options):
+    masking, optimizer = masked(net := small_net(), OPTIMIZERS[0], block=4, every=5, **options)
+    masks = []
+    for step in range(steps):
+        masks.append(masking.masks()["0"])
+        take_step(net, optimizer, 0, step)
+    return masks, net
+
+
+def changes(masks):
+    return [step for step in range(1, len(masks)) if not masks[step].equal(masks[step - 1])]
+
+
+def test_masks_follow_the_schedule_and_blocks_come_back():
+    masks, _ = history(19, warmup=3)
+    assert [mask.float().mean() for mask in masks] == [1] * 3 + [0.5] * 16
+    assert changes(masks) == [3, 8, 13, 18]
+    assert (masks[8] & ~masks[3]).any()
+
+
+def test_regrowth_tries_blocks_that_the_norm_would_not_and_still_learns():
+    (plain, _), (tried, net) = history(6), history(120, regrow=0.25)
+    assert (tried[5] & ~plain[5]).sum() == 16 * 16
+    assert tried[-1].float().mean() == 0.5
+    assert accuracy(net) > 0.75
+
+
+def stored(value):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
+@pytest.mark.parametrize("options", [{}, {"warmup": 3}, {"warmup": 9}, {"masked_backward": False}])
+def test_a_checkpoint_resumes_bit_for_bit_and_loads_into_a_plain_model(options):
+    options = {"block": 4, "every": 4, "regrow": 0.2, **options}
+    first, second = [
+        (net := small_net(seed), *masked(net, OPTIMIZERS[1], **options)) for seed in (0, 1)
+    ]
+    for step in range(6):
+        take_step(first[0], first[2], 0, step)
+    weights, schedule, state = (stored(part.state_dict()) for part in first)
+
+    (plain := small_net()).load_state_dict(weights)
+    torch.testing.assert_close(plain(x := torch.randn(9, 16)), copy.deepcopy(first[0])(x))
+    (optimizer := OPTIMIZERS[1](plain.parameters())).load_state_dict(stored(state))
+    take_step(plain, optimizer, 0, 0)
+
+    second[2].load_state_dict(state)
+    second[0].load_state_dict(weights)
+    assert fingerprint(second[1].masks()) == fingerprint(first[1].masks())
+    second[1].load_state_dict(schedule)
+    for net, _, optimizer in first, second:
+        for step in range(6, 14):
+            take_step(net, optimizer, 0, step)
+    for ours, theirs in zip(first, second, strict=True):
+        assert fingerprint(ours.state_dict()) == fingerprint(theirs.state_dict())
+
+
+def test_a_step_that_raises_loses_nothing():
+    _, optimizer = masked(net := small_net(), OPTIMIZERS[1], block=4)
+    take_step(net, optimizer, 0, 0)
+    before = fingerprint(net.state_dict())
+    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    assert fingerprint(net.state_dict()) == before
+
+
+def test_it_says_what_it_left_out():
+    net = nn.ModuleDict({name: nn.Linear(16, 16) for name in "abcd"})
+    net.update({"e": nn.Linear(8, 8), "words": nn.Embedding(16, 16)})
+    net.b.weight = net.words.weight
+    net.c.requires_grad_(False)
+    masking, _ = masked(net, block=8, exclude=["d"])
+    assert str(masking).splitlines() == [
+        "a: 2 of 4 blocks of 8 × 8 are masked",
+        "b: left out: its weight is tied to another layer's",
+        "c: left out: frozen",
+        "d: left out: excluded",
+        "e: left out: too few blocks",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"sparsity": 50}, "sparsity is 50"),
+        ({"sparsity": float("nan")}, "sparsity is nan"),
+        ({"block": 0}, "block is 0"),
+        ({"every": 1.5}, "every is 1.5"),
+        ({"warmup": -1}, "warmup is -1"),
+        ({"exclude": ["head"]}, "no module 'head'"),
+        ({"block": 500}, "no layer can be masked"),
+        ({"make": torch.optim.LBFGS}, "LBFGS"),
+    ],
+)
+def test_bad_arguments_are_named_and_change_nothing(options, cause):
+    before = fingerprint(list((net := small_net()).parameters()))
+    with pytest.raises(ValueError, match=cause):
+        masked(net, **options)
+    assert fingerprint(list(net.parameters())) == before
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    masking, _ = masked(net := small_net(), block=4)
+    with pytest.raises(ValueError, match="version 2"):
+        masking.load_state_dict({**masking.state_dict(), "version": 2})
+    with pytest.raises(ValueError, match="other blocks for layer 0"):
+        masking.load_state_dict(masked(small_net(), block=8)[0].state_dict())
+    with pytest.raises(RuntimeError, match=r"needs the shape \[128, 16\]"):
+        net.load_state_dict({**net.state_dict(), "0.weight": torch.ones(3)})
+    with pytest.raises(ValueError, match="masked already"):
+        masked(net)

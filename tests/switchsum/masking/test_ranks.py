@@ -1,0 +1,98 @@
+"""BlockMasking across ranks, and what it saves on the wire."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import switchsum
+from tests.support.labs import needs_mininet
+from tests.support.learning import GOSSIP, fingerprint, same, small_net, take_step
+from tests.support.ranks import hear, results, tell
+
+PEER = {"SWITCHSUM_PATH": "peer"}
+
+
+def trains(rank, kind, counts):
+    net = small_net(rank)
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+    masking = switchsum.BlockMasking(net, optimizer, block=4, every=3, regrow=0.3)
+    if kind == "adaptive":
+        model = switchsum.AdaptiveDataParallel(net, optimizer)
+    else:
+        model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=kind == "ddp")
+    masks = []
+    with model.join():
+        for step in range(counts[rank]):
+            take_step(model, optimizer, rank, step)
+            masks.append(fingerprint(masking.masks()))
+    return masks, fingerprint([list(net.parameters()), masking.state_dict()])
+
+
+@pytest.mark.parametrize(
+    ("kind", "counts", "env"),
+    [
+        ("ddp", (5, 13, 13), {}),
+        ("ddp without buffers", (13, 13, 13), {"SWITCHSUM_PRECISION": "16"}),
+        ("adaptive", (5, 13, 9), {}),
+        ("adaptive", (5, 13, 9), GOSSIP),
+    ],
+)
+def test_all_ranks_have_the_same_mask_at_all_times(crew, kind, counts, env):
+    histories, ends = zip(*crew.run(trains, [2, 1], kind, counts, env=env), strict=True)
+    same(ends)
+    assert all(history == histories[1][: len(history)] for history in histories)
+    assert (len(set(histories[1])) == 1) == (env == GOSSIP)
+
+
+def sends(rank, sparsity, masked_backward):
+    """Tells how many times the weights went out between two cues."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(256, 256, 2), nn.Flatten(), nn.Linear(256, 1024))
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    switchsum.BlockMasking(net, optimizer, sparsity, masked_backward=masked_backward)
+    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    with model.join():
+        for step in range(12):
+            if step == 2:
+                board = model.path == "gossip" and model._course._line.copy.board
+                tell(), hear()
+                before = board and board.exchanges
+            optimizer.zero_grad()
+            model(torch.randn(2, 256, 2, 2)).square().mean().backward()
+            optimizer.step()
+        tell(), hear()
+        tell(board.exchanges - before if board else 10), hear()
+
+
+@needs_mininet
+@pytest.mark.parametrize(
+    ("sparsity", "masked_backward", "env", "part"),
+    [
+        (0.75, True, {}, 0.25),
+        (0.5, True, {"SWITCHSUM_PRECISION": "16"}, 0.25),
+        (0.75, True, PEER, 0.25),
+        (0.75, True, GOSSIP, 0.25),
+        (0.75, False, {}, 1),
+    ],
+)
+def test_masked_blocks_stay_off_the_wire(crew, sparsity, masked_backward, env, part):
+    ranks, sent = crew.start(sends, [1, 1], sparsity, masked_backward, env=env), []
+    for _ in range(3):
+        times = [rank.hear() for rank in ranks][0]  # noqa: RUF015
+        sent.append(settled(crew.lab))
+        for rank in ranks:
+            rank.tell()
+    results(ranks)
+    dense = 4 * 2 * 256 * 1024
+    assert part * 0.9 <= (sent[1] - sent[0]) / times / dense <= part * 1.1 + 0.03
+
+
+def settled(lab):
+    """What h1 has sent, once no exchange is under way."""
+    while True:
+        before = lab.sent("h1")
+        time.sleep(0.2)
+        if (now := lab.sent("h1")) < before + 20_000:
+            return now
