@@ -84,8 +84,8 @@ class Rank:
 def results(ranks):
     """What each rank's function returned. All must end well."""
     values = [rank.hear() for rank in ranks]
-    for value in values:
-        assert not isinstance(value, Raised), value.trace
+    traces = [value.trace for value in values if isinstance(value, Raised)]
+    assert not traces, "\n".join(traces)
     for rank in ranks:
         assert rank.wait() == 0, rank.output
     return values
