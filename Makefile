@@ -13,7 +13,7 @@ BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 C_INPUTS := setup.py $(shell find hostagent/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test fuzz benchmarks lint p4 setup lab-packages test-packages
+.PHONY: demo test fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
@@ -26,7 +26,7 @@ FUZZ_SECONDS ?= 600
 fuzz: test-packages setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest tests/fuzz
 
-BENCHMARKS ?= allreduce training recovery host fabrics placement competition gossip lanes masking
+BENCHMARKS ?= allreduce training recovery host fabrics placement competition gossip lanes masking profiles
 benchmarks: test-packages setup
 	@sh .ci/debian-packages $(BENCHMARK_PACKAGES)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -39,6 +39,9 @@ lint: setup
 p4: lab-packages $(VENV)/.dependencies
 	$(BIN)/python -m p4src.build
 	$(MAKE) setup
+
+tofino: $(VENV)/.dependencies
+	$(BIN)/python -m p4src.tofino --check-in
 
 setup: lab-packages $(VENV)/.compiled
 

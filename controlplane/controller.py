@@ -40,13 +40,13 @@ class Controller:
     def __init__(
         self,
         fabric: Fabric,
-        schemas: Mapping[str, fy.P4Schema],
+        schemas: Mapping[str, fy.P4Schema | None],
         state: State,
         credentials: Credentials | None,
         rules: Rules,
         grace: float = GRACE,
     ) -> None:
-        """`schemas` has the pipeline of each switch to drive."""
+        """`schemas` has the pipeline of each switch to drive, or None to use its own."""
         self.fabric = fabric
         self.groups = Registry()
         self.events = Events()

@@ -2,30 +2,26 @@
 
 import asyncio
 import dataclasses
-import logging
 import signal
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import finsy as fy
 import grpc
-from google.protobuf.text_format import ParseError
 
 from controlplane.api import credentials, limits
 from controlplane.api.address import is_loopback, split_address
 from controlplane.api.controller_pb2_grpc import add_ControllerServicer_to_server
 from controlplane.controller import GRACE, Controller
-from controlplane.driver import tables
+from controlplane.driver import programs
 from controlplane.rules import Rules
 from controlplane.scheduling.model import Fabric
 from controlplane.service import Service
 from controlplane.state import State, StateError
-from controlplane.topology import Topology, TopologyError, load_topology
+from controlplane.topology import TopologyError, load_topology
 from p4src import pipeline
-from p4src.protocol import DEFAULT_WORDS, MAX_CHILDREN
-
-log = logging.getLogger(__name__)
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second controller would share the port, unnoticed
@@ -54,7 +50,7 @@ class Options:
     state: Path | None = None
     """Without it, every start resets the switches."""
     pipeline: Path | None = None
-    """A build of the P4 program for all switches, in place of the built-in ones."""
+    """A build of the P4 program for switches that name none, in place of the built-in ones."""
     credentials: Path | None = None
     insecure: bool = False
     """Allows an address other than loopback without credentials."""
@@ -67,7 +63,12 @@ def serve(options: Options) -> None:
     try:
         _check_listen(options)
         keys = credentials.load(options.credentials) if options.credentials else None
-        fabric, schemas = _profiles(load_topology(options.topology), options.pipeline)
+        fabric, schemas = programs.choose(load_topology(options.topology), options.pipeline)
+        if options.state is None and any(schema is None for schema in schemas.values()):
+            raise StartError(
+                "`pipeline: loaded` needs --state: that switch's slots cannot be cleared, so "
+                "lease ids must be remembered"
+            )
         with State(options.state) as state:
             asyncio.run(_serve(options, fabric, schemas, state, keys))
     except (TopologyError, StateError, pipeline.PipelineError, credentials.CredentialsError) as e:
@@ -97,51 +98,10 @@ def _check_listen(options: Options) -> None:
         raise StartError(f"cannot listen on {options.listen}: {cause}; change --listen") from None
 
 
-def _profiles(topology: Topology, own: Path | None) -> tuple[Fabric, dict[str, fy.P4Schema]]:
-    """The fabric within what its pipelines can do, and the pipeline of each switch to drive."""
-    builds: dict[int | None, tuple[pipeline.Pipeline, fy.P4Schema]] = {}
-    if own:
-        builds[None] = _read(pipeline.load(own))
-    switches, schemas, unmanaged = [], {}, []
-    for switch in topology.switches:
-        if switch.p4runtime:
-            words = None if own else switch.words if switch.aggregates else DEFAULT_WORDS
-            if words and words not in builds:
-                builds[words] = _read(pipeline.builtin(words))
-            build, schemas[switch.name] = builds[words]
-            if switch.aggregates and switch.slots > build.slots:
-                log.warning("switch %s: its pipeline has only %d slots", switch.name, build.slots)
-            slots = min(switch.slots, build.slots)
-            switch = dataclasses.replace(switch, words=build.words, slots=slots)
-        elif switch.aggregates:
-            unmanaged.append(switch.name)
-        switches.append(switch)
-    if unmanaged:
-        log.warning(
-            "cannot use %s%s: give each switch a p4runtime address in a topology file",
-            ", ".join(unmanaged[:4]),
-            ", …" * (len(unmanaged) > 4),
-        )
-    fan_in = min([MAX_CHILDREN, *(build.fan_in for build, _ in builds.values())])
-    return Fabric(dataclasses.replace(topology, switches=tuple(switches)), fan_in), schemas
-
-
-def _read(build: pipeline.Pipeline) -> tuple[pipeline.Pipeline, fy.P4Schema]:
-    try:
-        schema = fy.P4Schema(build.p4info, build.config.read_bytes())
-        tables.queries(schema)
-    except (OSError, ValueError, ParseError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise StartError(
-            f"{build.p4info} does not describe the switchsum program: {cause}"
-        ) from None
-    return build, schema
-
-
 async def _serve(
     options: Options,
     fabric: Fabric,
-    schemas: dict[str, fy.P4Schema],
+    schemas: Mapping[str, fy.P4Schema | None],
     state: State,
     keys: credentials.Credentials | None,
 ) -> None:

@@ -15,7 +15,6 @@ from p4src.protocol import CONTRIBUTION, MAX_CHILDREN, RESULT
 Entity = fy.P4TableEntry | fy.P4MulticastGroupEntry
 
 _LAST_SLOT = 0xFFFF
-_PRIORITY = 1  # P4Runtime wants one with a range match; no two of our ranges overlap
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,8 @@ def lease_entries(identity: Identity, lease: Lease) -> list[Entity]:
     Raises ValueError for a lease that the switch could not serve.
     """
     _check(identity, lease)
-    return [*_delivery(lease), *_refusals(lease), *_senders(lease)]
+    known = _entry("leases", fy.P4TableMatch(lease=lease.id), fy.P4TableAction("foreign_sender"))
+    return [*_delivery(lease), known, *_senders(lease)]
 
 
 def _check(identity: Identity, lease: Lease) -> None:
@@ -151,23 +151,6 @@ def _delivery(lease: Lease) -> list[Entity]:
     return entries
 
 
-def _refusals(lease: Lease) -> list[Entity]:
-    ranges = {
-        "foreign_sender": (0, lease.slots - 1),
-        "slot_out_of_range": (lease.slots, _LAST_SLOT),
-    }
-    return [
-        _entry(
-            "refusals",
-            fy.P4TableMatch(lease=lease.id, slot=(first, last)),
-            fy.P4TableAction(action),
-            _PRIORITY,
-        )
-        for action, (first, last) in ranges.items()
-        if first <= last
-    ]
-
-
 def _senders(lease: Lease) -> list[Entity]:
     def admit(sender: Neighbour, kind: int, action: fy.P4TableAction) -> Entity:
         match = fy.P4TableMatch(
@@ -176,17 +159,19 @@ def _senders(lease: Lease) -> list[Entity]:
             port=sender.port,
             address=sender.address,
             udp_port=sender.udp_port,
-            slot=(0, lease.slots - 1),
         )
-        return _entry("senders", match, action, _PRIORITY)
+        return _entry("senders", match, action)
 
     entries = []
     if lease.parent:
-        entries.append(admit(lease.parent, RESULT, fy.P4TableAction("admit_parent")))
+        entries.append(
+            admit(lease.parent, RESULT, fy.P4TableAction("admit_parent", last=lease.slots - 1))
+        )
     everyone = (1 << len(lease.children)) - 1
     for number, child in enumerate(lease.children):
         action = fy.P4TableAction(
             "admit_child",
+            last=lease.slots - 1,
             base=lease.base,
             child=1 << number,
             siblings=everyone ^ (1 << number),
@@ -196,7 +181,5 @@ def _senders(lease: Lease) -> list[Entity]:
     return entries
 
 
-def _entry(
-    table: str, match: fy.P4TableMatch, action: fy.P4TableAction, priority: int = 0
-) -> Entity:
-    return fy.P4TableEntry(table, match=match, action=action, priority=priority)
+def _entry(table: str, match: fy.P4TableMatch, action: fy.P4TableAction) -> Entity:
+    return fy.P4TableEntry(table, match=match, action=action)

@@ -23,10 +23,10 @@ PROFILES = (32, 64, 256)
 MAX_SLOTS = 1 << 16
 
 
-def source_hash(root: Path = SOURCES) -> str:
-    """A hash of the names and contents of the v1model program's files."""
+def source_hash(root: Path = SOURCES, target: str = "v1model") -> str:
+    """A hash of the names and contents of the files of one target's program."""
     digest = hashlib.sha256()
-    for path in sorted([*root.glob("shared/*.p4"), *root.glob("v1model/*.p4")]):
+    for path in sorted([*root.glob("shared/*.p4"), *root.glob(f"{target}/*.p4")]):
         text = path.read_text(encoding="utf-8")
         digest.update(f"{path.relative_to(root).as_posix()}\0{text}\0".encode())
     return digest.hexdigest()
@@ -83,19 +83,21 @@ def main() -> None:
         prog="python -m p4src.build", description="Compile the P4 program for v1model."
     )
     parser.add_argument(
-        "--words", type=int, choices=PROFILES, default=DEFAULT_WORDS, help="words in a packet"
+        "--words", type=int, choices=PROFILES, help="words in a packet (default: 256 with --out)"
     )
     parser.add_argument("--slots", type=int, help="slots on a switch (default: as in sizes.p4)")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: the package's own build")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: the package's own builds")
     options = parser.parse_args()
     if options.slots is not None and options.out is None:
         parser.error("--slots needs --out: the package's own build keeps the default")
-    out = options.out or pipeline.builtin_directory(options.words)
-    try:
-        built = build(out, options.words, options.slots)
-    except PipelineError as error:
-        sys.exit(f"error: {error}")
-    print(f"{out}: {built.words} words a packet, {built.slots} slots")
+    profiles = [options.words or DEFAULT_WORDS] if options.words or options.out else PROFILES
+    for words in profiles:
+        out = options.out or pipeline.builtin_directory(words)
+        try:
+            built = build(out, words, options.slots)
+        except PipelineError as error:
+            sys.exit(f"error: {error}")
+        print(f"{out}: {built.words} words a packet, {built.slots} slots")
 
 
 if __name__ == "__main__":

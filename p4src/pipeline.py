@@ -4,11 +4,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from p4src.protocol import DEFAULT_WORDS
+from p4src.protocol import DEFAULT_WORDS, MAX_CHILDREN
 
 COMPILED = Path(__file__).parent / "compiled"
 CONFIG_NAME = "switchsum.json"
 P4INFO_NAME = "switchsum.p4info.txtpb"
+STRATUM_NAME, REPORT_NAME = "switchsum.stratum.binpb", "report.json"  # of a build for Tofino
 
 
 class PipelineError(Exception):
@@ -22,13 +23,15 @@ class Pipeline:
     p4info: Path
     "Its P4Info, as a text protobuf."
     config: Path
-    "Its BMv2 JSON."
+    "Its BMv2 JSON, or for a Tofino its build in Stratum's format."
     words: int
     "32-bit words in a packet."
     slots: int
     "Slots on a switch, over all leases."
     fan_in: int
     "The most children that a lease can have."
+    chip: str | None = None
+    "The Tofino that it is for."
 
 
 def builtin_directory(words: int = DEFAULT_WORDS) -> Path:
@@ -41,8 +44,7 @@ def builtin(words: int = DEFAULT_WORDS) -> Pipeline:
     directory = builtin_directory(words)
     if not directory.is_dir():
         raise PipelineError(
-            f"no built-in pipeline has {words} words a packet; build one with "
-            f"`python -m p4src.build --words {words} --out DIR` and pass --pipeline DIR"
+            f"no built-in pipeline has {words} words a packet; choose 32, 64 or 256"
         )
     return load(directory)
 
@@ -50,6 +52,8 @@ def builtin(words: int = DEFAULT_WORDS) -> Pipeline:
 def load(directory: str | Path) -> Pipeline:
     """The build in `directory`, with the profile that its JSON implies."""
     directory = Path(directory).absolute()
+    if (directory / REPORT_NAME).is_file():
+        return _load_tofino(directory)
     config, p4info = directory / CONFIG_NAME, directory / P4INFO_NAME
     cure = f"build it with `python -m p4src.build --out {directory}`"
     for path in (config, p4info):
@@ -70,3 +74,16 @@ def load(directory: str | Path) -> Pipeline:
         ) from error
     except (ValueError, TypeError, AttributeError, IndexError) as error:
         raise PipelineError(f"{config} is not BMv2 JSON; {cure}") from error
+
+
+def _load_tofino(directory: Path) -> Pipeline:
+    config, p4info, cure = directory / STRATUM_NAME, directory / P4INFO_NAME, "run `make tofino`"
+    for path in (config, p4info):
+        if not path.is_file():
+            raise PipelineError(f"pipeline {directory} has no {path.name}; {cure}")
+    try:
+        report = json.loads((directory / REPORT_NAME).read_bytes())
+        words, slots, chip = int(report["words"]), int(report["slots"]), str(report["chip"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise PipelineError(f"cannot read {directory / REPORT_NAME}; {cure}") from error
+    return Pipeline(p4info, config, words, slots, MAX_CHILDREN, chip)

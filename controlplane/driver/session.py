@@ -99,16 +99,22 @@ class Session:
 
     async def cookie(self) -> int | None:
         """What identifies the switch's pipeline, if it has one."""
-        request = p4r.GetForwardingPipelineConfigRequest(
-            device_id=self._device, response_type=p4r.GetForwardingPipelineConfigRequest.COOKIE_ONLY
-        )
+        config = await self.config(p4info=False)
+        return int(config.cookie.cookie) if config.HasField("cookie") else None
+
+    async def config(self, p4info: bool) -> p4r.ForwardingPipelineConfig:
+        """Empty if the switch has no pipeline."""
+        ask = p4r.GetForwardingPipelineConfigRequest
+        kind = ask.P4INFO_AND_COOKIE if p4info else ask.COOKIE_ONLY
+        request = ask(device_id=self._device, response_type=kind)
         try:
             reply = await self._stub.GetForwardingPipelineConfig(request, timeout=TIMEOUT)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                return None
+                return p4r.ForwardingPipelineConfig()
             raise
-        return int(reply.config.cookie.cookie) if reply.config.HasField("cookie") else None
+        config: p4r.ForwardingPipelineConfig = reply.config
+        return config
 
     async def push(self, schema: fy.P4Schema) -> None:
         """Load the pipeline, which clears the switch's tables and slots."""

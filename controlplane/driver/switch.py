@@ -15,7 +15,7 @@ from finsy.proto import p4r
 
 from controlplane import entries
 from controlplane.api.credentials import Credentials
-from controlplane.driver import tables
+from controlplane.driver import programs, tables
 from controlplane.driver.session import TIMEOUT, Rejected, Session, SessionError, open_channel
 from controlplane.topology import Switch
 
@@ -52,7 +52,7 @@ class Driver:
     def __init__(
         self,
         switch: Switch,
-        schema: fy.P4Schema,
+        schema: fy.P4Schema | None,
         routes: Callable[[], list[entries.Route]],
         credentials: Credentials | None,
         listener: Listener,
@@ -64,7 +64,9 @@ class Driver:
         """Set while the switch has confirmed all that is wanted of it, or is down."""
         self._switch = switch
         self._identity = entries.Identity(switch.mac, switch.address, switch.udp_port)
-        self._schema = copy.copy(schema)
+        self._pushes = schema is not None
+        self._schema = fy.P4Schema() if schema is None else copy.copy(schema)
+        self._cookie: int | None = self._schema.p4cookie
         self._routes = routes
         self._credentials = credentials if switch.tls else None
         self._listener = listener
@@ -132,7 +134,6 @@ class Driver:
         raise SessionError("the other controller has left it")
 
     async def _follow(self, session: Session) -> None:
-        self._schema.set_p4runtime_version(await session.version())
         await self._repair(session)
         self._set(Health.UP, "")
         while True:
@@ -153,7 +154,7 @@ class Driver:
             async with asyncio.timeout(_PROBE_INTERVAL if self.installed else None):
                 await self._wake.wait()
         except TimeoutError:
-            self._must_audit |= await session.cookie() != self._schema.p4cookie
+            self._must_audit |= await session.cookie() != self._cookie
 
     async def _delete(self, session: Session, leases: list[int]) -> None:
         rows = [row for lease in leases for row in reversed(self.installed.pop(lease).values())]
@@ -177,10 +178,13 @@ class Driver:
     async def _repair(self, session: Session) -> None:
         """Leave the switch with the pipeline, its routes, and the wanted leases that are whole."""
         self._must_audit = False
-        if self._must_reset or await session.cookie() != self._schema.p4cookie:
+        if not self._pushes:
+            await self._adopt_pipeline(session)
+        elif self._must_reset or await session.cookie() != self._cookie:
             await session.push(self._schema)
             self._must_reset = False
             self._listener.switch_reset(self._switch.name)
+        self._schema.set_p4runtime_version(await session.version())
         wanted = await asyncio.to_thread(self._own_rows)
         present = tables.index(await session.read(tables.queries(self._schema)))
         expected = {id: self._rows(self._wanted[id]) for id in self._written}
@@ -205,6 +209,19 @@ class Driver:
                 "switch %s: entries added %d, corrected %d, deleted %d", self._switch.name, *counts
             )
         self._listener.leases_installed()
+
+    async def _adopt_pipeline(self, session: Session) -> None:
+        config = await session.config(p4info=True)
+        if not config.p4info.tables:
+            raise SessionError("it has no pipeline; load one, or name a build under `pipeline`")
+        try:
+            tables.queries(schema := fy.P4Schema(config.p4info))
+        except ValueError as error:
+            raise SessionError(f"its pipeline is not the switchsum program: {error}") from None
+        if cause := programs.misfit(self._switch, schema):
+            raise SessionError(cause)
+        self._schema = schema
+        self._cookie = config.cookie.cookie if config.HasField("cookie") else None
 
     def _own_rows(self) -> tables.Rows:
         return tables.encode(entries.switch_entries(self._identity, self._routes()), self._schema)

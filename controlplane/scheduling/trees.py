@@ -16,6 +16,13 @@ class NoTree(Exception):
     """The message says why."""
 
 
+class _SplitPipes(NoTree):
+    def __init__(self, switch: str, senders: dict[int | None, str]) -> None:
+        sides = " and ".join(f"{name} on pipe {pipe}" for pipe, name in senders.items())
+        super().__init__(f"switch {switch} has {sides}, and each pipe has its own slots")
+        self.switch = switch
+
+
 class _Sender(NamedTuple):
     """A host or a switch that needs a parent."""
 
@@ -40,7 +47,13 @@ def build_shape(
         return Shape((node,), first, frozenset([root]), switch.words, None, 0.0, 2, 2 * len(first))
     hosts = [_Sender(_host(fabric, m), m.address, m.udp_port) for m in members]
     summing = {s for s in roomy if s in healthy and fabric.switches[s].words == switch.words}
-    return _connect(fabric, switch, hosts, _adopt(fabric, root, hosts, summing), healthy)
+    while True:
+        try:
+            return _connect(fabric, switch, hosts, _adopt(fabric, root, hosts, summing), healthy)
+        except _SplitPipes as split:
+            if split.switch == root:
+                raise
+            summing.remove(split.switch)  # it can still pass the packets on
 
 
 def still_fits(fabric: Fabric, members: Sequence[Member], shape: Shape, healthy: Set[str]) -> bool:
@@ -143,6 +156,10 @@ def _connect(
                 copies[hop.peer, hop.peer_port] += 1
                 if hop.link.rate:
                     rates[hop.peer, hop.peer_port] = hop.link.rate
+        if switch.pipes:
+            pipes = {switch.pipe_of(c.port): s.node for c, s in zip(children, senders, strict=True)}
+            if len(pipes) > 1:
+                raise _SplitPipes(name, pipes)
         nodes.append(Node(name, tuple(children), parents.get(name)))
     rate = min(rates.values(), default=None)
     return Shape(

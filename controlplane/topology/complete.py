@@ -23,11 +23,15 @@ def complete(draft: Draft) -> Topology:
     _check_nodes(draft)
     links = _links(draft)
     _check_connected(draft, links)
+    _check_pipes(draft, links)
     subnet = _fill_addresses(draft)
     _fill_macs(draft)
     return Topology(
         tuple(Host(**host.model_dump(exclude={"lines"})) for host in draft.hosts),
-        tuple(Switch(**switch.model_dump(exclude={"lines"})) for switch in draft.switches),
+        tuple(
+            Switch(**switch.model_dump(exclude={"lines", "pipes"}), pipes=switch.pipes)
+            for switch in draft.switches
+        ),
         links,
         str(subnet),
     )
@@ -143,6 +147,14 @@ def _check_connected(draft: Draft, links: tuple[Link, ...]) -> None:
             kind = "switch" if isinstance(node, SwitchEntry) else "host"
             cause = "it has no link" if alone else f"no links lead from it to {anchor}"
             raise LineError(node.line(), f"{kind} {node.name} is cut off: {cause}")
+
+
+def _check_pipes(draft: Draft, links: tuple[Link, ...]) -> None:
+    known = {s.name: frozenset().union(*s.pipes) for s in draft.switches if s.pipes}
+    for link, entry in zip(links, draft.links, strict=True):
+        for name, port in (link.a, link.a_port), (link.b, link.b_port):
+            if port not in known.get(name, (port,)):
+                raise LineError(entry.line(), f"port {name}:{port} is on none of {name}'s pipes")
 
 
 def _fill_addresses(draft: Draft) -> IPv4Network:

@@ -9,7 +9,7 @@ import yaml
 from controlplane.topology.complete import complete
 from controlplane.topology.document import LineError, read_document
 from controlplane.topology.generators import FORMS, generate
-from controlplane.topology.model import Link, Topology, TopologyError
+from controlplane.topology.model import LOADED, Link, Switch, Topology, TopologyError
 from controlplane.topology.schema import VERSION, read_draft
 from controlplane.topology.units import format_delay, format_rate
 
@@ -24,7 +24,12 @@ def load_topology(spec: str | Path) -> Topology:
         except TopologyError as error:
             raise TopologyError(f"topology {spec!r}: {error}") from None
     try:
-        return complete(read_draft(read_document(Path(spec))))
+        draft = read_draft(read_document(Path(spec)))
+        for switch in draft.switches:
+            if switch.pipeline not in (None, LOADED):
+                folder = os.path.expanduser(str(switch.pipeline))
+                switch.pipeline = str(Path(spec).absolute().parent / folder)
+        return complete(draft)
     except LineError as error:
         raise TopologyError(f"{spec}:{error.line}: {_shorten(str(error))}") from None
     except OSError as error:
@@ -39,11 +44,15 @@ def dump_topology(topology: Topology) -> str:
         "version": VERSION,
         "subnet": topology.subnet,
         "hosts": [dataclasses.asdict(host) for host in topology.hosts],
-        "switches": [dataclasses.asdict(switch) for switch in topology.switches],
+        "switches": [_switch(switch) for switch in topology.switches],
         "links": [_link(link) for link in topology.links],
     }
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     return yaml.dump(document, Dumper=dumper, sort_keys=False, default_flow_style=None, width=400)
+
+
+def _switch(switch: Switch) -> dict[str, object]:
+    return dataclasses.asdict(switch) | {"pipes": [sorted(ports) for ports in switch.pipes]}
 
 
 def _link(link: Link) -> dict[str, object]:

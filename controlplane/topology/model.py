@@ -6,6 +6,7 @@ from p4src.protocol import DEFAULT_WORDS, UDP_PORT
 
 DEFAULT_SLOTS = 16384
 DEFAULT_SUBNET = "10.0.0.0/16"
+LOADED = "loaded"  # the pipeline that a switch has already
 
 MAX_HOSTS = 4096
 MAX_SWITCHES = 1024
@@ -43,6 +44,13 @@ class Switch:
     """True for an aggregation server: it has no links, and serves any host."""
     tls: bool = True
     """False if its P4Runtime server is plain even when the controller has credentials."""
+    pipeline: str | None = None
+    """The folder of the build to push to it, or `LOADED`. By default the controller's."""
+    pipes: tuple[frozenset[int], ...] = ()
+    """The ports of each pipe, where pipes do not share their slots."""
+
+    def pipe_of(self, port: int) -> int | None:
+        return next((pipe for pipe, ports in enumerate(self.pipes) if port in ports), None)
 
     @property
     def bridges(self) -> bool:

@@ -10,7 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from controlplane.api.address import split_address
 from controlplane.topology.document import LineError, Value
-from controlplane.topology.model import DEFAULT_SLOTS, MAX_PORT
+from controlplane.topology.model import DEFAULT_SLOTS, LOADED, MAX_PORT
+from controlplane.topology.pipes import read_pipes
 from controlplane.topology.units import parse_delay, parse_rate
 from p4src.protocol import BLOCK_BYTES, DEFAULT_WORDS, UDP_PORT
 
@@ -50,6 +51,12 @@ def _mac(text: str) -> str:
 def _server(text: str) -> str:
     split_address(text)
     return text
+
+
+def _pipeline(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r} is no folder's name")
+    return LOADED if text.lower() == LOADED else text
 
 
 def _words(words: int) -> int:
@@ -95,6 +102,8 @@ class SwitchEntry(HostEntry):
     device_id: Annotated[int, Field(ge=0, lt=1 << 64)] = 1
     socket: bool = False
     tls: bool = True
+    pipeline: Annotated[str, AfterValidator(_pipeline)] | None = None
+    pipes: tuple[frozenset[int], ...] = ()
 
 
 class LinkEntry(Entry):
@@ -156,7 +165,9 @@ def read_draft(document: Value) -> Draft:
     for keys, line in _nodes(top.get("hosts", nothing), "hosts"):
         draft.hosts.append(entry(HostEntry, keys, line, "a host"))
     for keys, line in _nodes(top.get("switches", nothing), "switches"):
+        pipes = keys.pop("pipes", nothing)
         draft.switches.append(entry(SwitchEntry, keys, line, "a switch"))
+        draft.switches[-1].pipes = read_pipes(pipes)
     links = top.get("links", nothing)
     if not isinstance(links.data, list | None):
         raise LineError(links.line, "links must be a list, with items such as `- [h1, s1]`")

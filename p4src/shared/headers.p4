@@ -55,6 +55,12 @@ header ipv4_h {
     address_t dst;
 }
 
+// What the IPv4 checksum covers.
+#define IPV4_FIELDS { \
+    hdr.ipv4.version, hdr.ipv4.ihl, hdr.ipv4.tos, hdr.ipv4.length, hdr.ipv4.identification, \
+    hdr.ipv4.flags, hdr.ipv4.fragment_offset, hdr.ipv4.ttl, hdr.ipv4.protocol, \
+    hdr.ipv4.src, hdr.ipv4.dst }
+
 header udp_h {
     udp_port_t src;
     udp_port_t dst;

@@ -10,20 +10,41 @@ enum bit<8> Outcome {
     RELAYED = 3     // it is a result from the parent
 }
 
+enum bit<2> Sender {
+    NONE = 0,
+    CHILD = 1,
+    PARENT = 2
+}
+
+// What a contribution does to its slot's exponent and words.
+enum bit<2> Treatment {
+    NONE = 0,
+    STORE = 1,  // it opens a new lease or round
+    ADD = 2,
+    LOAD = 3    // it is a duplicate, and only reads them
+}
+
 struct metadata_t {
     DropReason drop_reason;
     Outcome outcome;
+    bool bad_checksum;
     udp_port_t udp_port;  // the destination port, or 0 if the packet is not UDP
     mac_t own_mac;
+    port_t egress_port;
+    bit<16> group;        // to multicast to instead, if not 0
 
     // From admission.
-    bit<32> index;      // of the slot in the registers
+    Sender sender;
+    slot_t excess;      // by how much the slot lies beyond the lease's last
+    slot_t index;       // of the slot in the registers
     bitmap_t child;     // the sender's bit
     bitmap_t siblings;  // the bits of the lease's other children
     bit<1> root;        // the lease has no parent
 
     // From the slot.
-    bit<1> fresh;      // the packet opens a new lease or round there
-    bitmap_t seen;     // not zero if the sender had been heard before
-    bitmap_t missing;  // the siblings not heard yet
+    bool stale;        // it has moved on to a later lease or round
+    bitmap_t heard;    // the children counted before this packet; none if it opens a round
+    bitmap_t seen;     // not zero if the sender is one of them
+    bitmap_t missing;  // the siblings that are not
+    Treatment treatment;
 }

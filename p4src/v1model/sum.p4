@@ -1,10 +1,10 @@
 // Keeps each slot's words and exponent, and leaves them in the packet.
 
 #define DECLARE_REGISTER(n) register<field_t>(SLOTS) slot_field_##n;
-#define STORE_FIELD(n) slot_field_##n.write(meta.index, hdr.words.field_##n);
-#define LOAD_FIELD(n) slot_field_##n.read(hdr.words.field_##n, meta.index);
+#define STORE_FIELD(n) slot_field_##n.write(INDEX, hdr.words.field_##n);
+#define LOAD_FIELD(n) slot_field_##n.read(hdr.words.field_##n, INDEX);
 #define ADD_FIELD(n) \
-    slot_field_##n.read(field, meta.index); \
+    slot_field_##n.read(field, INDEX); \
     hdr.words.field_##n = hdr.words.field_##n + field; \
     STORE_FIELD(n)
 
@@ -16,26 +16,25 @@ control Sum(inout headers_t hdr, inout metadata_t meta) {
     field_t field;
 
     action store() {
-        slot_exponent.write(meta.index, hdr.switchsum.exponent);
+        slot_exponent.write(INDEX, hdr.switchsum.exponent);
         FOR_EACH_FIELD(STORE_FIELD)
     }
 
     action add() {
-        slot_exponent.write(meta.index, hdr.switchsum.exponent);
+        slot_exponent.write(INDEX, hdr.switchsum.exponent);
         FOR_EACH_FIELD(ADD_FIELD)
     }
 
     action load() {
-        slot_exponent.read(hdr.switchsum.exponent, meta.index);
+        slot_exponent.read(hdr.switchsum.exponent, INDEX);
         FOR_EACH_FIELD(LOAD_FIELD)
     }
 
-    // This does not wait for the `progress` table: on Tofino that would cost a stage of words.
     apply {
-        if (meta.fresh == 1) {
+        if (meta.heard == 0) {
             store();
-        } else if (meta.seen == 0) {
-            slot_exponent.read(exponent, meta.index);
+        } else if (meta.heard & meta.child == 0) {
+            slot_exponent.read(exponent, INDEX);
             if (exponent > hdr.switchsum.exponent) {
                 hdr.switchsum.exponent = exponent;
             }

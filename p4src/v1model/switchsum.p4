@@ -34,64 +34,23 @@
 
 #include "parser.p4"
 #include "checksum.p4"
-#include "admission.p4"
 #include "claim.p4"
-#include "bitmap.p4"
 #include "sum.p4"
-#include "delivery.p4"
-#include "replicas.p4"
-#include "routing.p4"
-#include "arp.p4"
 #include "drops.p4"
 
+#include "../shared/ingress.p4"
+#include "../shared/replicas.p4"
+
 control SwitchIngress(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
-    Admission() admission;
-    Claim() claim;
-    Bitmap() bitmap;
-    Sum() sum;
-    Delivery() delivery;
-    Routing() routing;
-    Arp() arp;
+    Steps() steps;
     Drops() ingress_drops;
 
-    action serve(mac_t own_mac) {
-        meta.own_mac = own_mac;
-    }
-
-    // Where this switch aggregates. Packets for other switches miss, and are routed.
-    table endpoint {
-        key = {
-            hdr.ipv4.dst : exact @name("address");
-            meta.udp_port : exact @name("udp_port");
-        }
-        actions = { serve; @defaultonly NoAction; }
-        const default_action = NoAction();
-        size = 1;
-    }
-
     apply {
-        if (hdr.ethernet.ethertype == ETHERTYPE_ARP) {
-            arp.apply(hdr, meta, std);
-        } else if (hdr.ethernet.ethertype != ETHERTYPE_IPV4) {
-            meta.drop_reason = DropReason.UNKNOWN_ETHERTYPE;
-        } else if (!hdr.ipv4.isValid() || hdr.ipv4.version != 4 || hdr.ipv4.ihl != 5
-                   || std.checksum_error == 1) {
-            meta.drop_reason = DropReason.BAD_IPV4;
-        } else if (endpoint.apply().hit) {
-            admission.apply(hdr, meta, std);
-            if (meta.child != 0) {
-                claim.apply(hdr, meta);
-                if (meta.drop_reason == DropReason.NONE) {
-                    bitmap.apply(meta);
-                    sum.apply(hdr, meta);
-                }
-            }
-            if (meta.outcome != Outcome.NONE) {
-                delivery.apply(hdr, meta, std);
-            }
-        } else {
-            routing.apply(hdr, meta, std);
-        }
+        meta.bad_checksum = std.checksum_error == 1;
+        // A truncated packet shows in its invalid headers.
+        steps.apply(hdr, meta, std.ingress_port, 0);
+        std.egress_spec = meta.egress_port;
+        std.mcast_grp = meta.group;
         ingress_drops.apply(meta, std);
     }
 }
@@ -102,7 +61,7 @@ control SwitchEgress(inout headers_t hdr, inout metadata_t meta, inout standard_
 
     apply {
         if (std.egress_rid != 0) {
-            replicas.apply(hdr, meta, std);
+            replicas.apply(hdr, meta, std.egress_rid);
             egress_drops.apply(meta, std);
         }
     }

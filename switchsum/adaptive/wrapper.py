@@ -47,7 +47,7 @@ class AdaptiveDataParallel(nn.Module):
         )
         self.__dict__["_ddp"] = ddp  # as a submodule it would list every weight twice
         self._course = Course(ddp, optimizer, fallback)
-        self.register_load_state_dict_pre_hook(_accept_bare_names)
+        self.register_load_state_dict_pre_hook(_accept_bare_names)  # type: ignore[no-untyped-call]
 
     _ddp: DistributedDataParallel
 

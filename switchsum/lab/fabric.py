@@ -6,7 +6,7 @@ from pathlib import Path
 
 from controlplane.rules import Rules
 from controlplane.topology import Topology, TopologyError, load_topology, parse_delay, parse_rate
-from controlplane.topology.model import DEFAULT_SLOTS
+from controlplane.topology.model import DEFAULT_SLOTS, LOADED, Switch
 from p4src import pipeline as pipelines
 from switchsum.lab.errors import LabError
 
@@ -63,7 +63,7 @@ class Fabric:
             raise LabError(str(error)) from None
 
     def _apply(self, topology: Topology) -> Topology:
-        links, switches = topology.links, topology.switches
+        links, switches = topology.links, tuple(map(_emulated, topology.switches))
         if self.rate is not None:
             links = tuple(replace(link, rate=parse_rate(self.rate)) for link in links)
         if self.delay is not None:
@@ -71,9 +71,11 @@ class Fabric:
         most = DEFAULT_SLOTS
         if self.pipeline:
             program = pipelines.load(self.pipeline)
+            if program.chip:
+                raise LabError(f"{self.pipeline} is for a Tofino; a lab runs builds for v1model")
             most = program.slots
             switches = tuple(
-                replace(switch, words=program.words, slots=min(switch.slots, most))
+                replace(switch, pipeline=None, words=program.words, slots=min(switch.slots, most))
                 for switch in switches
             )
         if self.slots is not None:
@@ -81,6 +83,14 @@ class Fabric:
                 raise LabError(f"--slots {self.slots}: give a number from 0 to {most}")
             switches = tuple(replace(switch, slots=self.slots) for switch in switches)
         return replace(topology, links=links, switches=switches)
+
+
+def _emulated(switch: Switch) -> Switch:
+    """A lab stands in for a Tofino with the v1model build of the same packet size."""
+    if switch.pipeline in (None, LOADED):
+        return replace(switch, pipeline=None)
+    program = pipelines.load(str(switch.pipeline))
+    return replace(switch, words=program.words, pipeline=None if program.chip else switch.pipeline)
 
 
 def _locate(spec: str) -> str:

@@ -1,5 +1,7 @@
 """Layers whose weight is stored in blocks. To a checkpoint they look like the plain ones."""
 
+# mypy: disable-error-code="no-untyped-call, override"
+
 from __future__ import annotations
 
 import functools
@@ -184,7 +186,7 @@ def convert(
     order = torch.arange(tiling.count + 1, dtype=torch.int32, device=weight.device)
     layer.register_buffer("block_order", order, persistent=False)
     layer.tiling, layer.budget, layer.masked_backward = tiling, budget, masked_backward
-    layer.__class__ = _masked_class(type(layer))
+    layer.__class__ = _masked_class(layer.__class__)
     _optimizers[layer] = weakref.ref(optimizer)
     converted: Masked = layer
     return converted

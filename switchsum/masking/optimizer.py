@@ -27,7 +27,7 @@ class Narrowing:
             lambda _, state: self._recast(state, plain=False)
         )
         for layer in layers:
-            layer.register_state_dict_pre_hook(_AfterFailure(self._widen))
+            layer.register_state_dict_pre_hook(_AfterFailure(self._widen))  # type: ignore[no-untyped-call]
             layer.register_forward_pre_hook(_AfterFailure(self._widen))
 
     def _narrow(

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from p4src import build, pipeline, protocol
+from p4src import build, pipeline, protocol, tofino
 from p4src.drops import DropReason
 from p4src.pipeline import CONFIG_NAME, P4INFO_NAME, PipelineError
 
@@ -16,9 +16,11 @@ BUILTIN = pipeline.builtin_directory()
 needs_p4c = pytest.mark.skipif(not shutil.which(build.COMPILER), reason=f"needs {build.COMPILER}")
 
 
-def test_the_checked_in_build_is_not_stale():
-    recorded = (BUILTIN / build.HASH_NAME).read_text().strip()
-    assert recorded == build.source_hash(), "the P4 has changed: run `python -m p4src.build`"
+@pytest.mark.parametrize("name", [*(f"v1model-{n}" for n in build.PROFILES), *tofino.CHIPS])
+def test_the_checked_in_builds_are_not_stale(name):
+    recorded = (pipeline.COMPILED / name / build.HASH_NAME).read_text().strip()
+    target, goal = ("tna", "tofino") if name in tofino.CHIPS else ("v1model", "p4")
+    assert recorded == build.source_hash(target=target), f"the P4 has changed: run `make {goal}`"
 
 
 @pytest.mark.parametrize("name", ["shared/sizes.p4", "v1model/sum.p4"])
@@ -68,7 +70,7 @@ def test_the_builtin_profile():
     built = pipeline.builtin()
     assert (built.words, built.slots) == (protocol.DEFAULT_WORDS, 16384)
     assert built.fan_in == protocol.MAX_CHILDREN
-    with pytest.raises(PipelineError, match="--words 48"):
+    with pytest.raises(PipelineError, match="32, 64 or 256"):
         pipeline.builtin(48)
 
 

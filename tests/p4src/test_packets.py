@@ -12,21 +12,32 @@ from scapy.layers.l2 import ARP, Ether
 
 from controlplane.entries import lease_entries
 from p4src import pipeline
+from p4src.build import PROFILES
 from p4src.drops import DropReason as Why
 from p4src.protocol import RESULT
 from tests.support.frames import Group, datagram, dropped, neighbour
-from tests.support.targets import TARGETS, Unavailable
+from tests.support.targets import TARGETS, Unavailable, yours
 from tests.support.tester import SWITCH, Effect, attach
 
 ABSORBED = dropped(Why.ABSORBED)
 HOST_MAC = "02:00:00:00:00:aa"
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+def pytest_generate_tests(metafunc):
+    ours = [f"{name}-{words}" for name in TARGETS for words in PROFILES]
+    names = ["yours"] if metafunc.config.option.p4runtime else ours
+    metafunc.parametrize("tester", names, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def tester(request):
+    name, _, words = request.param.partition("-")
     with contextlib.ExitStack() as stack:
         try:
-            target = stack.enter_context(TARGETS[request.param](pipeline.builtin()))
+            if name == "yours":
+                target = stack.enter_context(yours(request.config.option))
+            else:
+                target = stack.enter_context(TARGETS[name](pipeline.builtin(int(words))))
         except Unavailable as reason:
             pytest.skip(str(reason))
         yield stack.enter_context(attach(target))
@@ -197,7 +208,8 @@ def test_a_truncated_or_overlong_packet_is_refused(switch):
     whole = bytes(datagram(child, payload))
     assert group.send(0, 10) == ABSORBED
     for frame in (
-        *(whole[:length] for length in (len(whole) - 1, 100, 58, 50, 42)),
+        # A Tofino parses a frame's four check bytes too, so the first is cut by more.
+        *(whole[:length] for length in (len(whole) - 5, 100, 58, 50, 42)),
         *(datagram(child, wrong) for wrong in (b"", payload[:16], payload[:-4], payload + b"more")),
     ):
         assert switch.exchange(child.port, bytes(frame)) == dropped(Why.WRONG_LENGTH)

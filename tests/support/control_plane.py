@@ -173,8 +173,16 @@ class ControlPlane(contextlib.ExitStack):
         """Run `await edit(session, rows)` as the switch's primary controller."""
 
         async def run(session):
-            assert await session.arbitrate()
             await edit(session, await _read(session))
+
+        self.as_primary(run, name)
+
+    def as_primary(self, job, name: str = "s1") -> None:
+        """Run `await job(session)` as the switch's primary controller."""
+
+        async def run(session):
+            assert await session.arbitrate()
+            await job(session)
 
         self._session(name, run)
 

@@ -34,6 +34,13 @@ class Effect:
     def __post_init__(self) -> None:
         self.frames.sort()
 
+    def __eq__(self, other: object) -> bool:
+        """Real Ethernet pads short frames, and virtual cables do not."""
+        if not isinstance(other, Effect):
+            return NotImplemented
+        ours, theirs = ([(p, f.ljust(60, b"\0")) for p, f in e.frames] for e in (self, other))
+        return (ours, self.drops) == (theirs, other.drops)
+
 
 class Tester:
     """Holds a switch with `SWITCH`'s identity and `routes`. Made by `attach`."""

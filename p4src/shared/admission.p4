@@ -1,6 +1,7 @@
 // Lets in the packets of a lease's children and parent, and names what is wrong with the rest.
 
-control Admission(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control Admission(inout headers_t hdr, inout metadata_t meta, in port_t ingress_port,
+                  in bit<16> parser_error) {
     action well_formed() {}
 
     action malformed(DropReason reason) {
@@ -26,62 +27,68 @@ control Admission(inout headers_t hdr, inout metadata_t meta, inout standard_met
         const default_action = malformed(DropReason.WRONG_LENGTH);
     }
 
-    action admit_child(slot_t base, bitmap_t child, bitmap_t siblings, bit<1> root) {
-        meta.index = (bit<32>)(base + hdr.switchsum.slot);
+    action admit_child(slot_t last, slot_t base, bitmap_t child, bitmap_t siblings, bit<1> root) {
+        meta.excess = hdr.switchsum.slot |-| last;
+        meta.index = base + hdr.switchsum.slot;
+        meta.sender = Sender.CHILD;
         meta.child = child;
         meta.siblings = siblings;
         meta.root = root;
     }
 
-    action admit_parent() {
-        meta.outcome = Outcome.RELAYED;
+    action admit_parent(slot_t last) {
+        meta.excess = hdr.switchsum.slot |-| last;
+        meta.sender = Sender.PARENT;
     }
 
-    // One entry for each child's contributions, and one for the parent's results.
+    // One entry for each child's contributions, and one for the parent's results. The range of
+    // slots is checked by subtraction: as a key, it would take this table past one Tofino stage.
     table senders {
         key = {
             hdr.switchsum.lease : exact @name("lease");
             hdr.switchsum.kind : exact @name("kind");
-            std.ingress_port : exact @name("port");
+            ingress_port : exact @name("port");
             hdr.ipv4.src : exact @name("address");
             hdr.udp.src : exact @name("udp_port");
-            hdr.switchsum.slot : range @name("slot");
         }
         actions = { admit_child; admit_parent; @defaultonly NoAction; }
         const default_action = NoAction();
         size = SENDERS;
     }
 
+    apply {
+        if (parser_error != 0) {
+            malformed(DropReason.WRONG_LENGTH);
+        } else {
+            switch (format.apply().action_run) {
+                well_formed: { senders.apply(); }
+            }
+        }
+    }
+}
+
+// Says why a well-formed packet was not admitted.
+control Refusal(in headers_t hdr, inout metadata_t meta) {
     action foreign_sender() {
         meta.drop_reason = DropReason.FOREIGN_SENDER;
-    }
-
-    action slot_out_of_range() {
-        meta.drop_reason = DropReason.SLOT_OUT_OF_RANGE;
     }
 
     action ended_lease() {
         meta.drop_reason = DropReason.ENDED_LEASE;
     }
 
-    // Why `senders` missed. Two entries for each lease: within its slots, and beyond them.
-    table refusals {
-        key = {
-            hdr.switchsum.lease : exact @name("lease");
-            hdr.switchsum.slot : range @name("slot");
-        }
-        actions = { foreign_sender; slot_out_of_range; @defaultonly ended_lease; }
+    table leases {
+        key = { hdr.switchsum.lease : exact @name("lease"); }
+        actions = { foreign_sender; @defaultonly ended_lease; }
         const default_action = ended_lease();
-        size = 2 * LEASES;
+        size = LEASES;
     }
 
     apply {
-        switch (format.apply().action_run) {
-            well_formed: {
-                if (!senders.apply().hit) {
-                    refusals.apply();
-                }
-            }
+        if (meta.excess != 0) {
+            meta.drop_reason = DropReason.SLOT_OUT_OF_RANGE;
+        } else if (meta.drop_reason == DropReason.NONE) {
+            leases.apply();
         }
     }
 }

@@ -1,8 +1,8 @@
 // Forwards ordinary IPv4.
 
-control Routing(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control Routing(inout headers_t hdr, inout metadata_t meta) {
     action forward(port_t port, mac_t own_mac, mac_t mac) {
-        std.egress_spec = port;
+        meta.egress_port = port;
         hdr.ethernet.src = own_mac;
         hdr.ethernet.dst = mac;
     }

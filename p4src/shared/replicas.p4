@@ -1,7 +1,7 @@
 // Addresses each copy of a multicast result to its child. Copies are told apart by instance,
 // which counts from 1, since several children can share a port.
 
-control Replicas(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control Replicas(inout headers_t hdr, inout metadata_t meta, in bit<16> instance) {
     action address_child(mac_t mac, address_t address, udp_port_t udp_port) {
         hdr.ethernet.dst = mac;
         hdr.ipv4.dst = address;
@@ -16,7 +16,7 @@ control Replicas(inout headers_t hdr, inout metadata_t meta, inout standard_meta
     table recipients {
         key = {
             hdr.switchsum.lease : exact @name("lease");
-            std.egress_rid : exact @name("instance");
+            instance : exact @name("instance");
         }
         actions = { address_child; @defaultonly no_recipient; }
         const default_action = no_recipient();

@@ -1,10 +1,6 @@
-// Records which children a slot has heard, and decides from that whether the packet goes on.
+// Decides from the children that a slot has heard whether a contribution goes on.
 
-control Bitmap(inout metadata_t meta) {
-    register<bitmap_t>(SLOTS) slot_heard;
-
-    bitmap_t heard;
-
+control Progress(inout metadata_t meta) {
     action send(Outcome outcome) {
         meta.outcome = outcome;
     }
@@ -31,15 +27,13 @@ control Bitmap(inout metadata_t meta) {
         const default_action = hold(DropReason.DUPLICATE);
     }
 
+    action compare() {
+        meta.seen = meta.heard & meta.child;
+        meta.missing = ~meta.heard & meta.siblings;
+    }
+
     apply {
-        if (meta.fresh == 1) {
-            heard = 0;
-        } else {
-            slot_heard.read(heard, meta.index);
-        }
-        slot_heard.write(meta.index, heard | meta.child);
-        meta.seen = heard & meta.child;
-        meta.missing = ~heard & meta.siblings;
+        compare();
         progress.apply();
     }
 }

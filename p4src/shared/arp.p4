@@ -1,13 +1,13 @@
 // Answers ARP with the switch's own MAC, for itself and for every address that it can route to.
 
-control Arp(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control Arp(inout headers_t hdr, inout metadata_t meta, in port_t ingress_port) {
     action own_target(mac_t own_mac) {
         meta.own_mac = own_mac;
     }
 
     action routed_target(port_t port, mac_t own_mac) {
         meta.own_mac = own_mac;
-        std.egress_spec = port;
+        meta.egress_port = port;
     }
 
     action ignore() {
@@ -30,7 +30,7 @@ control Arp(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_
         hdr.arp.target_address = hdr.arp.sender_address;
         hdr.arp.sender_mac = meta.own_mac;
         hdr.arp.sender_address = target;
-        std.egress_spec = std.ingress_port;
+        meta.egress_port = ingress_port;
     }
 
     apply {
@@ -41,7 +41,7 @@ control Arp(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_
                 routed_target: {
                     // A target on the asker's own link answers for itself. It may be the asker,
                     // which would take a reply for an address conflict.
-                    if (std.egress_spec == std.ingress_port) {
+                    if (meta.egress_port == ingress_port) {
                         ignore();
                     } else {
                         reply();

@@ -1,6 +1,6 @@
 // Sends a sum up or down its lease's tree, from the switch's own address.
 
-control Delivery(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
+control Delivery(inout headers_t hdr, inout metadata_t meta, in port_t ingress_port) {
     // Addresses the packet back to its sender. `parents` and `recipients` override that.
     action turn_around() {
         address_t address = hdr.ipv4.src;
@@ -23,7 +23,7 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, inout standard_meta
 
     action to_sender() {
         hdr.switchsum.kind = RESULT;
-        std.egress_spec = std.ingress_port;
+        meta.egress_port = ingress_port;
     }
 
     action to_parent() {}
@@ -52,7 +52,7 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, inout standard_meta
     }
 
     action multicast(bit<16> group) {
-        std.mcast_grp = group;
+        meta.group = group;
     }
 
     table groups {
@@ -63,7 +63,7 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, inout standard_meta
     }
 
     action address_parent(port_t port, mac_t mac, address_t address, udp_port_t udp_port) {
-        std.egress_spec = port;
+        meta.egress_port = port;
         hdr.ethernet.dst = mac;
         hdr.ipv4.dst = address;
         hdr.udp.dst = udp_port;

@@ -1,0 +1,89 @@
+// Compares the packet's lease and round with its slot's. A later pair takes the slot over and an
+// earlier one is dropped, so nobody ever has to clear a slot. Marks the sender as heard.
+//
+// A stateful ALU returns one value. So the round is kept twice: alone, to say whether the packet is
+// stale, and beside the bitmap, to update that in the same stage.
+
+enum Age { EARLIER, SAME, LATER }
+
+struct heard_t {
+    round_t round;
+    bitmap_t children;
+}
+
+control Claim(inout headers_t hdr, inout metadata_t meta) {
+    Register<lease_t, slot_t>(SLOTS) slot_lease;
+    Register<round_t, slot_t>(SLOTS) slot_round;
+    Register<heard_t, slot_t>(SLOTS) slot_heard;
+
+    RegisterAction<lease_t, slot_t, Age>(slot_lease) raise_lease = {
+        void apply(inout lease_t lease, out Age age) {
+            if (hdr.switchsum.lease > lease) {
+                lease = hdr.switchsum.lease;
+                age = Age.LATER;
+            } else if (hdr.switchsum.lease == lease) {
+                age = Age.SAME;
+            } else {
+                age = Age.EARLIER;
+            }
+        }
+    };
+
+    RegisterAction<round_t, slot_t, bool>(slot_round) raise_round = {
+        void apply(inout round_t round, out bool stale) {
+            stale = false;
+            if (hdr.switchsum.round < round) {
+                stale = true;
+            } else {
+                round = hdr.switchsum.round;
+            }
+        }
+    };
+
+    RegisterAction<round_t, slot_t, bool>(slot_round) set_round = {
+        void apply(inout round_t round) {
+            round = hdr.switchsum.round;
+        }
+    };
+
+    RegisterAction<heard_t, slot_t, bitmap_t>(slot_heard) add_child = {
+        void apply(inout heard_t heard, out bitmap_t before) {
+            before = 0;
+            if (hdr.switchsum.round == heard.round) {
+                before = heard.children;
+                heard.children = heard.children | meta.child;
+            } else if (hdr.switchsum.round > heard.round) {
+                heard.round = hdr.switchsum.round;
+                heard.children = meta.child;
+            }
+        }
+    };
+
+    RegisterAction<heard_t, slot_t, bitmap_t>(slot_heard) set_child = {
+        void apply(inout heard_t heard) {
+            heard.round = hdr.switchsum.round;
+            heard.children = meta.child;
+        }
+    };
+
+    action slot_taken() {
+        meta.stale = true;
+        meta.drop_reason = DropReason.SLOT_TAKEN;
+    }
+
+    apply {
+        Age age = raise_lease.execute(meta.index);
+        if (age == Age.SAME) {
+            meta.stale = raise_round.execute(meta.index);
+            meta.heard = add_child.execute(meta.index);
+            if (meta.stale) {
+                meta.drop_reason = DropReason.STALE_ROUND;
+            }
+        } else if (age == Age.LATER) {
+            set_round.execute(meta.index);
+            set_child.execute(meta.index);
+        } else {
+            slot_taken();
+        }
+    }
+}

@@ -1,0 +1,12 @@
+def pytest_addoption(parser):
+    group = parser.getgroup("switch", "run tests/p4src/test_packets.py on your own switch")
+    group.addoption("--p4runtime", metavar="HOST:PORT", help="its server. The suite resets it!")
+    group.addoption("--device-id", type=int, default=1)
+    group.addoption("--pipeline", metavar="DIR", help="the build to push, such as build/tofino1")
+    group.addoption(
+        "--cable",
+        action="append",
+        default=[],
+        metavar="PORT=INTERFACE",
+        help="four times: a port of one pipe, and this machine's interface that is cabled to it",
+    )
