@@ -42,7 +42,8 @@ def one_pass(sparsity, batch):
     if sparsity:
         switchsum.BlockMasking(layer, torch.optim.SGD(layer.parameters()), sparsity)
     upstream = torch.randn(batch, WIDTH)
-    return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream)
+    wanted = [x, *(p for p in layer.parameters() if p.requires_grad)]
+    return lambda: torch.autograd.grad(layer(x), wanted, upstream)
 
 
 def kernel():

@@ -87,7 +87,7 @@ class Referee:
         return None if said else self._off(self.obstacle)
 
     def _judge(self, working: dict[int, Standing], now: float) -> Signal | None:
-        if any(standing.step > self._called for standing in working.values()):
+        if any(map(self._missed, working.values())):
             self._margin = min(2 * self._margin, _MOST_MARGIN_SECONDS)
             return self._off("")
         late = [rank for rank, standing in working.items() if standing.arrived != self._called]
@@ -104,6 +104,11 @@ class Referee:
             f"{self._longest_wait:g} s of the first"
         )
         return self._off(self.obstacle)
+
+    def _missed(self, standing: Standing) -> bool:
+        """Whether the rank has passed the called step without hearing of it."""
+        unaware = standing.arrived != self._called and standing.idle > _MARGIN_SECONDS
+        return standing.step > self._called or (standing.step == self._called and unaware)
 
     def _off(self, why: str) -> Signal:
         step, self._called = self._called, 0

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
 
 from switchsum.adaptive.replica import Weights, real
-from switchsum.adaptive.steps import Steps
+from switchsum.adaptive.steps import Steps, held_by
 from switchsum.backend.group import ProcessGroupSwitchsum
 
 _BUCKET_VALUES = 1 << 20
@@ -21,11 +20,8 @@ _BUCKET_VALUES = 1 << 20
 class Agreement:
     """Every method is a collective. The `leader` is a rank that has taken the most steps."""
 
-    def __init__(
-        self, group: ProcessGroupSwitchsum, weights: Weights, optimizer: Optimizer, steps: Steps
-    ) -> None:
-        self._group, self._weights, self._optimizer = group, weights, optimizer
-        self._steps = steps
+    def __init__(self, group: ProcessGroupSwitchsum, weights: Weights, steps: Steps) -> None:
+        self._group, self._weights, self._steps = group, weights, steps
 
     def copy_buffers(self, leader: int) -> None:
         # A buffer may be saved for a backward pass that is still to come.
@@ -33,7 +29,8 @@ class Agreement:
 
     def follow(self, leader: int) -> None:
         """Everything becomes the leader's."""
-        self._copy([*map(real, self._weights.parameters), *self._weights.buffers()], leader)
+        weights = self._weights
+        self._copy([*map(real, weights.parameters), *weights.buffers(), *weights.masks()], leader)
         self._agree_on_optimizer(leader, average=False)
 
     def average(self, leader: int, gradients: bool) -> None:
@@ -45,14 +42,17 @@ class Agreement:
         self._average(weights.trained(), world)
         # A constant comes out of a float64 mean as it went in.
         self._average(weights.buffers(averaged=True), world, torch.float64)
-        self._copy(weights.buffers(averaged=False), leader)
+        self._copy([*weights.buffers(averaged=False), *weights.masks()], leader)
         self._agree_on_optimizer(leader, average=True, gradients=gradients)
 
     def _agree_on_optimizer(self, leader: int, average: bool, gradients: bool = False) -> None:
-        state, parameters = self._optimizer.state, self._weights.parameters
-        live = self._weights.live
+        parameters, live = self._weights.parameters, self._weights.live
+        owners = {key: each for each in self._steps.optimizers for key in held_by(each)}
+        states = [owners[id(p)].state if id(p) in owners else {} for p in parameters]
         own = {
-            "state": [_outline(state.get(p, {}), p.device) for p in parameters],
+            "state": [
+                _outline(s.get(p, {}), p.device) for s, p in zip(states, parameters, strict=True)
+            ],
             "scaler": self._steps.scaler.state_dict() if self._steps.scaler else {},
             "gradients": [p.grad is not None and not p.grad.is_sparse for p in parameters],
         }
@@ -61,17 +61,20 @@ class Agreement:
 
         copied: dict[int, list[Tensor]] = {}
         averaged: dict[int, list[Tensor]] = {}
-        for index, parameter in enumerate(parameters):
+        for index, (state, parameter) in enumerate(zip(states, parameters, strict=True)):
             # A rank has no state for a weight that it has never had a gradient for.
             outlines = {rank: said[rank]["state"][index] for rank in order}
             holders = [rank for rank, outline in outlines.items() if outline["dict"]]
             if not holders:
-                state.pop(parameter, None)
+                state.get(parameter, {}).clear()
                 continue
             outline = outlines[holders[0]]
             moments = _moments(outline, parameter) if average else []
             alike = [rank for rank in holders if _moments(outlines[rank], parameter) == moments]
-            held = state[parameter] = _filled(outline, state.get(parameter), parameter.device)
+            held = state.setdefault(parameter, {})  # L-BFGS holds on to it while its closure runs
+            filled = _filled(outline, held, parameter.device)
+            held.clear()
+            held.update(filled)
             for key, value in held.items():
                 if key not in moments:
                     copied.setdefault(holders[0], []).extend(_tensors(value))

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from hostagent.gossip.signals import Word
 from switchsum import settings
+from switchsum.adaptive import rates
 from switchsum.adaptive.agreement import Agreement
 from switchsum.adaptive.line import GossipLine
 from switchsum.adaptive.replica import Weights
@@ -35,8 +36,8 @@ class Course:
     def __init__(self, ddp: DistributedDataParallel, optimizer: Optimizer, fallback: str) -> None:
         self.group = cast(ProcessGroupSwitchsum, ddp.process_group)
         self._ddp, self._weights = ddp, Weights(ddp.module)
-        self.steps = Steps(self._weights.parameters, optimizer, self._stepped)
-        self._agreement = Agreement(self.group, self._weights, optimizer, self.steps)
+        self.steps = Steps(self._weights.parameters, optimizer, self._stepping, self._stepped)
+        self._agreement = Agreement(self.group, self._weights, self.steps)
         forced = settings.forced_path()
         may_gossip = (forced or fallback) == "gossip" and self.group.size() > 1
         self._line = GossipLine(self.group, self._weights.capacity()) if may_gossip else None
@@ -105,6 +106,7 @@ class Course:
     def _begin(self) -> None:
         assert self._line is not None
         self._post_step()
+        self._ddp.reducer._reset_state()  # it may still expect a backward pass
         self._spell, self._vote = Spell(self.group, self._line, self._weights), None
         self._linger(True)
         self._cast(f"the start of gossip over {self._spell.count} values", True).wait()
@@ -131,6 +133,7 @@ class Course:
         self._cast(_MEETING, working).wait()
         spell.end()
         self._spell = None
+        self._ddp.reducer._reset_state()  # it has noted the weights that gossip's passes used
         failed = self._any(_MEETING, self.group.counters.path != "switch")  # those tried it
         outcome = (vote := self._cast(_MEETING, working)).wait()
         if outcome.working and (failed or outcome.no_switch):
@@ -142,6 +145,10 @@ class Course:
             self._take(False)
         self.group.counters.distance = 0.0
         return outcome.working
+
+    def _stepping(self) -> None:
+        if self._spell is None and self._vote is not None:
+            rates.adopt(self.steps.optimizers[0], self._vote.rates, self._vote.wait().rates)
 
     def _stepped(self) -> None:
         if self._spell is not None:
@@ -156,6 +163,7 @@ class Course:
             timeout or self.group.timeout,
             self.steps.count,
             working,
+            rates.read(self.steps.optimizers[0]),
             no_switch=self._line is not None and not self._line.copy.board.leased,
             leaving=leaving,
             pending=self.steps.pending,

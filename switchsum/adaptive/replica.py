@@ -50,6 +50,9 @@ class Weights:
         layer = self._masked.get(id(parameter))
         return real(tensor)[: layer.trained()] if layer is not None else real(tensor)
 
+    def masks(self) -> list[Tensor]:
+        return [layer.block_order.detach() for layer in self._masked.values()]
+
     def freeze_masks(self, frozen: bool) -> None:
         for layer in self._masked.values():
             layer.frozen = frozen
@@ -84,11 +87,21 @@ class Replica:
         rows = zip([*trained, *statistics], self._shared, self._merged, strict=True)
         with self._copy.locked():
             for index, (tensor, shared, merged) in enumerate(rows):
-                shared.sub_(merged)
-                if index >= len(trained):
-                    shared.nan_to_num_(0.0, 0.0, 0.0)  # a buffer may hold infinities
+                if index < len(trained):
+                    shared.sub_(merged)
+                else:
+                    _keep_statistic_sound(shared, merged, tensor.cpu())
                 if tensor.dtype == torch.float64:
                     shared.copy_(tensor.add_(shared.to(tensor.device)))
                 else:
                     tensor.copy_(shared.add_(tensor.cpu()))
                 merged.copy_(shared)
+
+
+def _keep_statistic_sound(shared: Tensor, merged: Tensor, own: Tensor) -> None:
+    """Leave in `shared` what exchanges have added to a buffer, as far as the buffer can take it."""
+    averaged = shared.clone()
+    shared.sub_(merged).nan_to_num_(0.0, 0.0, 0.0)  # it may hold infinities
+    # A slow rank decays a variance that exchanges have lowered already, which could go below zero.
+    overshot = (averaged >= 0) & (own >= 0) & (own + shared < 0)
+    shared[overshot] = (averaged - own).to(shared.dtype)[overshot]

@@ -12,11 +12,12 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _TIMED_STEPS = 9
 
@@ -29,15 +30,21 @@ class Pass(enum.Enum):
 
 class Steps:
     def __init__(
-        self, parameters: Iterable[torch.Tensor], optimizer: Optimizer, stepped: Callable[[], None]
+        self,
+        parameters: Sequence[torch.Tensor],
+        optimizer: Optimizer,
+        stepping: Callable[[], None],
+        stepped: Callable[[], None],
     ) -> None:
-        """`stepped` is called after each of the optimizer's steps."""
+        """`stepping` and `stepped` are called before and after each of the optimizer's steps."""
+        self.optimizers = [optimizer]  # then those of the other parameters, as they show up
         self.count = 0
         self.syncing = True  # as of the last forward pass
         self.pending = False  # there are gradients that the optimizer has not used
         self.scaler: torch.amp.GradScaler | None = None
         self.opened_at = time.monotonic()
-        self._stepped = stepped
+        self._stepping, self._stepped = stepping, stepped
+        self._unclaimed = set(map(id, parameters)) - held_by(optimizer)
         self._open = self._complete = False
         self._in_optimizer = self._in_closure = self._has_run = False
         self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
@@ -46,6 +53,8 @@ class Steps:
             optimizer.register_step_pre_hook(_weakly(self._before_optimizer)),
             optimizer.register_step_post_hook(_weakly(self._after_optimizer)),
         ]
+        if self._unclaimed:
+            handles.append(register_optimizer_step_pre_hook(_weakly(self._on_any_optimizer)))
         on_gradient = _weakly(self._on_gradient)
         handles += [p.register_post_accumulate_grad_hook(on_gradient) for p in parameters]
         for handle in handles:
@@ -84,6 +93,11 @@ class Steps:
         self.pending = True
         self._complete |= self.syncing
 
+    def _on_any_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if claimed := self._unclaimed and self._unclaimed & held_by(optimizer):
+            self._unclaimed -= claimed
+            self.optimizers.append(optimizer)
+
     def _before_optimizer(self, *_: object) -> None:
         self._in_optimizer = self._has_run = True
         # A script does not hand over its GradScaler, but that is who calls the optimizer.
@@ -92,10 +106,15 @@ class Steps:
             if frame.f_code is torch.amp.GradScaler.step.__code__:
                 self.scaler = frame.f_locals["self"]
             frame = frame.f_back
+        self._stepping()
 
     def _after_optimizer(self, *_: object) -> None:
         self._in_optimizer = self._in_closure = self.pending = False
         self._stepped()
+
+
+def held_by(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

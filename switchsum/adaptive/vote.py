@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     pending: bool  # some rank holds gradients that its optimizer has not used
     leader: int  # the first rank with the most steps, a working one if there is any
     steps: int  # the leader's
+    rates: list[float]  # of the working ranks' optimizers, the highest
 
 
 class Vote:
@@ -27,6 +28,7 @@ class Vote:
         timeout: float,
         steps: int,
         working: bool,
+        rates: list[float],
         *,
         no_switch: bool,
         leaving: bool,
@@ -36,14 +38,16 @@ class Vote:
         self._world = world = group.size()
         standing = steps * world + world - 1 - group.rank()
         facts = [working, not working, no_switch, leaving, pending]
-        self._values = torch.tensor([standing if working else -1, standing, *facts], device="cpu")
+        self.rates = rates
+        values = [standing if working else -1, standing, *facts, *(r * working for r in rates)]
+        self._values = torch.tensor(values, dtype=torch.float64, device="cpu")
         self._work = group.maximum(description, self._values, timeout, wait=False)
 
     def wait(self) -> Outcome:
         self._work.wait()
-        of_working, of_all, *facts = self._values.tolist()
-        working, finished, no_switch, leaving, pending = map(bool, facts)
-        steps, place = divmod(of_working if working else of_all, self._world)
+        of_working, of_all, *rest = self._values.tolist()
+        working, finished, no_switch, leaving, pending = map(bool, rest[:5])
+        steps, place = divmod(int(of_working if working else of_all), self._world)
         return Outcome(
-            working, finished, no_switch, leaving, pending, self._world - 1 - place, steps
+            working, finished, no_switch, leaving, pending, self._world - 1 - place, steps, rest[5:]
         )

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from switchsum.adaptive.course import Course
+from switchsum.adaptive.steps import held_by
 from switchsum.backend.group import ProcessGroupSwitchsum
 
 
@@ -104,8 +105,7 @@ def _check(module: object, optimizer: object, fallback: object, group: object) -
         raise ValueError(f"fallback is {fallback!r}; choose 'gossip' or 'peer'")
     if not isinstance(group, ProcessGroupSwitchsum):
         raise RuntimeError('AdaptiveDataParallel needs dist.init_process_group("switchsum") first')
-    held = {id(parameter) for each in optimizer.param_groups for parameter in each["params"]}
-    if held.isdisjoint(map(id, module.parameters())):
+    if held_by(optimizer).isdisjoint(map(id, module.parameters())):
         raise ValueError("the optimizer holds none of the module's parameters")
     for name, layer in module.named_modules():
         if isinstance(layer, nn.SyncBatchNorm) and fallback == "gossip":

@@ -66,7 +66,9 @@ class Product(torch.autograd.Function):
         of_inputs = inputs.new_empty(inputs.shape) if ctx.needs_input_grad[0] else None
         of_blocks = None
         if sparse := ctx.needs_input_grad[1] and ctx.masked:
-            of_blocks = inputs.new_empty(blocks.shape)
+            # Half precision would lose the later samples in a long sum.
+            wide = torch.promote_types(inputs.dtype, torch.float32)
+            of_blocks = inputs.new_empty(blocks.shape, dtype=wide)
             of_blocks[packing.kept if len(inputs) else 0 :].zero_()
         elif ctx.needs_input_grad[1]:
             of_blocks = packing.pack(upstream.t() @ inputs)
@@ -80,9 +82,11 @@ class Product(torch.autograd.Function):
                 shape, dy_rows = (len(rows), -1, tiling.height), dy.index_select(0, rows)
                 if sparse and of_blocks is not None:
                     gathered = x.index_select(0, columns).view(len(rows), -1, samples)
-                    of_blocks[places].view(shape).baddbmm_(
-                        gathered, dy_rows.mT, beta=int(start > 0)
-                    )
+                    total = of_blocks[places].view(shape)
+                    if total.dtype == x.dtype:
+                        total.baddbmm_(gathered, dy_rows.mT, beta=int(start > 0))
+                    else:
+                        (total.add_ if start else total.copy_)(torch.bmm(gathered, dy_rows.mT))
                 if of_inputs is not None:
                     spread = torch.bmm(kept[places].view(shape), dy_rows)
                     dx.index_add_(0, columns, spread.view(-1, tiling.width, samples))

@@ -1,11 +1,11 @@
-"""Layers whose weight is stored in blocks. To a checkpoint they look like the plain ones."""
+"""Layers whose weight is stored in blocks. Saved or copied, they are the plain ones again."""
 
 # mypy: disable-error-code="no-untyped-call, override"
 
 from __future__ import annotations
 
 import functools
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +15,6 @@ from torch.optim import Optimizer
 from switchsum.masking.blocks import Packing, Tiling, order_of, squared_norms
 from switchsum.masking.kernel import Product, Unpack
 
-# Kept outside the layers, so that a copy of a model does not copy its optimizer.
-_optimizers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimizer]] = (
-    weakref.WeakKeyDictionary()
-)
 _DUE = -1  # in place of the number of kept blocks
 
 
@@ -32,7 +28,12 @@ class Masked(nn.Module):
     budget: int  # of blocks to keep
     masked_backward: bool
     frozen = False  # the ranks' weights differ, so the mask must stay
-    block_order: Tensor  # the block at each place, then how many are kept; DDP copies it
+    optimizer: Optimizer
+    widen: Callable[[], None]  # undoes what the optimizer's hooks did before its step
+    plain: type[nn.Module]  # what it was
+    # The block at each place, how many are kept, and the schedule's clock. It is a parameter, and
+    # not a buffer, so that DDP copies it exactly when it copies the blocks.
+    block_order: nn.Parameter
 
     @property
     def blocks(self) -> nn.Parameter:
@@ -46,9 +47,15 @@ class Masked(nn.Module):
         return weight
 
     def packing(self) -> Packing:
+        self._mend()
         if self._stored().kept == _DUE:
             self.set_mask(self.strongest())
         return self._stored()
+
+    @property
+    def clock(self) -> Tensor:
+        """The optimizer's steps, and the one at which the masks were last chosen."""
+        return self.block_order.data[-2:]
 
     def trained(self) -> int:
         """How many leading blocks training changes."""
@@ -60,7 +67,11 @@ class Masked(nn.Module):
     def ranking(self) -> Tensor:
         """The blocks by norm, the largest first. A padded one counts by the weights that it has."""
         norms = squared_norms(self.blocks.detach())[self._stored().order.argsort().cpu()]
-        return (norms.double() / self.tiling.areas()).argsort(descending=True, stable=True)
+        # Ties go by diagonals, so that a layer of zeros keeps a part of every row.
+        numbers, columns = torch.arange(self.tiling.count, device="cpu"), self.tiling.columns
+        diagonal = ((numbers - numbers // columns) % columns).argsort(stable=True)
+        scores = (norms.double() / self.tiling.areas())[diagonal]
+        return diagonal[scores.argsort(descending=True, stable=True)]
 
     def strongest(self) -> Tensor:
         return self.mask_of(self.ranking()[: self.budget])
@@ -81,46 +92,58 @@ class Masked(nn.Module):
     def unpack(self, blocks: Tensor) -> Tensor:
         return self._stored().unpack(blocks, len(blocks))
 
-    def state_of(self, optimizer: Optimizer | None) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Tensor]:
         """The optimizer's tensors that have a value for each weight."""
-        state = optimizer.state.get(self.blocks, {}) if optimizer is not None else {}
+        state = self.optimizer.state.get(self.blocks, {})
         shape = self.blocks.shape
         return {k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape == shape}
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        state.pop("_known", None)  # a copy's buffer counts its versions anew
-        return state
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy is a plain layer, since nothing would keep its blocks in this one's order."""
+        ours = {*Masked.__annotations__, "frozen", "_known"}
+        state = {key: value for key, value in self.__getstate__().items() if key not in ours}
+        parameters = state["_parameters"] = dict(self._parameters)
+        parameters["weight"] = nn.Parameter(self._plain_weight(), self.blocks.requires_grad)
+        del parameters["block_order"]
+        return object.__new__, (self.plain,), state
 
     def _stored(self) -> Packing:
-        buffer, known = self.block_order, self.__dict__.get("_known")
-        if known is None or known[0] is not buffer or known[1] != buffer._version:
+        order, known = self.block_order, self.__dict__.get("_known")
+        if known is None or known[0] != (order.device, order._version):
             with torch.inference_mode(False):
-                packing = Packing(self.tiling, buffer[:-1].long(), int(buffer[-1]))
-            known = self.__dict__["_known"] = buffer, buffer._version, packing
-        stored: Packing = known[2]
+                packing = Packing(self.tiling, order[:-3].long(), int(order[-3]))
+            known = self.__dict__["_known"] = (order.device, order._version), packing
+        stored: Packing = known[1]
         return stored
 
     @torch.inference_mode(False)
     def _store(self, order: Tensor, kept: int) -> None:
         """Move the blocks to that order, with their gradients and the optimizer's state."""
         blocks, order = self.blocks, order.to(self.block_order.device)
-        before, optimizer = self._stored().order, _optimizers.get(self, lambda: None)()
+        before = self._stored().order
         if not order.equal(before):
             moves = before.argsort()[order]
-            for tensor in blocks, blocks.grad, *self.state_of(optimizer).values():
+            for tensor in blocks, blocks.grad, *self.state().values():
                 if tensor is not None:
                     tensor.detach().copy_(tensor.detach()[moves.to(tensor.device)])
         if blocks.grad is not None and self.masked_backward and kept != _DUE:
             blocks.grad[kept:].zero_()
-        self.block_order[:-1], self.block_order[-1] = order, kept
+        self.block_order[:-3], self.block_order[-3] = order, kept
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = self._plain_weight()
+        del destination[f"{prefix}block_order"]
+
+    def _plain_weight(self) -> Tensor:
+        self._mend()
         weight = self.unpack(self.blocks.detach())
-        destination[f"{prefix}weight"] = weight.masked_fill_(
-            ~self.weight_mask().to(weight.device), 0
-        )
+        return weight.masked_fill_(~self.weight_mask().to(weight.device), 0)
+
+    def _mend(self) -> None:
+        """An optimizer's step that raised has left the blocks narrowed."""
+        if len(self.blocks) < self.tiling.count:
+            self.widen()
 
     def weight_mask(self) -> Tensor:
         kept = self.mask().view(-1, 1, 1).expand(self.blocks.shape)
@@ -140,6 +163,7 @@ class Masked(nn.Module):
             if self._stored().kept < self.tiling.count or 0 < used <= self.budget:
                 self.mask_when_needed()
             state[key] = self.pack(weight)
+        state[f"{prefix}block_order"] = self.block_order
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -183,10 +207,10 @@ def convert(
     gradient, weight.grad = weight.grad, None
     weight.data = tiling.cut(weight.detach())
     weight.grad = None if gradient is None else tiling.cut(gradient)
-    order = torch.arange(tiling.count + 1, dtype=torch.int32, device=weight.device)
-    layer.register_buffer("block_order", order, persistent=False)
+    order = torch.arange(tiling.count + 3, dtype=torch.int32, device=weight.device)
+    layer.block_order, layer.plain = nn.Parameter(order, requires_grad=False), layer.__class__
     layer.tiling, layer.budget, layer.masked_backward = tiling, budget, masked_backward
     layer.__class__ = _masked_class(layer.__class__)
-    _optimizers[layer] = weakref.ref(optimizer)
+    layer.optimizer = optimizer
     converted: Masked = layer
     return converted

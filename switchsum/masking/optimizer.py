@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,7 @@ class Narrowing:
             lambda _, state: self._recast(state, plain=False)
         )
         for layer in layers:
-            layer.register_state_dict_pre_hook(_AfterFailure(self._widen))  # type: ignore[no-untyped-call]
-            layer.register_forward_pre_hook(_AfterFailure(self._widen))
+            layer.widen = self._widen
 
     def _narrow(
         self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: State
@@ -42,7 +41,7 @@ class Narrowing:
         for layer in self._layers:
             blocks, count = layer.blocks, layer.trained()
             if count < len(blocks) and (gradient := blocks.grad) is not None:
-                state = layer.state_of(optimizer)
+                state = layer.state()
                 self._whole.append((layer, blocks.data, gradient, state))
                 optimizer.state[blocks].update({key: state[key][:count] for key in state})
                 blocks.data = blocks.data[:count]
@@ -52,7 +51,7 @@ class Narrowing:
     def _widen(self, *_: object) -> None:
         while self._whole:
             layer, data, gradient, before = self._whole.pop()
-            for key, value in layer.state_of(self._optimizer).items():
+            for key, value in layer.state().items():
                 whole = before[key] if key in before else value.new_zeros(data.shape)
                 if whole.data_ptr() != value.data_ptr():
                     whole[: len(value)] = value
@@ -75,17 +74,3 @@ class Narrowing:
                     for key, v in states[number].items()
                 }
         return {**saved, "state": states}
-
-
-class _AfterFailure:
-    """A layer's hook, for when a step has raised. In a copy of the layer it does nothing."""
-
-    def __init__(self, mend: Callable[[], None] | None = None) -> None:
-        self._mend = mend
-
-    def __call__(self, *_: object) -> None:
-        if self._mend is not None:
-            self._mend()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _AfterFailure, ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -54,11 +54,12 @@ class BlockMasking:
         self._layers: dict[str, Masked] = {}
         self._left_out: dict[str, str] = {}
         excluded = _excluded(net, exclude)
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         uses = Counter(id(p) for layer in net.modules() for p in layer.parameters(recurse=False))
         for name, layer in net.named_modules():
             if not isinstance(layer, nn.Linear | nn.Conv2d):
                 continue
-            if why := "excluded" if layer in excluded else _obstacle(layer, uses):
+            if why := "excluded" if layer in excluded else _obstacle(layer, uses, held):
                 self._left_out[name] = why
                 continue
             tiling = Tiling(layer.weight.shape, block)
@@ -72,10 +73,8 @@ class BlockMasking:
             if sparsity:
                 raise ValueError(f"no layer can be masked in blocks of {block}\n{self}".strip())
             return
-        # A buffer, so that a rank that has missed steps gets it with the weights.
         self._first = next(iter(self._layers.values()))
-        clock = torch.tensor([0, -1 if warmup else 0], device=self._first.blocks.device)
-        self._first.register_buffer("masking_clock", clock, persistent=False)
+        self._first.clock.copy_(torch.tensor([0, -1 if warmup else 0]))
         Narrowing(list(self._layers.values()), optimizer)
         optimizer.register_step_post_hook(self._stepped)
 
@@ -103,7 +102,7 @@ class BlockMasking:
             }
             for name, layer in self._layers.items()
         }
-        clock = self._clock.tolist() if self._layers else [0, 0]
+        clock = self._first.clock.tolist() if self._layers else [0, 0]
         return {"version": _VERSION, "steps": clock[0], "chosen_at": clock[1], "layers": layers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -121,20 +120,15 @@ class BlockMasking:
             layer.set_mask(state["layers"][name]["mask"].cpu())
             layer.blocks.detach()[layer.packing().kept :].copy_(state["layers"][name]["masked"])
         if self._layers:
-            self._clock.copy_(torch.tensor([state["steps"], state["chosen_at"]]))
-
-    @property
-    def _clock(self) -> Tensor:
-        """The optimizer's steps, and the one at which the masks were last chosen."""
-        return self._first.get_buffer("masking_clock")
+            self._first.clock.copy_(torch.tensor([state["steps"], state["chosen_at"]]))
 
     def _stepped(self, *_: object) -> None:
-        self._clock[0] += 1
-        steps, chosen_at = self._clock.tolist()
+        self._first.clock[0] += 1
+        steps, chosen_at = self._first.clock.tolist()
         due = self._warmup if chosen_at < 0 else chosen_at + self._every
         if steps < due or self._first.frozen:
             return
-        self._clock[1] = steps
+        self._first.clock[1] = steps
         for layer in self._layers.values():
             ranking = layer.ranking()
             kept, masked = ranking[: layer.budget], ranking[layer.budget :]
@@ -163,6 +157,8 @@ def _check_objects(net: object, optimizer: object) -> None:
     if isinstance(optimizer, _UNFIT_OPTIMIZERS):
         name = type(optimizer).__name__
         raise ValueError(f"{name} does not update weights one by one, as masking needs")
+    if hasattr(optimizer, "optim"):
+        raise ValueError(f"{type(optimizer).__name__} keeps its state where masking cannot move it")
     for layer in net.modules():
         if hasattr(layer, "no_sync"):
             raise ValueError(f"call BlockMasking before {type(layer).__name__} wraps the model")
@@ -181,7 +177,7 @@ def _excluded(net: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Modu
     return found
 
 
-def _obstacle(layer: nn.Module, uses: Mapping[int, int]) -> str:
+def _obstacle(layer: nn.Module, uses: Mapping[int, int], held: Set[int]) -> str:
     weight = layer._parameters.get("weight")
     if weight is None or type(weight) is not nn.Parameter or weight.is_meta:
         return "its weight is no plain parameter"
@@ -189,4 +185,6 @@ def _obstacle(layer: nn.Module, uses: Mapping[int, int]) -> str:
         return "its weight is empty or not real"
     if uses[id(weight)] > 1:
         return "its weight is tied to another layer's"
-    return "" if weight.requires_grad else "frozen"
+    if not weight.requires_grad:
+        return "frozen"
+    return "" if id(weight) in held else "not in the optimizer"

@@ -154,6 +154,13 @@ def test_a_call_that_came_too_late_is_made_again_further_ahead():
     assert referee.decide(1).number == 110
 
 
+def test_a_rank_that_began_its_next_step_unaware_ends_the_call_at_once():
+    referee = refereed({}, {})
+    step = referee.decide(0).number
+    change(referee, {"step": step, "idle": 0.5}, {"step": step, "arrived": step})
+    assert referee.decide(1).word == Word.OFF
+
+
 def test_a_long_wait_is_refused_and_said_once():
     referee = refereed({"step": 1000}, {})
     assert "rank [1] is 900 steps behind" in referee.decide(0).text

@@ -19,7 +19,10 @@ OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, 0.02, 0.9),
     "adamw": lambda p: torch.optim.AdamW(p, 1e-3, amsgrad=True),
     "adafactor": lambda p: torch.optim.Adafactor(p),
-    "lbfgs": lambda p: torch.optim.LBFGS(p, 0.05, max_iter=2, history_size=3),
+    "lbfgs": lambda p: torch.optim.LBFGS(p, 0.05, max_iter=2),
+    "two, and an unused weight": lambda p: torch.optim.Muon(
+        [each for each in p if each.dim() == 2]
+    ),
 }
 
 
@@ -51,17 +54,22 @@ def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, lon
     """Tells its path, step and state at each change of path, until `stop` exists."""
     line.LONGEST_WAIT_SECONDS = longest_wait
     net = small_net(rank)
+    if two := kind.startswith("two"):
+        net.spare = torch.nn.Parameter(torch.ones(3))
+        second = torch.optim.Adam([each for each in net.parameters() if each.dim() == 1])
     optimizer = OPTIMIZERS[kind](net.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     scaler = torch.amp.GradScaler("cpu", growth_interval=7, enabled=kind == "adamw")
-    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    model = switchsum.AdaptiveDataParallel(net, optimizer, find_unused_parameters=two)
     step, shown, spell = 0, "peer", 0
 
     def closure():
-        optimizer.zero_grad()
+        net.zero_grad()
         with model.no_sync():
             scaler.scale(loss_of(model, rank, -step)).backward()
         loss = loss_of(model, rank, step)
+        if two and model.path == "gossip":
+            loss = loss + net.spare.sum()
         overflows = scaler.is_enabled() and rank == 1 and spell % 3 == 1
         scaler.scale(loss * (torch.inf if overflows else 1)).backward()
         return loss.detach() * 0 + 1 / step  # the same on all ranks, as L-BFGS needs under DDP
@@ -77,6 +85,8 @@ def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, lon
                 torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
                 scaler.step(optimizer)
                 scaler.update()
+            if two:
+                second.step()
             schedule.step()
             time.sleep(pauses[rank])
             spell = spell + 1 if model.path == "gossip" else 0

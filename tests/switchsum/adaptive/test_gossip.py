@@ -94,6 +94,25 @@ def test_no_step_is_lost_or_counted_twice_whatever_the_type(crew):
     assert (ends["frozen"], ends["mask"]) == ((tenth, tenth), (-torch.inf, tenth))
 
 
+def lags(rank):
+    """Rank 1 takes its second step after the variances of rank 0 have fallen from 1 to near 0."""
+    net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(net.parameters())
+    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    with model.join():
+        for step in range(2 if rank else 200):
+            model(torch.randn(8, 4) / 100).sum().backward()
+            if (rank, step) in ((0, 199), (1, 1)):
+                dist.barrier()
+            optimizer.step()
+        least = net[0].running_var.min().item()
+    return least
+
+
+def test_a_slow_ranks_variances_stay_positive(crew):
+    assert all(0 < least < 0.1 for least in crew.run(lags, [1, 1], env=GOSSIP))
+
+
 def one_sleeps(rank):
     model, optimizer = wrapped(rank)
     with model.join():

@@ -49,15 +49,17 @@ def uneven(rank, counts, unused):
         net.register_parameter("spare", nn.Parameter(torch.ones(3)))
     optimizer = torch.optim.AdamW(net.parameters())
     model = switchsum.AdaptiveDataParallel(net, optimizer, find_unused_parameters=unused)
-    for _ in range(2):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 20)
+    for epoch in range(2):
         with model.join():
-            for step in range(counts[rank]):
+            for step in range(counts[(rank + epoch) % len(counts)]):
                 take_step(model, optimizer, rank, step)
+                schedule.step()
             if rank == 1:
                 with model.no_sync():  # it runs out in the middle of an accumulation
                     loss_of(model, rank, 50).backward()
     steps = {int(state["step"]) for state in optimizer.state.values()}
-    return fingerprint([net.state_dict(), optimizer.state_dict()]), steps
+    return fingerprint([net.state_dict(), optimizer.state_dict()["state"]]), steps
 
 
 @pytest.mark.parametrize(

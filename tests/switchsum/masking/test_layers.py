@@ -51,8 +51,8 @@ def test_outputs_and_gradients_match_the_dense_reference(case, sparsity, masked_
         outputs[-1].sin().sum().backward()
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(x.grad for x in inputs))
-    for name, parameter in net.named_parameters():
-        ours, theirs = parameter.grad, plain.get_parameter(name).grad
+    for name, parameter in plain.named_parameters():
+        ours, theirs = dict(net.named_parameters())[name].grad, parameter.grad
         if name in masks:
             ours = net.get_submodule(name.removesuffix(".weight")).unpack(ours)
             theirs = theirs * masks[name] if masked_backward else theirs
@@ -171,6 +171,27 @@ def test_a_checkpoint_resumes_bit_for_bit_and_loads_into_a_plain_model(options):
         assert fingerprint(ours.state_dict()) == fingerprint(theirs.state_dict())
 
 
+def test_a_copy_is_the_plain_model():
+    masked(net := transformer(), block=8)
+    torch.save(net, file := io.BytesIO())
+    x, shapes = torch.randn(2, 3, 24), [p.shape for p in transformer().parameters()]
+    for plain in copy.deepcopy(net), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert [p.shape for p in plain.parameters()] == shapes
+        torch.testing.assert_close(plain(x), net(x))
+    assert b"switchsum" not in file.getvalue()
+
+
+def test_a_layer_of_zeros_keeps_a_part_of_every_row():
+    nn.init.zeros_((layer := nn.Linear(32, 32)).weight)
+    assert masked(layer, block=8)[0].masks()[""].sum(1).eq(16).all()
+
+
+def test_half_precision_gradients_of_many_samples_add_up():
+    masked(layer := nn.Linear(16, 16, dtype=torch.bfloat16), block=8)
+    layer(torch.ones(1 << 17, 16, dtype=torch.bfloat16)).sum().backward()
+    assert layer.blocks.grad[:2].eq(1 << 17).all()
+
+
 def test_a_step_that_raises_loses_nothing():
     _, optimizer = masked(net := small_net(), OPTIMIZERS[1], block=4)
     take_step(net, optimizer, 0, 0)
@@ -186,13 +207,16 @@ def test_it_says_what_it_left_out():
     net.update({"e": nn.Linear(8, 8), "words": nn.Embedding(16, 16)})
     net.b.weight = net.words.weight
     net.c.requires_grad_(False)
-    masking, _ = masked(net, block=8, exclude=["d"])
+    optimizer = torch.optim.SGD(net.parameters())
+    net.f = nn.Linear(16, 16)
+    masking = switchsum.BlockMasking(net, optimizer, block=8, exclude=["d"])
     assert str(masking).splitlines() == [
         "a: 2 of 4 blocks of 8 × 8 are masked",
         "b: left out: its weight is tied to another layer's",
         "c: left out: frozen",
         "d: left out: excluded",
         "e: left out: too few blocks",
+        "f: left out: not in the optimizer",
     ]
 
 

@@ -18,10 +18,15 @@ def trains(rank, kind, counts):
     net = small_net(rank)
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
     masking = switchsum.BlockMasking(net, optimizer, block=4, every=3, regrow=0.3)
+    if rank == 1:
+        net(torch.randn(2, 16))  # which makes a first mask from this rank's own weights
     if kind == "adaptive":
         model = switchsum.AdaptiveDataParallel(net, optimizer)
     else:
         model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=kind == "ddp")
+    if rank == 0:
+        with torch.no_grad():
+            net(torch.randn(2, 16))
     masks = []
     with model.join():
         for step in range(counts[rank]):
@@ -34,7 +39,7 @@ def trains(rank, kind, counts):
     ("kind", "counts", "env"),
     [
         ("ddp", (5, 13, 13), {}),
-        ("ddp without buffers", (13, 13, 13), {"SWITCHSUM_PRECISION": "16"}),
+        ("ddp without buffers", (5, 13, 13), {"SWITCHSUM_PRECISION": "16"}),
         ("adaptive", (5, 13, 9), {}),
         ("adaptive", (5, 13, 9), GOSSIP),
     ],

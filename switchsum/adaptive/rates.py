@@ -1,0 +1,36 @@
+"""Keeps the ranks' learning rates and momenta equal on synchronous steps.
+
+A schedule falls behind on a rank that runs out of data early, or whose GradScaler skips a step in
+gossip. The same gradient would then move the ranks' weights apart, without a word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+_MOST_GROUPS = 64
+_KEYS = "lr", "momentum", "betas"  # what torch's schedules set; of the betas, the first
+
+
+def _places(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], str]]:
+    groups = optimizer.param_groups[:_MOST_GROUPS]
+    return ((group, key) for group in groups for key in _KEYS if key in group)
+
+
+def _value(group: dict[str, Any], key: str) -> float:
+    value = group[key][0] if key == "betas" else group[key]
+    return float(value) if isinstance(value, int | float) else 0.0  # a tensor might be on a GPU
+
+
+def read(optimizer: Optimizer) -> list[float]:
+    return [_value(group, key) for group, key in _places(optimizer)]
+
+
+def adopt(optimizer: Optimizer, voted: Sequence[float], agreed: Sequence[float]) -> None:
+    """Replace what this rank has `voted`, unless its script has set something else since."""
+    for (group, key), own, value in zip(_places(optimizer), voted, agreed, strict=False):
+        if own != value and _value(group, key) == own:
+            group[key] = (value, *group[key][1:]) if key == "betas" else value
