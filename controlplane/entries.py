@@ -109,7 +109,7 @@ def _check(identity: Identity, lease: Lease) -> None:
         problem = "its id must be from 1 to 2**32 - 1"
     elif not 1 <= len(lease.children) <= MAX_CHILDREN:
         problem = f"it has {len(lease.children)} children, and a lease takes 1 to {MAX_CHILDREN}"
-    elif lease.base < 0 or not 1 <= lease.slots <= _LAST_SLOT - lease.base + 1:
+    elif lease.base < 0 or not 1 <= lease.slots <= _LAST_SLOT + 1 - max(lease.base, 1):
         problem = f"{lease.slots} slots from {lease.base} are not a range of 16-bit slots"
     elif not 1 <= lease.multicast_group <= 0xFFFF:
         problem = f"multicast group {lease.multicast_group} is not from 1 to 65535"
@@ -165,13 +165,13 @@ def _senders(lease: Lease) -> list[Entity]:
     entries = []
     if lease.parent:
         entries.append(
-            admit(lease.parent, RESULT, fy.P4TableAction("admit_parent", last=lease.slots - 1))
+            admit(lease.parent, RESULT, fy.P4TableAction("admit_parent", slots=lease.slots))
         )
     everyone = (1 << len(lease.children)) - 1
     for number, child in enumerate(lease.children):
         action = fy.P4TableAction(
             "admit_child",
-            last=lease.slots - 1,
+            slots=lease.slots,
             base=lease.base,
             child=1 << number,
             siblings=everyone ^ (1 << number),

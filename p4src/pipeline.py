@@ -77,7 +77,11 @@ def load(directory: str | Path) -> Pipeline:
 
 
 def _load_tofino(directory: Path) -> Pipeline:
-    config, p4info, cure = directory / STRATUM_NAME, directory / P4INFO_NAME, "run `make tofino`"
+    config, p4info, cure = (
+        directory / STRATUM_NAME,
+        directory / P4INFO_NAME,
+        "run `make tofino`, and heed its warnings",
+    )
     for path in (config, p4info):
         if not path.is_file():
             raise PipelineError(f"pipeline {directory} has no {path.name}; {cure}")

@@ -15,6 +15,7 @@ from p4src.pipeline import P4INFO_NAME, REPORT_NAME, STRATUM_NAME, PipelineError
 COMPILER, ASSEMBLER = "p4c-barefoot", "bfas"
 MAIN = "tna/switchsum.p4"
 SLOTS = 16384
+_LOST_CONDITIONS = "Can't match parser state due to previous match"
 
 
 class Chip(NamedTuple):
@@ -41,7 +42,7 @@ def compile_for(name: str, out: Path) -> dict[str, Any]:
         command += [f"-D__TARGET_TOFINO__={name[-1]}", f"-DWORDS={chip.words}", f"-DSLOTS={SLOTS}"]
         command += ["--bf-rt-schema", str(scratch / "bfrt.json"), "--p4runtime-force-std-externs"]
         _run([*command, "--p4runtime-files", str(scratch / P4INFO_NAME), "-g", MAIN])
-        _run([ASSEMBLER, "--target", chip.target, "-o", str(pipe), str(pipe / "switchsum.bfa")])
+        said = _run([ASSEMBLER, "--target", chip.target, "-o", str(pipe), f"{pipe}/switchsum.bfa"])
         report = {"chip": name, "words": chip.words, "slots": SLOTS}
         summary = report | _resources(json.loads((pipe / "logs" / "resources.json").read_text()))
         files = {
@@ -51,6 +52,7 @@ def compile_for(name: str, out: Path) -> dict[str, Any]:
                 (pipe / f"{chip.target}.bin").read_bytes(),
             ),
             P4INFO_NAME: (scratch / P4INFO_NAME).read_bytes(),
+            "switchsum.bfa": (pipe / "switchsum.bfa").read_bytes(),
             REPORT_NAME: json.dumps(summary, indent=1).encode() + b"\n",
             build.HASH_NAME: build.source_hash(target="tna").encode() + b"\n",
         }
@@ -58,14 +60,28 @@ def compile_for(name: str, out: Path) -> dict[str, Any]:
         out.mkdir(parents=True, exist_ok=True)
         for file, content in files.items():
             (out / file).write_bytes(content)
+        if _LOST_CONDITIONS in said:
+            (out / STRATUM_NAME).unlink()
+            print(
+                f"warning: this {COMPILER} has dropped the parser's conditions, a fault of p4c "
+                f"since 1.2.5.11. The program fits {name}, but this build would not work, so "
+                f"{out} gets nothing to push. docs/tofino.md says which compiler to use.",
+                file=sys.stderr,
+            )
     except OSError as error:
         raise PipelineError(f"cannot write {out}: {error.strerror}; pick another --out") from error
     return summary
 
 
-def _run(command: list[str]) -> None:
-    if subprocess.run(command, cwd=build.SOURCES, check=False).returncode != 0:
+def _run(command: list[str]) -> str:
+    """Pass the program's messages on, and return them."""
+    done = subprocess.run(
+        command, cwd=build.SOURCES, stderr=subprocess.PIPE, text=True, check=False
+    )
+    sys.stderr.write(done.stderr)
+    if done.returncode != 0:
         raise PipelineError(f"{command[0]} failed on {build.SOURCES / MAIN}; see its messages")
+    return done.stderr
 
 
 def _resources(report: dict[str, Any]) -> dict[str, int]:
@@ -101,8 +117,9 @@ def main() -> None:
             sys.exit(f"error: {error}")
         print(f"{out}:", ", ".join(f"{key} {value}" for key, value in report.items()))
         if options.check_in:
-            unpacked = shutil.ignore_patterns(STRATUM_NAME)
-            shutil.copytree(out, pipeline.COMPILED / name, ignore=unpacked, dirs_exist_ok=True)
+            (pipeline.COMPILED / name).mkdir(exist_ok=True)
+            for file in P4INFO_NAME, REPORT_NAME, build.HASH_NAME:
+                shutil.copy(out / file, pipeline.COMPILED / name)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ control Admission(inout headers_t hdr, inout metadata_t meta, in port_t ingress_
             (true, _, _) : malformed(DropReason.WRONG_VERSION);
         }
         const default_action = malformed(DropReason.WRONG_LENGTH);
+        size = 4;
     }
 
-    action admit_child(slot_t last, slot_t base, bitmap_t child, bitmap_t siblings, bit<1> root) {
-        meta.excess = hdr.switchsum.slot |-| last;
+    action admit_child(slot_t slots, slot_t base, bitmap_t child, bitmap_t siblings, bit<1> root) {
+        meta.room = slots |-| hdr.switchsum.slot;
         meta.index = base + hdr.switchsum.slot;
         meta.sender = Sender.CHILD;
         meta.child = child;
@@ -36,8 +37,8 @@ control Admission(inout headers_t hdr, inout metadata_t meta, in port_t ingress_
         meta.root = root;
     }
 
-    action admit_parent(slot_t last) {
-        meta.excess = hdr.switchsum.slot |-| last;
+    action admit_parent(slot_t slots) {
+        meta.room = slots |-| hdr.switchsum.slot;
         meta.sender = Sender.PARENT;
     }
 
@@ -85,7 +86,7 @@ control Refusal(in headers_t hdr, inout metadata_t meta) {
     }
 
     apply {
-        if (meta.excess != 0) {
+        if (meta.sender != Sender.NONE) {
             meta.drop_reason = DropReason.SLOT_OUT_OF_RANGE;
         } else if (meta.drop_reason == DropReason.NONE) {
             leases.apply();

@@ -34,8 +34,13 @@ control Arp(inout headers_t hdr, inout metadata_t meta, in port_t ingress_port) 
     }
 
     apply {
-        if (hdr.arp.isValid() && hdr.arp.operation == ARP_REQUEST
-            && hdr.arp.hardware_type == ARP_ETHERNET && hdr.arp.protocol_type == ETHERTYPE_IPV4) {
+        // In two tests, since Tofino compares four bytes at a time.
+        if (!hdr.arp.isValid() || hdr.arp.operation != ARP_REQUEST) {
+            ignore();
+        } else if (hdr.arp.hardware_type != ARP_ETHERNET
+                   || hdr.arp.protocol_type != ETHERTYPE_IPV4) {
+            ignore();
+        } else {
             switch (arp_targets.apply().action_run) {
                 own_target: { reply(); }
                 routed_target: {
@@ -48,8 +53,6 @@ control Arp(inout headers_t hdr, inout metadata_t meta, in port_t ingress_port) 
                     }
                 }
             }
-        } else {
-            ignore();
         }
     }
 }

@@ -18,6 +18,7 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, in port_t ingress_p
     }
 
     action to_children() {
+        meta.way = Way.DOWN;
         hdr.switchsum.kind = RESULT;
     }
 
@@ -26,7 +27,9 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, in port_t ingress_p
         meta.egress_port = ingress_port;
     }
 
-    action to_parent() {}
+    action to_parent() {
+        meta.way = Way.UP;
+    }
 
     table direction {
         key = {
@@ -44,6 +47,7 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, in port_t ingress_p
         }
         // Below the root a sum is partial. Sent again, it makes the root repeat its result.
         const default_action = to_parent();
+        size = 3;
     }
 
     // The lease was revoked after this packet was admitted.
@@ -76,11 +80,16 @@ control Delivery(inout headers_t hdr, inout metadata_t meta, in port_t ingress_p
         size = LEASES;
     }
 
+    // Each branch fits one Tofino stage. A longer one would keep the words out of its stages.
     apply {
-        turn_around();
-        switch (direction.apply().action_run) {
-            to_children: { groups.apply(); }
-            to_parent: { parents.apply(); }
+        if (meta.outcome != Outcome.NONE) {
+            turn_around();
+            direction.apply();
+        }
+        if (meta.way == Way.DOWN) {
+            groups.apply();
+        } else if (meta.way == Way.UP) {
+            parents.apply();
         }
     }
 }

@@ -43,22 +43,20 @@ control Steps(inout headers_t hdr, inout metadata_t meta, in port_t ingress_port
             meta.drop_reason = DropReason.BAD_IPV4;
         } else if (endpoint.apply().hit) {
             admission.apply(hdr, meta, ingress_port, parser_error);
-            if (meta.sender == Sender.CHILD && meta.excess == 0) {
+            if (meta.sender == Sender.CHILD && meta.room != 0) {
                 claim.apply(hdr, meta);
                 if (!meta.stale) {
                     sum.apply(hdr, meta);
                     progress.apply(meta);
                 }
-            } else if (meta.sender == Sender.PARENT && meta.excess == 0) {
+            } else if (meta.sender == Sender.PARENT && meta.room != 0) {
                 meta.outcome = Outcome.RELAYED;
             } else {
                 refusal.apply(hdr, meta);
             }
-            if (meta.outcome != Outcome.NONE) {
-                delivery.apply(hdr, meta, ingress_port);
-            }
         } else {
             routing.apply(hdr, meta);
         }
+        delivery.apply(hdr, meta, ingress_port);
     }
 }

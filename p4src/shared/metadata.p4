@@ -10,6 +10,13 @@ enum bit<8> Outcome {
     RELAYED = 3     // it is a result from the parent
 }
 
+// Where a sum goes, unless back to its sender.
+enum bit<2> Way {
+    NONE = 0,
+    DOWN = 1,
+    UP = 2
+}
+
 enum bit<2> Sender {
     NONE = 0,
     CHILD = 1,
@@ -27,6 +34,7 @@ enum bit<2> Treatment {
 struct metadata_t {
     DropReason drop_reason;
     Outcome outcome;
+    Way way;
     bool bad_checksum;
     udp_port_t udp_port;  // the destination port, or 0 if the packet is not UDP
     mac_t own_mac;
@@ -35,7 +43,7 @@ struct metadata_t {
 
     // From admission.
     Sender sender;
-    slot_t excess;      // by how much the slot lies beyond the lease's last
+    slot_t room;        // the lease's slots from this one on; 0 if it lies beyond them
     slot_t index;       // of the slot in the registers
     bitmap_t child;     // the sender's bit
     bitmap_t siblings;  // the bits of the lease's other children

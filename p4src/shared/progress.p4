@@ -25,6 +25,7 @@ control Progress(inout metadata_t meta) {
         }
         // A duplicate of an incomplete slot: there is nothing to tell yet.
         const default_action = hold(DropReason.DUPLICATE);
+        size = 3;
     }
 
     action compare() {

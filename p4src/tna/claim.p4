@@ -4,7 +4,11 @@
 // A stateful ALU returns one value. So the round is kept twice: alone, to say whether the packet is
 // stale, and beside the bitmap, to update that in the same stage.
 
-enum Age { EARLIER, SAME, LATER }
+// Of a packet's lease, beside its slot's. An ALU returns 0 for free, and 1 in a way of its own.
+typedef bit<8> age_t;
+const age_t EARLIER = 0;
+const age_t SAME = 2;
+const age_t LATER = 3;
 
 struct heard_t {
     round_t round;
@@ -16,15 +20,14 @@ control Claim(inout headers_t hdr, inout metadata_t meta) {
     Register<round_t, slot_t>(SLOTS) slot_round;
     Register<heard_t, slot_t>(SLOTS) slot_heard;
 
-    RegisterAction<lease_t, slot_t, Age>(slot_lease) raise_lease = {
-        void apply(inout lease_t lease, out Age age) {
+    RegisterAction<lease_t, slot_t, age_t>(slot_lease) raise_lease = {
+        void apply(inout lease_t lease, out age_t age) {
+            age = EARLIER;
             if (hdr.switchsum.lease > lease) {
                 lease = hdr.switchsum.lease;
-                age = Age.LATER;
+                age = LATER;
             } else if (hdr.switchsum.lease == lease) {
-                age = Age.SAME;
-            } else {
-                age = Age.EARLIER;
+                age = SAME;
             }
         }
     };
@@ -72,14 +75,14 @@ control Claim(inout headers_t hdr, inout metadata_t meta) {
     }
 
     apply {
-        Age age = raise_lease.execute(meta.index);
-        if (age == Age.SAME) {
+        age_t age = raise_lease.execute(meta.index);
+        if (age == SAME) {
             meta.stale = raise_round.execute(meta.index);
             meta.heard = add_child.execute(meta.index);
             if (meta.stale) {
                 meta.drop_reason = DropReason.STALE_ROUND;
             }
-        } else if (age == Age.LATER) {
+        } else if (age == LATER) {
             set_round.execute(meta.index);
             set_child.execute(meta.index);
         } else {

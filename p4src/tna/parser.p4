@@ -10,13 +10,15 @@ parser SwitchParser(packet_in packet, out headers_t hdr, out metadata_t meta,
         // Tofino does not clear metadata. The other fields are written before they are read.
         meta.drop_reason = DropReason.NONE;
         meta.outcome = Outcome.NONE;
+        meta.way = Way.NONE;
         meta.egress_port = 0;
         meta.group = 0;
         meta.sender = Sender.NONE;
-        meta.excess = 0;
+        meta.room = 0;
         meta.root = 0;
         meta.stale = false;
         meta.heard = 0;
+        meta.treatment = Treatment.NONE;
         transition parse_ethernet;
     }
 

@@ -54,14 +54,23 @@ control Word(inout field_t word, in metadata_t meta) {
 #define DECLARE_WORD(n) Word() word_##n;
 #define APPLY_WORD(n) word_##n.apply(hdr.words.field_##n, meta);
 
+// Applied outside every branch, so that other tables can share its stages.
+control Words(inout headers_t hdr, in metadata_t meta) {
+    FOR_EACH_FIELD(DECLARE_WORD)
+
+    apply {
+        FOR_EACH_FIELD(APPLY_WORD)
+    }
+}
+
 // One row for each child: its bit is set both in `heard` and in `child`.
 #define HEARD(n) (32w1 << (n) &&& 32w1 << (n), 32w1 << (n) &&& 32w1 << (n)) : load();
 #define FOUR_HEARD(n) HEARD(n) HEARD(n + 1) HEARD(n + 2) HEARD(n + 3)
 #define SIXTEEN_HEARD(n) FOUR_HEARD(n) FOUR_HEARD(n + 4) FOUR_HEARD(n + 8) FOUR_HEARD(n + 12)
 
+// Treats the exponent, and says how `Words` is to treat the rest.
 control Sum(inout headers_t hdr, inout metadata_t meta) {
     Register<exponent_t, slot_t>(SLOTS) slot_exponent;
-    FOR_EACH_FIELD(DECLARE_WORD)
 
     RegisterAction<exponent_t, slot_t, exponent_t>(slot_exponent) store_exponent = {
         void apply(inout exponent_t kept) {
@@ -119,6 +128,5 @@ control Sum(inout headers_t hdr, inout metadata_t meta) {
 
     apply {
         treatments.apply();
-        FOR_EACH_FIELD(APPLY_WORD)
     }
 }

@@ -40,10 +40,12 @@ control SwitchIngress(inout headers_t hdr, inout metadata_t meta,
                       inout ingress_intrinsic_metadata_for_deparser_t deparser,
                       inout ingress_intrinsic_metadata_for_tm_t manager) {
     Steps() steps;
+    Words() words;
     Drops() ingress_drops;
 
     apply {
         steps.apply(hdr, meta, intrinsic.ingress_port, parsed.parser_err);
+        words.apply(hdr, meta);
         // Setting both would send a copy to each.
         if (meta.group != 0) {
             manager.mcast_grp_a = meta.group;

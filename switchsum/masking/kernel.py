@@ -39,6 +39,22 @@ def _runs(packing: Packing, like: Tensor) -> Iterator[tuple[slice, Tensor, Tenso
             yield slice(place, place + len(some)), rows[first : first + step], some
 
 
+class _Scratch:
+    """One piece of memory for all runs. New pieces would each have to come into the cache."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._memory = like.new_empty(0)
+
+    def blocks(self, count: int, like: Tensor) -> Tensor:
+        if len(self._memory) < (size := count * like[0].numel()):
+            self._memory = like.new_empty(max(size, _GATHERED_VALUES["cpu"], like.numel()))
+        return self._memory[:size].view(count, *like.shape[1:])
+
+    def gather(self, x: Tensor, columns: Tensor, rows: int) -> Tensor:
+        gathered = torch.index_select(x, 0, columns, out=self.blocks(len(columns), x))
+        return gathered.view(rows, -1, x.shape[2])
+
+
 class Product(torch.autograd.Function):
     """inputs @ weight.T, for [samples, features] and packed blocks."""
 
@@ -47,13 +63,13 @@ class Product(torch.autograd.Function):
         ctx.save_for_backward(inputs, blocks)
         ctx.packing, ctx.masked = packing, masked
         tiling, kept = packing.tiling, blocks[: packing.kept].to(inputs.dtype)
-        outputs = inputs.new_empty(len(inputs), tiling.outputs)
+        outputs, scratch = inputs.new_empty(len(inputs), tiling.outputs), _Scratch(inputs)
         for start in range(0, len(inputs), _SAMPLES):
             x = _transposed(inputs[start : start + _SAMPLES], tiling.columns, tiling.width)
             y = x.new_zeros(tiling.rows, tiling.height, samples := x.shape[2])
             for places, rows, columns in _runs(packing, x):
                 weights = kept[places].view(len(rows), -1, tiling.height)
-                gathered = x.index_select(0, columns).view(len(rows), -1, samples)
+                gathered = scratch.gather(x, columns, len(rows))
                 y.index_copy_(0, rows, torch.bmm(weights.mT, gathered))
             outputs[start : start + _SAMPLES].copy_(y.view(-1, samples)[: tiling.outputs].t())
         return outputs
@@ -64,7 +80,7 @@ class Product(torch.autograd.Function):
         (inputs, blocks), packing = ctx.saved_tensors, ctx.packing
         tiling, kept = packing.tiling, blocks[: packing.kept].to(inputs.dtype)
         of_inputs = inputs.new_empty(inputs.shape) if ctx.needs_input_grad[0] else None
-        of_blocks = None
+        of_blocks, scratch = None, _Scratch(inputs)
         if sparse := ctx.needs_input_grad[1] and ctx.masked:
             # Half precision would lose the later samples in a long sum.
             wide = torch.promote_types(inputs.dtype, torch.float32)
@@ -81,15 +97,17 @@ class Product(torch.autograd.Function):
             for places, rows, columns in _runs(packing, x):
                 shape, dy_rows = (len(rows), -1, tiling.height), dy.index_select(0, rows)
                 if sparse and of_blocks is not None:
-                    gathered = x.index_select(0, columns).view(len(rows), -1, samples)
+                    gathered = scratch.gather(x, columns, len(rows))
                     total = of_blocks[places].view(shape)
                     if total.dtype == x.dtype:
                         total.baddbmm_(gathered, dy_rows.mT, beta=int(start > 0))
                     else:
                         (total.add_ if start else total.copy_)(torch.bmm(gathered, dy_rows.mT))
                 if of_inputs is not None:
-                    spread = torch.bmm(kept[places].view(shape), dy_rows)
-                    dx.index_add_(0, columns, spread.view(-1, tiling.width, samples))
+                    spread = scratch.blocks(len(columns), x)
+                    into = spread.view(len(rows), -1, samples)
+                    torch.bmm(kept[places].view(shape), dy_rows, out=into)
+                    dx.index_add_(0, columns, spread)
             if of_inputs is not None:
                 of_inputs[part].copy_(dx.view(-1, samples)[: tiling.inputs].t())
         return of_inputs, of_blocks, None, None

@@ -35,7 +35,7 @@ def tables(entries):
     [
         LEASE,
         Lease(2**32 - 1, 0, 16384, children(32), None, 65535),
-        Lease(1, 0, 65536, children(1), None, 1),
+        Lease(1, 1, 65535, children(1), None, 1),
     ],
 )
 def test_entries_fit_the_pipeline_and_no_two_share_a_key(lease, schema):
