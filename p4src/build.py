@@ -51,6 +51,7 @@ def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pi
     with tempfile.TemporaryDirectory() as scratch:
         config, p4info = Path(scratch, CONFIG_NAME), Path(scratch, P4INFO_NAME)
         command = [COMPILER, "--std", "p4-16", f"-DWORDS={words}"]
+        command.append("--Wdisable=mismatch")  # Tofino wants sizes on constant tables too
         if slots is not None:
             command.append(f"-DSLOTS={slots}")
         command += ["-o", str(config), "--p4runtime-files", str(p4info), MAIN]
