@@ -2,18 +2,18 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-VENV := .venv
+VENV ?= .venv
 BIN := $(VENV)/bin
 
 LAB_PACKAGES := gcc libc6-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
-TEST_PACKAGES := nftables spin clang libclang-rt-dev
+TEST_PACKAGES := nftables spin clang libclang-rt-dev tshark openmpi-bin
 BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 
 # The native switch's build of the P4 program is C too, which softswitch writes from p4c's output.
 C_INPUTS := setup.py $(shell find hostagent/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test fuzz benchmarks lint p4 tofino setup lab-packages test-packages
+.PHONY: demo test test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
@@ -21,6 +21,9 @@ demo: setup
 
 test: test-packages setup
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-install: setup
+	TORCH='$(TORCH)' $(BIN)/pytest -m install tests/test_install.py
 
 FUZZ_SECONDS ?= 600
 fuzz: test-packages setup

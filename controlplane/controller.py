@@ -21,6 +21,7 @@ from controlplane.driver.switch import Driver, Health
 from controlplane.events import Cause, Events
 from controlplane.grants import crossed, leased, leases
 from controlplane.groups import Attendant, GroupState, Registry, version
+from controlplane.probes import Probes
 from controlplane.rules import Rules
 from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member
 from controlplane.scheduling.schedule import schedule
@@ -63,6 +64,7 @@ class Controller:
             )
             for name, schema in schemas.items()
         }
+        self.probes = Probes(fabric, self._drive)
         self.ready = asyncio.Event()
         """Set while every switch that it drives is up."""
         self._grace = grace
@@ -278,7 +280,7 @@ class Controller:
         self._dirty.set()
 
     async def _decide(self) -> None:
-        healthy, connecting = self._healthy(), self._switches(Health.CONNECTING)
+        healthy, connecting = self.healthy(), self._switches(Health.CONNECTING)
         groups = self._candidates(connecting)
         causes, self._causes = tuple(self._causes), {}
         before = {group.key: group.grant for group in groups}
@@ -291,7 +293,7 @@ class Controller:
             before,
             self.sharing.begin_pass(),
         )
-        failed, grants = healthy - self._healthy(), {}
+        failed, grants = healthy - self.healthy(), {}
         for group in groups:
             if self.groups.get(group.key) is not group or group.grant is not before[group.key]:
                 # It lost its leases meanwhile, so leaving it to the next pass overlaps nobody.
@@ -304,9 +306,12 @@ class Controller:
                 grants[group] = self._issue(group.grant, wanted[group.key])
         for group, grant in self._save(grants).items():
             self._adopt(group, grant, bool(connecting), causes)
-        for name, held in self._leases().items():
-            self.drivers[name].want(held)
+        self._drive()
         self.sharing.end_pass()
+
+    def _drive(self) -> None:
+        for name, held in self._leases().items():
+            self.drivers[name].want(held | self.probes.on(name))
 
     def _candidates(self, connecting: set[str]) -> list[GroupState]:
         """The groups to schedule, in the order of their jobs' arrival."""
@@ -386,7 +391,7 @@ class Controller:
     def _switches(self, health: Health) -> set[str]:
         return {name for name, driver in self.drivers.items() if driver.health is health}
 
-    def _healthy(self) -> set[str]:
+    def healthy(self) -> set[str]:
         return self._switches(Health.UP) | self._bridges()
 
     def _check_ready(self) -> None:

@@ -56,6 +56,8 @@ class Options:
     """Allows an address other than loopback without credentials."""
     rules: Rules = dataclasses.field(default_factory=Rules)
     grace: float = GRACE
+    metrics: bool = False
+    """Whether to add its status to Prometheus's default registry."""
 
 
 def serve(options: Options) -> None:
@@ -106,6 +108,12 @@ async def _serve(
     keys: credentials.Credentials | None,
 ) -> None:
     controller = Controller(fabric, schemas, state, keys, options.rules, options.grace)
+    if options.metrics:
+        from prometheus_client import REGISTRY
+
+        from controlplane.metrics import StatusCollector
+
+        REGISTRY.register(StatusCollector(controller))
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     add_ControllerServicer_to_server(Service(controller, keys), server)
     try:

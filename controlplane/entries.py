@@ -63,6 +63,8 @@ class Lease:
     "None at the root."
     multicast_group: int
     "From 1 to 65535, and no other lease's on this switch."
+    sums: bool = True
+    "If not, it admits no contributions, and only passes on its parent's results."
 
 
 def switch_entries(identity: Identity, routes: Iterable[Route]) -> list[Entity]:
@@ -168,7 +170,7 @@ def _senders(lease: Lease) -> list[Entity]:
             admit(lease.parent, RESULT, fy.P4TableAction("admit_parent", slots=lease.slots))
         )
     everyone = (1 << len(lease.children)) - 1
-    for number, child in enumerate(lease.children):
+    for number, child in enumerate(lease.children if lease.sums else ()):
         action = fy.P4TableAction(
             "admit_child",
             slots=lease.slots,

@@ -54,6 +54,7 @@ class GroupState:
     declines: str = ""
     """Why it wants no leases, if so."""
     gossip: pb.Gossip | None = None
+    activity: pb.Activity | None = None
 
     @property
     def complete(self) -> bool:

@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import TypeAlias
 
 import grpc
@@ -66,8 +66,30 @@ class Service(ControllerServicer):
             if (gossip is None) != (group.gossip is None):
                 news = f"gossips: {gossip.reason}" if gossip else "has stopped gossiping"
                 self._controller.events.record(key.job, f"{group} {news}")
-            group.gossip = gossip
+            group.gossip, group.activity = gossip, request.activity
+            group.activity.path = _printable(group.activity.path)
+            group.activity.rate = request.activity.rate if 0 <= request.activity.rate < 1e30 else 0
         return pb.PublishReply()
+
+    async def Probe(
+        self, request: pb.ProbeRequest, context: Context
+    ) -> AsyncIterator[pb.ProbeReply]:
+        async with _refusing(context):
+            self._authorize_job(context, request.job) if request.job else self._identify(context)
+            if len(set(request.udp_ports)) != 2 or len(request.udp_ports) != 2:
+                raise _invalid("a probe takes two UDP ports")
+            sender, receiver = (
+                _member(
+                    pb.AttendRequest(
+                        hosts=1, name="this host", address=request.address, udp_port=port
+                    )
+                )
+                for port in request.udp_ports
+            )
+            probing = operations.probe(self._controller, request.switch, (sender, receiver))
+            async with aclosing(probing) as replies:
+                async for reply in replies:
+                    yield reply
 
     async def Ping(self, request: pb.PingRequest, context: Context) -> pb.PingReply:
         async with _refusing(context):

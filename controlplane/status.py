@@ -61,6 +61,7 @@ def _group(group: GroupState) -> pb.GroupStatus:
         waiting=group.waiting,
         saturated=group.grant.saturated,
         gossip=group.gossip,
+        activity=group.activity,
     )
 
 
@@ -102,4 +103,6 @@ def _switch(controller: Controller, switch: Switch, used: int) -> pb.SwitchStatu
         slots=slots,
         free_slots=slots - used,
         drained=switch.name in controller.state.drained,
+        device_id=switch.device_id,
+        tls=driver is not None and driver.tls,
     )

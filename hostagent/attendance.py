@@ -24,6 +24,7 @@ class Attendance:
         self._client: Client | None = None
         self._plans: Plans | None = None
         self._gossip: pb.Gossip | None = None
+        self._activity: pb.Activity | None = None
         self._publisher = ThreadPoolExecutor(1)
         try:
             if endpoint is None:
@@ -50,6 +51,13 @@ class Attendance:
     def publish(self, gossip: pb.Gossip | None) -> None:
         """Have the controller show that the group gossips, or no longer does. It never waits."""
         self._gossip = gossip
+        self._publish_soon()
+
+    def publish_activity(self, activity: pb.Activity) -> None:
+        self._activity = activity
+        self._publish_soon()
+
+    def _publish_soon(self) -> None:
         with contextlib.suppress(RuntimeError):  # closed
             self._publisher.submit(self._publish)
 
@@ -72,7 +80,11 @@ class Attendance:
         job, group = self._request.job, self._request.group
         if self._client is not None:
             with contextlib.suppress(ControllerError):
-                self._client.publish(pb.PublishRequest(job=job, group=group, gossip=self._gossip))
+                self._client.publish(
+                    pb.PublishRequest(
+                        job=job, group=group, gossip=self._gossip, activity=self._activity
+                    )
+                )
 
     def _miss(self, error: ControllerError) -> None:
         if not self.plan.trees:

@@ -22,6 +22,7 @@ from hostagent import address, messages
 from hostagent.cpu import Cpus
 from hostagent.gossip.memory import Copy
 from hostagent.gossip.signals import Attach, Signal, Word
+from hostagent.group import Group
 from hostagent.layout import GroupError
 from hostagent.link import Link, LinkClosed
 from hostagent.lobby import Lobby
@@ -54,6 +55,8 @@ class Options:
     """Hold jobs that share this host to the controller's shares of its CPUs."""
     cgroups: Mapping[str, Path] = field(default_factory=dict)
     """By job, an existing cgroup to limit, such as its container's."""
+    metrics: bool = False
+    """Whether to add its counters to Prometheus's default registry."""
 
 
 class _Agent:
@@ -74,11 +77,13 @@ class _Agent:
         thread.start()
         self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
 
+    def groups(self) -> list[Group]:
+        return [group for lobby in list(self._lobbies.values()) if (group := lobby.group)]
+
     def stop(self) -> None:
         self.reports.close()
-        for lobby in list(self._lobbies.values()):
-            if (group := lobby.group) is not None:
-                group.stop(f"the agent on {self._name()} was stopped")
+        for group in self.groups():
+            group.stop(f"the agent on {self._name()} was stopped")
         for thread in self.threads:
             thread.join(1.0 / len(self.threads))
 
@@ -180,6 +185,12 @@ def _listen(options: Options) -> socket.socket:
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. Raises AgentError."""
     agent = _Agent(options)
+    if options.metrics:
+        from prometheus_client import REGISTRY
+
+        from hostagent.metrics import GroupCollector
+
+        REGISTRY.register(GroupCollector(agent.groups))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _listen(options) as listener, contextlib.closing(agent.reports):
         print("ready", flush=True)

@@ -18,7 +18,7 @@ from hostagent.tensor import Blocks, Exponents, Tensor
 from p4src.protocol import BLOCK_BYTES
 
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE, _UDP_GRO = 32, 33, 104
-_SOCKET_BYTES = 8 << 20
+SOCKET_BYTES = 8 << 20
 _STRIPE = 62  # cells of one tree in a row: a full batch of packets
 
 
@@ -27,9 +27,9 @@ def open_socket(address: str) -> socket.socket:
     udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     for forced, plain in (_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF):
         try:
-            udp.setsockopt(socket.SOL_SOCKET, forced, _SOCKET_BYTES)
+            udp.setsockopt(socket.SOL_SOCKET, forced, SOCKET_BYTES)
         except PermissionError:
-            udp.setsockopt(socket.SOL_SOCKET, plain, _SOCKET_BYTES)
+            udp.setsockopt(socket.SOL_SOCKET, plain, SOCKET_BYTES)
     with contextlib.suppress(OSError):  # Linux before 5.0 reads one datagram a call
         udp.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
     udp.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 50_000))

@@ -9,6 +9,7 @@ import socket
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
 from hostagent import messages
+from hostagent.activity import Activity
 from hostagent.attendance import Attendance
 from hostagent.collective import Collective
 from hostagent.gossip.circle import Circle
@@ -40,7 +41,7 @@ class Group:
         controller: Endpoint | None,
     ) -> None:
         """Meet the other hosts. Raises GroupError."""
-        self._job, self._links = join.job, links
+        self.name, self.job, self._links = name, join.job, links
         self._layout = layout = Layout(join)
         patience = min(join.timeout, _MEETING_SECONDS)
         streams = connect_hosts(layout, listeners, join.key.encode(), patience)
@@ -63,12 +64,15 @@ class Group:
         self._attendance = Attendance(controller, request)
         self._paths = Paths(layout, self._roster, self._attendance, udp, self._announce)
         self._intake = Intake(layout, links, self._roster, self._paths.counters)
+        self.activity = Activity(
+            layout, self._roster, self._paths, self._attendance.publish_activity
+        )
         self.circles = Circles(self._roster.mesh, self._form_circle)
 
     def serve(self) -> None:
         """Return when the group has ended and the ranks have been told why."""
         roster = self._roster
-        roster.start(self._paths.release_result)
+        roster.start(self._on_beat)
         try:
             self._attendance.wait(_FIRST_PLAN_SECONDS)
             # A first collective, for all ranks, adopts the plan and shows whether it works.
@@ -87,11 +91,11 @@ class Group:
         except GroupError as error:
             roster.stop(str(error))
         except Exception as error:
-            log.exception("job %s: a collective failed", self._job)
+            log.exception("job %s: a collective failed", self.job)
             roster.stop(f"the agent on {self._layout.here} failed: {error!r}")
 
         assert roster.end is not None
-        log.info("job %s: a group has ended: %s", self._job, roster.end.cause)
+        log.info("job %s: a group has ended: %s", self.job, roster.end.cause)
         kind = messages.DEATH if roster.end.death else messages.ERROR
         for link in self._links.values():
             link.send(kind + roster.end.cause.encode(), optional=True)
@@ -102,6 +106,11 @@ class Group:
     def stop(self, cause: str) -> None:
         self._roster.stop(cause, death=True)
 
+    def _on_beat(self) -> None:
+        self._paths.release_result()
+        if self._layout.index == 0:
+            self.activity.tick()
+
     def _form_circle(self, attach: Attach) -> Circle:
         return Circle(attach, self._layout, self._roster, self._paths, self._attendance)
 
@@ -111,6 +120,6 @@ class Group:
         else:
             text = f"is on the peer path: {reason}"
         if path == "peer" or self._paths.path is not None:
-            log.info("job %s %s", self._job, text)
+            log.info("job %s %s", self.job, text)
             with contextlib.suppress(KeyError):  # the group's first rank speaks for it
-                self._links[0].send(messages.NOTE + f"job {self._job} {text}".encode())
+                self._links[0].send(messages.NOTE + f"job {self.job} {text}".encode())

@@ -1,7 +1,8 @@
 """Packs a Tofino build as Stratum takes it for `p4_device_config`: its `BfPipelineConfig`."""
 
+from typing import Any
+
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import Message
 
 _PIPES = range(4)
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -21,7 +22,7 @@ _SCHEMA = {
 }
 
 
-def _config_type() -> type[Message]:
+def _config_type() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="stratum.proto", syntax="proto3")
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
@@ -30,12 +31,12 @@ def _config_type() -> type[Message]:
         message.field[-1].label = _Field.LABEL_REPEATED
     file.message_type[-1].field[-1].type_name = "Profile"
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)  # type: ignore[no-untyped-call]
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Config"))  # type: ignore[no-untyped-call]
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Config"))
 
 
 def pack(bfrt: bytes, context: bytes, binary: bytes) -> bytes:
     """One program, on every pipe."""
     profile = {"profile_name": "pipe", "context": context, "binary": binary, "pipe_scope": _PIPES}
     config = _config_type()(p4_name="switchsum", bfruntime_info=bfrt, profiles=[profile])
-    return config.SerializeToString()
+    return bytes(config.SerializeToString())

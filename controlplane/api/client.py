@@ -1,7 +1,7 @@
 """A blocking, thread-safe client of the controller."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -40,13 +40,20 @@ _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED,
 }
 
+_TOPICS = {
+    grpc.StatusCode.FAILED_PRECONDITION: "versions",
+    grpc.StatusCode.PERMISSION_DENIED: "credentials",
+    grpc.StatusCode.UNAUTHENTICATED: "credentials",
+}
+
 
 class ControllerError(Exception):
     """A call failed. If `refused`, it would fail again; otherwise it is worth a retry."""
 
-    def __init__(self, message: str, refused: bool = False) -> None:
+    def __init__(self, message: str, refused: bool = False, topic: str = "controller") -> None:
+        """`topic` is what is at fault: the "controller", "credentials" or "versions"."""
         super().__init__(message)
-        self.refused = refused
+        self.refused, self.topic = refused, topic
 
 
 @dataclass(frozen=True)
@@ -99,10 +106,14 @@ class Client:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
         else:
             if "BEGIN CERTIFICATE" not in endpoint.ca:
-                raise ControllerError("the CA file holds no certificate; use ca.pem", refused=True)
+                raise ControllerError(
+                    "the CA file holds no certificate; use ca.pem", True, "credentials"
+                )
             if token := (endpoint.token or "").strip():
                 if not re.fullmatch(r"[!-~]{1,4096}", token):
-                    raise ControllerError("the token is malformed; copy it again", refused=True)
+                    raise ControllerError(
+                        "the token is malformed; copy it again", True, "credentials"
+                    )
                 self._metadata = (("authorization", f"Bearer {token}"),)
             trust = grpc.ssl_channel_credentials(endpoint.ca.encode())
             self._channel = grpc.secure_channel(target, trust, _OPTIONS)
@@ -127,6 +138,17 @@ class Client:
 
     def publish(self, request: pb.PublishRequest, timeout: float = 1.0) -> None:
         self._call(self._stub.Publish, request, timeout)
+
+    def probe(self, request: pb.ProbeRequest) -> Generator[pb.ProbeReply, None, None]:
+        """The probe lasts until the result is closed."""
+        call = self._call(self._stub.Probe, request, _CHANGE_TIMEOUT)
+        try:
+            yield from call
+            raise ControllerError("the probe has ended before its checks; try again")
+        except grpc.RpcError as error:
+            raise _explain(error, self.endpoint) from None
+        finally:
+            call.cancel()
 
     def status(self, timeout: float = _TIMEOUT) -> pb.StatusReply:
         reply: pb.StatusReply = self._call(self._stub.Status, pb.StatusRequest(), timeout)
@@ -188,11 +210,11 @@ def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
     where = f"the controller at {endpoint.address}"
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return ControllerError(
-            f"{endpoint.address} is no switchsum controller of this version", True
+            f"{endpoint.address} is no switchsum controller of this version", True, "versions"
         )
     if code in _REFUSALS:
-        return ControllerError(f"{where} refused: {details}", refused=True)
-    lowered = details.lower()
+        return ControllerError(f"{where} refused: {details}", True, _TOPICS.get(code, "controller"))
+    lowered, topic = details.lower(), "controller"
     if code == grpc.StatusCode.DEADLINE_EXCEEDED or "timed out" in lowered:
         cause = "it does not answer; check the address"
     elif "connection refused" in lowered:
@@ -200,9 +222,11 @@ def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
     elif "resolv" in lowered or "lookup" in lowered:
         cause = "its name does not resolve; correct the address"
     elif endpoint.ca is not None and re.search("ssl|tls|handshake|peer name|verif", lowered):
+        topic = "credentials"
         cause = "TLS failed; check that it runs with this CA's --credentials, made for that address"
     elif endpoint.ca is None and re.search("failed to connect.*(closed|reset)", lowered):
+        topic = "credentials"
         cause = "it closed the connection; if it runs with --credentials, set SWITCHSUM_CA"
     else:
         cause = details or code.name.lower()
-    return ControllerError(f"cannot reach {where}: {cause}")
+    return ControllerError(f"cannot reach {where}: {cause}", topic=topic)

@@ -223,28 +223,78 @@ class Gossip(_message.Message):
 Global___Gossip: _TypeAlias = Gossip  # noqa: Y015
 
 @_typing.final
+class Activity(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    COLLECTIVES_FIELD_NUMBER: _builtins.int
+    SWITCH_BYTES_FIELD_NUMBER: _builtins.int
+    PEER_BYTES_FIELD_NUMBER: _builtins.int
+    GOSSIP_BYTES_FIELD_NUMBER: _builtins.int
+    RETRANSMITS_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """of its last collective"""
+    collectives: _builtins.int
+    switch_bytes: _builtins.int
+    """sent by this host"""
+    peer_bytes: _builtins.int
+    gossip_bytes: _builtins.int
+    retransmits: _builtins.int
+    rate: _builtins.float
+    """bits a second"""
+    @_builtins.property
+    def waits_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """ranks that have held up a collective for a second"""
+
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        collectives: _builtins.int = ...,
+        switch_bytes: _builtins.int = ...,
+        peer_bytes: _builtins.int = ...,
+        gossip_bytes: _builtins.int = ...,
+        retransmits: _builtins.int = ...,
+        rate: _builtins.float = ...,
+        waits_for: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collectives", b"collectives", "gossip_bytes", b"gossip_bytes", "path", b"path", "peer_bytes", b"peer_bytes", "rate", b"rate", "retransmits", b"retransmits", "switch_bytes", b"switch_bytes", "waits_for", b"waits_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Activity: _TypeAlias = Activity  # noqa: Y015
+
+@_typing.final
 class PublishRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOB_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     GOSSIP_FIELD_NUMBER: _builtins.int
+    ACTIVITY_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     group: _builtins.str
     @_builtins.property
     def gossip(self) -> Global___Gossip:
         """absent once the group sums again"""
 
+    @_builtins.property
+    def activity(self) -> Global___Activity: ...
     def __init__(
         self,
         *,
         job: _builtins.str = ...,
         group: _builtins.str = ...,
         gossip: Global___Gossip | None = ...,
+        activity: Global___Activity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip", "group", b"group", "job", b"job"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip", "group", b"group", "job", b"job"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -264,6 +314,102 @@ class PublishReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PublishReply: _TypeAlias = PublishReply  # noqa: Y015
+
+@_typing.final
+class ProbeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    UDP_PORTS_FIELD_NUMBER: _builtins.int
+    SWITCH_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """if given, the token must be good for it"""
+    address: _builtins.str
+    switch: _builtins.str
+    """by default the nearest that aggregates"""
+    @_builtins.property
+    def udp_ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        address: _builtins.str = ...,
+        udp_ports: _abc.Iterable[_builtins.int] | None = ...,
+        switch: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "job", b"job", "switch", b"switch", "udp_ports", b"udp_ports"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeRequest: _TypeAlias = ProbeRequest  # noqa: Y015
+
+@_typing.final
+class ProbeReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DropsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SWITCH_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    UDP_PORT_FIELD_NUMBER: _builtins.int
+    DROPS_FIELD_NUMBER: _builtins.int
+    switch: _builtins.str
+    state: _builtins.str
+    """as in SwitchStatus"""
+    reason: _builtins.str
+    """why there is no lease"""
+    lease: _builtins.int
+    words: _builtins.int
+    address: _builtins.str
+    udp_port: _builtins.int
+    @_builtins.property
+    def drops(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """the switch's counters, by reason"""
+
+    def __init__(
+        self,
+        *,
+        switch: _builtins.str = ...,
+        state: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        lease: _builtins.int = ...,
+        words: _builtins.int = ...,
+        address: _builtins.str = ...,
+        udp_port: _builtins.int = ...,
+        drops: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "drops", b"drops", "lease", b"lease", "reason", b"reason", "state", b"state", "switch", b"switch", "udp_port", b"udp_port", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeReply: _TypeAlias = ProbeReply  # noqa: Y015
 
 @_typing.final
 class PingRequest(_message.Message):
@@ -453,6 +599,7 @@ class GroupStatus(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     SATURATED_FIELD_NUMBER: _builtins.int
     GOSSIP_FIELD_NUMBER: _builtins.int
+    ACTIVITY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     size: _builtins.int
     """how many hosts the group has"""
@@ -468,6 +615,8 @@ class GroupStatus(_message.Message):
 
     @_builtins.property
     def gossip(self) -> Global___Gossip: ...
+    @_builtins.property
+    def activity(self) -> Global___Activity: ...
     def __init__(
         self,
         *,
@@ -479,10 +628,11 @@ class GroupStatus(_message.Message):
         waiting: _builtins.bool = ...,
         saturated: _builtins.bool = ...,
         gossip: Global___Gossip | None = ...,
+        activity: Global___Activity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gossip", b"gossip", "hosts", b"hosts", "name", b"name", "reason", b"reason", "saturated", b"saturated", "size", b"size", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip", "hosts", b"hosts", "name", b"name", "reason", b"reason", "saturated", b"saturated", "size", b"size", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -537,6 +687,8 @@ class SwitchStatus(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     FREE_SLOTS_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    DEVICE_ID_FIELD_NUMBER: _builtins.int
+    TLS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"connecting", "up", "down" or "unmanaged" """
@@ -548,6 +700,8 @@ class SwitchStatus(_message.Message):
     slots: _builtins.int
     free_slots: _builtins.int
     drained: _builtins.bool
+    device_id: _builtins.int
+    tls: _builtins.bool
     def __init__(
         self,
         *,
@@ -560,10 +714,12 @@ class SwitchStatus(_message.Message):
         slots: _builtins.int = ...,
         free_slots: _builtins.int = ...,
         drained: _builtins.bool = ...,
+        device_id: _builtins.int = ...,
+        tls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregates", b"aggregates", "drained", b"drained", "free_slots", b"free_slots", "name", b"name", "p4runtime", b"p4runtime", "reason", b"reason", "slots", b"slots", "state", b"state", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregates", b"aggregates", "device_id", b"device_id", "drained", b"drained", "free_slots", b"free_slots", "name", b"name", "p4runtime", b"p4runtime", "reason", b"reason", "slots", b"slots", "state", b"state", "tls", b"tls", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

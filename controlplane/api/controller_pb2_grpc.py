@@ -69,6 +69,11 @@ class ControllerStub:
                 request_serializer=controlplane_dot_api_dot_controller__pb2.PublishRequest.SerializeToString,
                 response_deserializer=controlplane_dot_api_dot_controller__pb2.PublishReply.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_stream(
+                '/switchsum.v1.Controller/Probe',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.ProbeReply.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/switchsum.v1.Controller/Drain',
                 request_serializer=controlplane_dot_api_dot_controller__pb2.DrainRequest.SerializeToString,
@@ -136,7 +141,15 @@ class ControllerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Publish(self, request, context):
-        """An agent tells whether a group gossips. It is only shown, and repeated every second.
+        """A group's first agent tells what it is doing, at most every second. That is only shown.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Probe(self, request, context):
+        """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
+        two UDP ports on to the second. Replies come a few times a second, or one with a reason.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,6 +214,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Publish,
                     request_deserializer=controlplane_dot_api_dot_controller__pb2.PublishRequest.FromString,
                     response_serializer=controlplane_dot_api_dot_controller__pb2.PublishReply.SerializeToString,
+            ),
+            'Probe': grpc.unary_stream_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.ProbeRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.ProbeReply.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -407,6 +425,33 @@ class Controller:
             '/switchsum.v1.Controller/Publish',
             controlplane_dot_api_dot_controller__pb2.PublishRequest.SerializeToString,
             controlplane_dot_api_dot_controller__pb2.PublishReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/switchsum.v1.Controller/Probe',
+            controlplane_dot_api_dot_controller__pb2.ProbeRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.ProbeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,7 +51,11 @@ class ControllerStub:
     and so is a value that makes no sense.
     """
     Publish: _grpc.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]
-    """An agent tells whether a group gossips. It is only shown, and repeated every second."""
+    """A group's first agent tells what it is doing, at most every second. That is only shown."""
+    Probe: _grpc.UnaryStreamMultiCallable[_controller_pb2.ProbeRequest, _controller_pb2.ProbeReply]
+    """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
+    two UDP ports on to the second. Replies come a few times a second, or one with a reason.
+    """
     Drain: _grpc.UnaryUnaryMultiCallable[_controller_pb2.DrainRequest, _controller_pb2.DrainReply]
     """The calls below need the operator's token. What they set outlives a restart.
 
@@ -84,7 +88,11 @@ class ControllerAsyncStub(ControllerStub):
     and so is a value that makes no sense.
     """
     Publish: _aio.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]  # type: ignore[assignment]
-    """An agent tells whether a group gossips. It is only shown, and repeated every second."""
+    """A group's first agent tells what it is doing, at most every second. That is only shown."""
+    Probe: _aio.UnaryStreamMultiCallable[_controller_pb2.ProbeRequest, _controller_pb2.ProbeReply]  # type: ignore[assignment]
+    """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
+    two UDP ports on to the second. Replies come a few times a second, or one with a reason.
+    """
     Drain: _aio.UnaryUnaryMultiCallable[_controller_pb2.DrainRequest, _controller_pb2.DrainReply]  # type: ignore[assignment]
     """The calls below need the operator's token. What they set outlives a restart.
 
@@ -156,7 +164,17 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
         request: _controller_pb2.PublishRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.PublishReply, _abc.Awaitable[_controller_pb2.PublishReply]]:
-        """An agent tells whether a group gossips. It is only shown, and repeated every second."""
+        """A group's first agent tells what it is doing, at most every second. That is only shown."""
+
+    @_abc_1.abstractmethod
+    def Probe(
+        self,
+        request: _controller_pb2.ProbeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_controller_pb2.ProbeReply], _abc.AsyncIterator[_controller_pb2.ProbeReply]]:
+        """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
+        two UDP ports on to the second. Replies come a few times a second, or one with a reason.
+        """
 
     @_abc_1.abstractmethod
     def Drain(

@@ -1,10 +1,5 @@
-"""A deployment's credentials: one certificate with its authority, and a secret that signs tokens.
+"""A deployment's credentials: a certificate, its authority, and a secret that signs tokens."""
 
-python -m controlplane.api.credentials create DIR NAME...
-python -m controlplane.api.credentials token DIR [JOB]
-"""
-
-import argparse
 import base64
 import datetime
 import hmac
@@ -12,7 +7,6 @@ import ipaddress
 import os
 import secrets
 import ssl
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -139,7 +133,7 @@ def _read(path: Path) -> bytes:
     except OSError as error:
         raise CredentialsError(
             f"cannot read {path}: {error.strerror}; make credentials with "
-            f"`python -m controlplane.api.credentials create {path.parent} HOST...`"
+            f"`switchsum credentials create {path.parent} HOST...`"
         ) from None
 
 
@@ -169,28 +163,3 @@ def _certificate(
         not_valid_before=now - datetime.timedelta(days=1),
         not_valid_after=now + _LIFETIME,
     )
-
-
-def _main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m controlplane.api.credentials")
-    commands = parser.add_subparsers(dest="command", required=True)
-    make = commands.add_parser("create", help="make a certificate, its authority and a secret")
-    make.add_argument("directory")
-    make.add_argument("names", nargs="+", help="the controller's and the switches' hosts")
-    token = commands.add_parser("token", help="print a job's token, or the operator's")
-    token.add_argument("directory")
-    token.add_argument("job", nargs="?")
-    args = parser.parse_args()
-    try:
-        if args.command == "create":
-            create(args.directory, args.names)
-        elif args.job is None:
-            print(operator_token(args.directory))
-        else:
-            print(job_token(args.directory, args.job))
-    except CredentialsError as error:
-        sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    _main()

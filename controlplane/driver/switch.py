@@ -6,6 +6,7 @@ import copy
 import enum
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
@@ -18,6 +19,7 @@ from controlplane.api.credentials import Credentials
 from controlplane.driver import programs, tables
 from controlplane.driver.session import TIMEOUT, Rejected, Session, SessionError, open_channel
 from controlplane.topology import Switch
+from p4src.drops import COUNTERS, DropReason
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,8 @@ class Driver:
         self._cookie: int | None = self._schema.p4cookie
         self._routes = routes
         self._credentials = credentials if switch.tls else None
+        self.tls = self._credentials is not None
+        self._session: Session | None = None
         self._listener = listener
         self._wanted: Mapping[int, entries.Lease] = {}
         self._written: set[int] = set()
@@ -94,13 +98,24 @@ class Driver:
         self._must_audit = True
         self._wake.set()
 
+    async def drops(self) -> Counter[str]:
+        """What the switch has dropped, by reason. Empty if it does not say."""
+        drops: Counter[str] = Counter()
+        if self._session is not None and self.health is Health.UP:
+            with contextlib.suppress(grpc.RpcError, ValueError):
+                reads = [fy.P4CounterEntry(name).encode(self._schema) for name in COUNTERS]
+                for cell in (entity.counter_entry for entity in await self._session.read(reads)):
+                    if cell.data.packet_count:
+                        drops[DropReason(cell.index.index).name] += cell.data.packet_count
+        return drops
+
     async def run(self) -> None:
         """Drive the switch until cancelled. Whatever it holds then keeps working."""
         assert self._switch.p4runtime is not None
         async with open_channel(self._switch.p4runtime, self._credentials) as channel:
             pause = _FIRST_PAUSE
             while True:
-                session = Session(channel, self._switch.device_id)
+                session = self._session = Session(channel, self._switch.device_id)
                 try:
                     await self._serve(session)
                 except Exception as error:  # no reply of one switch may end the controller

@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 
 import torch
+from torch.autograd import profiler
 
 from hostagent import messages
 from hostagent.messages import Submit
@@ -51,6 +52,13 @@ class Operation:
         """Every rank has called the same collective, and the agent's part is done."""
 
 
+def _trace(operation: Operation) -> None:
+    """Show the operation in torch.profiler's trace, from now until its work ends."""
+    name = f"switchsum:{operation.description.partition('(')[0]}"
+    with profiler.record_function(name, operation.description) as span:
+        span._call_end_callbacks_on_future(operation.work.get_future())
+
+
 class Channel:
     """A caller that waits for its collective reads the agent's answers itself, if no earlier one
     is under way. That saves two thread switches. Otherwise a thread of the channel reads them.
@@ -88,6 +96,8 @@ class Channel:
             if self._closed or self._broken:
                 cause = self._broken or self._connection.ended or "the process group was destroyed"
                 raise Failure(f"{operation.description} failed: {cause}")
+            if profiler._is_profiler_enabled:
+                _trace(operation)
             submit = operation.prepare(self._pool, Submit(operation.description.encode(), timeout))
             self._submitted = operation.number = self._submitted + 1
             with self._changed:
@@ -123,6 +133,8 @@ class Channel:
         """Meet the other ranks with as little Python as can be. False if the channel is busy."""
         with self._submitting:
             if self._pending or self._driver is not None or self._broken or self._closed:
+                return False
+            if profiler._is_profiler_enabled:
                 return False
             self._driver = threading.get_ident()
             self._submitted += 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from switchsum.bench import mpi
 from switchsum.bench.sizes import BARRIER
 from switchsum.lab import machine
 from switchsum.lab.fabric import Fabric
@@ -20,14 +21,14 @@ class Timing:
     best_seconds: float
     seconds: list[float]
     path: str
-    """`switch`, `peer` or `gloo`, or several joined by `+`."""
+    """`switch`, `peer`, `gloo` or `mpi`, or several joined by `+`."""
     bytes_per_host: int
     """What a host's interface sends for one collective, as the mean over the hosts."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """Both backends at one size."""
+    """All backends at one size."""
 
     collective: str
     bytes: int
@@ -35,6 +36,11 @@ class Result:
     gloo: Timing | None
     speedup: float | None
     """Gloo's median over switchsum's."""
+    mpi: Timing | None = None
+
+    def timings(self) -> dict[str, Timing]:
+        every = {"switchsum": self.switchsum, "gloo": self.gloo, "mpi": self.mpi}
+        return {backend: timing for backend, timing in every.items() if timing}
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,12 @@ def compare(
     nproc_per_host: int = 1,
     gloo: bool = True,
     progress: Callable[[str], None] = lambda _: None,
+    with_mpi: bool = False,
 ) -> Comparison:
-    """Time switchsum on `fabric`, then Gloo on bridges with the same links. Raises `LabError`."""
+    """Time switchsum on `fabric`, then the baselines on bridges with the same links.
+
+    Raises `LabError`.
+    """
     hosts = len(fabric.topology().hosts)
 
     def timed(backend: str, on: Fabric) -> list[Timing]:
@@ -64,12 +74,15 @@ def compare(
         return measure(backend, on, sizes, iterations, nproc_per_host)
 
     ours = timed("switchsum", fabric)
-    theirs = timed("gloo", replace(fabric, switch="bridge")) if gloo else [None] * len(sizes)
+    theirs, third = (
+        timed(backend, replace(fabric, switch="bridge")) if wanted else [None] * len(sizes)
+        for backend, wanted in (("gloo", gloo), ("mpi", with_mpi))
+    )
     results = []
-    for size, own, other in zip(sizes, ours, theirs, strict=True):
+    for size, own, other, last in zip(sizes, ours, theirs, third, strict=True):
         speedup = other.median_seconds / own.median_seconds if other else None
         results.append(
-            Result("barrier" if size == BARRIER else "all_reduce", size, own, other, speedup)
+            Result("barrier" if size == BARRIER else "all_reduce", size, own, other, speedup, last)
         )
     return Comparison(fabric, hosts, hosts * nproc_per_host, iterations, results)
 
@@ -85,10 +98,14 @@ def measure(
 ) -> list[Timing]:
     """Time one backend in a lab of its own."""
     command = [*machine.PYTHON, "-m", "switchsum.bench.rank", backend, dtype, str(iterations)]
-    with start_lab(fabric, loopback=False, agents=backend != "gloo") as lab:
-        job = lab.run([*command, *map(str, sizes)], nproc_per_host=nproc_per_host, env=env)
-    job.check()
-    lines = [rank.stdout.splitlines()[-len(sizes) :] for rank in job.ranks]
+    command += map(str, sizes)
+    with start_lab(fabric, loopback=False, agents=backend == "switchsum") as lab:
+        if backend == "mpi":
+            outputs = mpi.run(lab, command, nproc_per_host, fabric.topology().subnet)
+        else:
+            (job := lab.run(command, nproc_per_host=nproc_per_host, env=env)).check()
+            outputs = [rank.stdout for rank in job.ranks]
+    lines = [output.splitlines()[-len(sizes) :] for output in outputs]
     return [combine([json.loads(line) for line in row]) for row in zip(*lines, strict=True)]
 
 

@@ -9,19 +9,22 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import switchsum
 from switchsum import settings
+from switchsum.bench import mpi
 from switchsum.bench.sizes import BARRIER
 
 _PERIOD = 262_139
 """A prime, so that no packet, block or chunk that lands in the wrong place still fits."""
 _WARM_UPS = 2
+_MOST_MPI_VALUES = 1 << 30  # its counts are C ints
 _SHORT_BYTES, _RUN = 4096, 50
 """Up to that size, an iteration is a run of so many collectives, and gives their mean time."""
 
@@ -65,6 +68,30 @@ def _parts(tensor: torch.Tensor, iteration: int) -> Iterator[tuple[int, torch.Te
         yield offset, tensor[offset : offset + _PERIOD], (-2.0) ** ((iteration + index) % 5)
 
 
+class _World(NamedTuple):
+    rank: int
+    size: int
+    barrier: Callable[[], object]
+    all_reduce: Callable[[torch.Tensor], object]
+    close: Callable[[], object]
+
+
+def _join(backend: str) -> _World:
+    if backend == "mpi":
+        theirs = mpi.World()
+
+        def all_reduce(tensor: torch.Tensor) -> None:
+            for part in (
+                tensor.split(_MOST_MPI_VALUES) if len(tensor) > _MOST_MPI_VALUES else [tensor]
+            ):
+                theirs.sum_floats(part.data_ptr(), len(part))
+
+        return _World(theirs.rank, theirs.size, theirs.barrier, all_reduce, theirs.close)
+    dist.init_process_group(backend)
+    place = dist.get_rank(), dist.get_world_size()
+    return _World(*place, dist.barrier, dist.all_reduce, dist.destroy_process_group)
+
+
 def _sent() -> int:
     interface = os.environ["GLOO_SOCKET_IFNAME"]
     return int(Path("/sys/class/net", interface, "statistics/tx_bytes").read_text())
@@ -75,7 +102,7 @@ def _bytes_by_path(backend: str) -> dict[str, int]:
 
 
 def _measure(
-    backend: str, dtype: torch.dtype, size: int, iterations: int, values: Values
+    backend: str, world: _World, dtype: torch.dtype, size: int, iterations: int, values: Values
 ) -> dict[str, object]:
     # One short collective would mostly time the ranks leaving the barrier before it.
     count = _RUN if size <= _SHORT_BYTES else 1
@@ -84,31 +111,35 @@ def _measure(
     for iteration in range(-_WARM_UPS, iterations):
         for index, tensor in enumerate(tensors):
             values.fill(tensor, iteration + index)
-        dist.barrier()
+        world.barrier()
         bytes_before_barrier = _sent()
-        dist.barrier()
+        world.barrier()
         bytes_at_start, before = _sent(), _bytes_by_path(backend)
-        dist.barrier()
+        world.barrier()
         start = time.perf_counter()
         for tensor in tensors:
             if size == BARRIER:
-                dist.barrier()
+                world.barrier()
             else:
-                dist.all_reduce(tensor)
+                world.all_reduce(tensor)
         elapsed = time.perf_counter() - start
         # Anything else now would take a core from the ranks that are still being timed.
-        dist.barrier()
+        world.barrier()
         if iteration >= 0:
             seconds.append(elapsed / len(tensors))
             barriers_bytes = 2 * (bytes_at_start - bytes_before_barrier)
             sent.append(max(0, _sent() - bytes_at_start - barriers_bytes) / len(tensors))
             after = _bytes_by_path(backend)
             paths |= {path for path in after if after[path] > before[path]}
-        dist.barrier()
+        world.barrier()
         for index, tensor in enumerate(tensors):
             if mistake := values.mistake(tensor, iteration + index):
-                sys.exit(f"wrong sum of {size} bytes on rank {dist.get_rank()}: {mistake}")
-    return {"seconds": seconds, "sent": statistics.median(sent), "paths": sorted(paths or ["gloo"])}
+                sys.exit(f"wrong sum of {size} bytes on rank {world.rank}: {mistake}")
+    return {
+        "seconds": seconds,
+        "sent": statistics.median(sent),
+        "paths": sorted(paths or [backend]),
+    }
 
 
 def main() -> None:
@@ -116,12 +147,12 @@ def main() -> None:
     backend, name, iterations, *sizes = sys.argv[1:]
     dtype, narrow = getattr(torch, name), backend == "switchsum" and settings.precision() == 16
     unit = max(torch.finfo(dtype).eps / 2, 2.0**-13 * narrow)
-    dist.init_process_group(backend)
-    values = Values(dist.get_rank(), dist.get_world_size(), unit)
+    world = _join(backend)
+    values = Values(world.rank, world.size, unit)
     for size in sizes:
-        print(json.dumps(_measure(backend, dtype, int(size), int(iterations), values)))
-    dist.barrier()
-    dist.destroy_process_group()
+        print(json.dumps(_measure(backend, world, dtype, int(size), int(iterations), values)))
+    world.barrier()
+    world.close()
 
 
 if __name__ == "__main__":

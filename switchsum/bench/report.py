@@ -3,8 +3,13 @@
 from rich import box
 from rich.table import Table
 
-from switchsum.bench.measure import Comparison, Timing
+from switchsum.bench.measure import Comparison
 from switchsum.bench.sizes import format_size
+
+_HEADINGS = (
+    *("size\n(B)", "count\n(floats)", "path", "time\n(us)"),
+    *("algbw\n(GB/s)", "busbw\n(GB/s)", "sent by\na host", "speed\nover Gloo"),
+)
 
 
 def title(comparison: Comparison) -> str:
@@ -18,19 +23,18 @@ def title(comparison: Comparison) -> str:
 
 
 def table(comparison: Comparison) -> Table:
-    """A row for each size and backend."""
-    made = Table("size", "backend", "path", box=box.SIMPLE_HEAD, collapse_padding=True)
-    for heading in ("median ms", "best ms", "sent/host", "speed-up"):
-        made.add_column(heading, justify="right")
+    """A row for each size and backend, with the columns of nccl-tests."""
+    made = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False)
+    for heading in _HEADINGS:
+        made.add_column(heading, justify="right", overflow="fold")
+    ring = 2 * (comparison.ranks - 1) / comparison.ranks
     for result in comparison.results:
-        size = format_size(result.bytes) if result.bytes else result.collective
-        speedup = f"{result.speedup:.2f}×" if result.speedup else ""
-        made.add_row(size, "switchsum", *_cells(result.switchsum), speedup)
-        if result.gloo:
-            made.add_row("", "gloo", *_cells(result.gloo))
+        for timing in result.timings().values():
+            rate = result.bytes / timing.median_seconds / 1e9
+            gain = result.gloo and result.gloo.median_seconds / timing.median_seconds
+            made.add_row(
+                *(str(result.bytes or "barrier"), str(result.bytes // 4), timing.path),
+                *(f"{timing.median_seconds * 1e6:.0f}", f"{rate:.4f}", f"{rate * ring:.4f}"),
+                *(format_size(timing.bytes_per_host), f"{gain:.2f}×" if gain else ""),
+            )
     return made
-
-
-def _cells(timing: Timing) -> list[str]:
-    times = [f"{seconds * 1e3:.3f}" for seconds in (timing.median_seconds, timing.best_seconds)]
-    return [timing.path, *times, format_size(timing.bytes_per_host)]

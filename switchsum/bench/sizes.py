@@ -11,8 +11,20 @@ _UNITS = ("B", "KiB", "MiB", "GiB")
 
 
 def parse_sizes(text: str) -> list[int]:
-    """Bytes from a list such as `barrier,4,1K,16MiB`. K, M and G are powers of 1024."""
-    return [_parse(item.strip()) for item in text.split(",")]
+    """Bytes from a list such as `barrier,4,1K,16MiB..1G`. K, M and G are powers of 1024.
+
+    A range goes up by fours.
+    """
+    sizes = []
+    for first, dots, last in (item.partition("..") for item in text.split(",")):
+        size, end = _parse(first.strip()), _parse((last if dots else first).strip())
+        if dots and not 0 < size <= end:
+            raise ValueError(f"{first}..{last} is not a range from a smaller size to a larger one")
+        while size < end:
+            sizes.append(size)
+            size *= 4
+        sizes.append(end)
+    return sizes
 
 
 def _parse(text: str) -> int:

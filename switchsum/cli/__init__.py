@@ -10,7 +10,21 @@ import typer
 from switchsum.cli.errors import UserError
 
 # Each command is the function, or the group of commands, that has its module's name.
-_COMMANDS = ("demo", "run", "lab", "ctl", "bench", "plan", "controller", "agent", "switch")
+_COMMANDS = (
+    "demo",
+    "run",
+    "lab",
+    "ctl",
+    "top",
+    "doctor",
+    "shell",
+    "bench",
+    "plan",
+    "controller",
+    "agent",
+    "switch",
+    "credentials",
+)
 # Whatever follows these commands' own options belongs to the program that they start.
 _SETTINGS = {"run": {"allow_interspersed_args": False}}
 
@@ -19,7 +33,7 @@ def _root() -> None:
     """Sum PyTorch's gradients inside P4 switches."""
 
 
-def _build(arguments: list[str]) -> typer.Typer:
+def build(arguments: list[str]) -> typer.Typer:
     """Build the command tree, loading only the command that `arguments` name, if they name one."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, callback=_root)
     for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
@@ -41,7 +55,7 @@ def main() -> NoReturn:
     """Run the command line. A user's mistake ends in one line on stderr and a non-zero exit."""
     arguments = sys.argv[1:] or ["--help"]
     try:
-        status = _build(arguments)(arguments, prog_name="switchsum", standalone_mode=False)
+        status = build(arguments)(arguments, prog_name="switchsum", standalone_mode=False)
     except UserError as error:
         _fail(str(error), 1)
     except (typer.Abort, KeyboardInterrupt):

@@ -1,11 +1,11 @@
 """`switchsum agent`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from switchsum.cli import daemons
 from switchsum.cli.errors import UserError
 
 
@@ -51,6 +51,9 @@ def agent(
         ),
     ] = None,
     transient: Annotated[bool, typer.Option("--transient", hidden=True)] = False,
+    metrics: daemons.Metrics = None,
+    log_level: daemons.LogLevel = "info",
+    log_json: daemons.LogJson = False,
 ) -> None:
     """Run the daemon that carries this host's gradients."""
     from controlplane.api.client import Client, ControllerError, Endpoint
@@ -60,11 +63,14 @@ def agent(
     named = _cgroups(cgroup or [])
     if named and not limit_cpu:
         raise UserError("--cgroup has no effect without --limit-cpu; give both")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    daemons.start_log(log_level, log_json)
     try:
         if controller is not None:
             with Client(Endpoint(controller, settings.token(), settings.authority())) as client:
                 client.ping(timeout=3.0)
-        daemon.serve(daemon.Options(name, address, socket, controller, transient, limit_cpu, named))
+        served = daemons.serve_metrics(metrics)
+        daemon.serve(
+            daemon.Options(name, address, socket, controller, transient, limit_cpu, named, served)
+        )
     except (daemon.AgentError, ControllerError, ValueError) as error:
         raise UserError(str(error)) from None

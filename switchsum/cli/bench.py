@@ -3,18 +3,62 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from switchsum.cli import fabric as flags
 from switchsum.cli.errors import UserError
 
+if TYPE_CHECKING:
+    from switchsum.bench.measure import Comparison
+    from switchsum.lab.fabric import Fabric
+
+
+_FORMAT = 1
+
+
+def _sweep(chosen: dict[str, Any], hosts: str | None, rates: str | None) -> list["Fabric"]:
+    values = {}
+    for flag, key, listed, form in (
+        ("hosts", "topo", hosts, "star:{}"),
+        ("rates", "rate", rates, "{}"),
+    ):
+        if listed is not None and key in chosen:
+            raise UserError(f"give either --{flag} or --{key}, not both")
+        if listed is not None:
+            values[key] = [form.format(item.strip()) for item in listed.split(",")]
+    points = (dict(zip(values, point, strict=True)) for point in product(*values.values()))
+    fabrics = [flags.fabric_of(chosen | point) for point in points]
+    for fabric in fabrics:
+        fabric.topology()  # so that a mistake shows before anything has run
+    return fabrics
+
+
+def _as_json(runs: list["Comparison"]) -> str:
+    return json.dumps({"version": _FORMAT, "runs": list(map(asdict, runs))}, indent=2, default=str)
+
+
+def _save(runs: list["Comparison"], out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        if runs:
+            (out / "results.json").write_text(_as_json(runs) + "\n")
+        if runs and find_spec("matplotlib"):
+            from switchsum.bench.plots import draw
+
+            draw(runs, out)
+    except OSError as error:
+        raise UserError(f"--out {out}: {error.strerror}") from None
+
 
 def bench(
     sizes: Annotated[
         str,
-        typer.Option(metavar="LIST", help="Sizes of float32 tensors, and `barrier`, with commas."),
+        typer.Option(metavar="LIST", help="Sizes of float32 tensors, such as barrier,1K..16M."),
     ] = "barrier,1KiB,1MiB,16MiB",
     iterations: Annotated[
         int, typer.Option(metavar="N", min=1, max=100_000, help="Timed runs of each size.")
@@ -23,6 +67,16 @@ def bench(
         int, typer.Option(metavar="K", min=1, max=1024, help="Ranks on each host.")
     ] = 1,
     gloo: Annotated[bool, typer.Option(help="Time Gloo too, on bridges.")] = True,
+    mpi: Annotated[bool, typer.Option(help="Time Open MPI too, if it is installed.")] = True,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Sweep stars of these sizes: 2,4,8.")
+    ] = None,
+    rates: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Sweep these link rates: 250mbit,1gbit.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write results.json and plots there.")
+    ] = None,
     as_json: flags.Json = False,
     topo: flags.Topo = None,
     switch: flags.Switch = None,
@@ -41,23 +95,34 @@ def bench(
 
     from switchsum.bench import report
     from switchsum.bench.measure import compare
+    from switchsum.bench.mpi import launcher
     from switchsum.bench.sizes import parse_sizes
 
     try:
         cases = parse_sizes(sizes)
     except ValueError as error:
         raise UserError(f"--sizes: {error}") from None
-    fabric = flags.fabric_of(flags.given(locals()))
+    chosen = flags.given(locals())
 
     def progress(text: str) -> None:
         if sys.stderr.isatty():
             print(text, file=sys.stderr)
 
+    runs: list[Comparison] = []
     with flags.tidy_end():
-        comparison = compare(fabric, cases, iterations, nproc_per_host, gloo, progress)
+        fabrics, mpi = _sweep(chosen, hosts, rates), mpi and launcher() is not None
+        if out is not None:
+            _save(runs, out)
+            if not find_spec("matplotlib"):
+                print("switchsum: plots need matplotlib; writing JSON only", file=sys.stderr)
+        for fabric in fabrics:
+            runs.append(
+                run := compare(fabric, cases, iterations, nproc_per_host, gloo, progress, mpi)
+            )
+            if out is not None:
+                _save(runs, out)
+            if not as_json:
+                console = Console(markup=False, highlight=False)
+                console.print(report.title(run), report.table(run), "", sep="\n")
     if as_json:
-        print(json.dumps(asdict(comparison), indent=2, default=str))
-    else:
-        Console(markup=False, highlight=False).print(
-            report.title(comparison), report.table(comparison)
-        )
+        print(_as_json(runs))

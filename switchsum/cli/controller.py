@@ -1,6 +1,5 @@
 """`switchsum controller`: the daemon that programs the switches and leases their slots."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 from controlplane.api.limits import DEFAULT_PORT
+from switchsum.cli import daemons
 from switchsum.cli import fabric as flags
 from switchsum.cli.errors import UserError
 
@@ -36,6 +36,9 @@ def controller(
     policy: flags.Policy = None,
     interval: flags.Interval = None,
     saturation: flags.Saturation = None,
+    metrics: daemons.Metrics = None,
+    log_level: daemons.LogLevel = "info",
+    log_json: daemons.LogJson = False,
 ) -> None:
     """Run the controller, which programs the switches and leases their slots to jobs."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
@@ -48,8 +51,13 @@ def controller(
         )
     except ValueError as error:
         raise UserError(str(error)) from None
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s controller: %(message)s")
+    daemons.start_log(log_level, log_json)
     try:
-        daemon.serve(daemon.Options(topo, listen, state, pipeline, credentials, insecure, rules))
+        served = daemons.serve_metrics(metrics)
+        daemon.serve(
+            daemon.Options(
+                topo, listen, state, pipeline, credentials, insecure, rules, metrics=served
+            )
+        )
     except daemon.StartError as error:
         raise UserError(str(error)) from None

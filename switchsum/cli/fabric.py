@@ -31,6 +31,7 @@ Rate = Annotated[str | None, _flag("BITS", "Each link's rate, such as 500mbit.")
 Loss = Annotated[float | None, _flag("P", "The chance that a link drops a datagram.")]
 Delay = Annotated[str | None, _flag("TIME", "Each link's one-way delay, such as 1ms.")]
 Seed = Annotated[int | None, _flag("N", "Decides which datagrams are dropped.")]
+Pcap = Annotated[Path | None, _flag("DIR", "Record each link there. It slows the lab.")]
 Policy = Annotated[str | None, _flag("NAME", "flowcon (the default), fair or fifo.", "Sharing")]
 Interval = Annotated[
     str | None, _flag("TIME", "How often jobs' progress is judged. Default: 30s.", "Sharing")
@@ -45,7 +46,7 @@ LimitCpu = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
-_NAMES = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed")
+_NAMES = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed", "pcap")
 _NAMES_OF_SHARING = ("policy", "interval", "saturation", "limit_cpu")
 
 

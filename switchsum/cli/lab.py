@@ -1,8 +1,6 @@
 """`switchsum lab`: labs that stay up between commands."""
 
 import json
-import signal
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +8,7 @@ import typer
 
 from switchsum.cli import fabric as flags
 from switchsum.cli.errors import UserError
+from switchsum.cli.target import attach
 from switchsum.lab.errors import LabError
 
 if TYPE_CHECKING:
@@ -27,15 +26,6 @@ def _find(name: str) -> "Lab":
     return Lab(name)
 
 
-def _attach(place: "Lab", node: str, command: Sequence[str]) -> None:
-    """Run a command on our own standard streams, pass signals on, and exit as it does."""
-    process = place.execute(node, command, attached=True)
-    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGWINCH):
-        signal.signal(number, lambda number, _: process.signal(number))
-    process.wait()
-    raise typer.Exit(process.exit_code)
-
-
 @lab.command()
 def up(
     name: Name,
@@ -47,6 +37,7 @@ def up(
     loss: flags.Loss = None,
     delay: flags.Delay = None,
     seed: flags.Seed = None,
+    pcap: flags.Pcap = None,
     policy: flags.Policy = None,
     interval: flags.Interval = None,
     saturation: flags.Saturation = None,
@@ -123,7 +114,7 @@ def cli(name: Name) -> None:
         if place.layout.loopback:
             raise UserError(f"lab {name} runs on loopback, without Mininet; use `lab exec`")
         arguments = [str(place.folder), json.dumps(place.anchors())]
-        _attach(place, CONTROLLER, [*machine.PYTHON, "-m", "switchsum.lab.console", *arguments])
+        attach(place, CONTROLLER, [*machine.PYTHON, "-m", "switchsum.lab.console", *arguments])
 
 
 @lab.command("exec")
@@ -134,7 +125,7 @@ def execute(
 ) -> None:
     """Run one command on a node."""
     with flags.tidy_end():
-        _attach(_find(name), node, command)
+        attach(_find(name), node, command)
 
 
 @lab.command()

@@ -43,6 +43,7 @@ def run(
     loss: flags.Loss = None,
     delay: flags.Delay = None,
     seed: flags.Seed = None,
+    pcap: flags.Pcap = None,
     policy: flags.Policy = None,
     interval: flags.Interval = None,
     saturation: flags.Saturation = None,

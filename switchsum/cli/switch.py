@@ -1,11 +1,11 @@
 """`switchsum switch`: the native P4 switch."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from switchsum.cli import daemons
 from switchsum.cli.errors import UserError
 
 
@@ -38,6 +38,8 @@ def switch(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Serve P4Runtime beyond loopback without TLS.")
     ] = False,
+    log_level: daemons.LogLevel = "info",
+    log_json: daemons.LogJson = False,
 ) -> None:
     """Run the native P4 switch, on Linux interfaces or behind a UDP socket."""
     from softswitch.daemon import serve
@@ -45,7 +47,7 @@ def switch(
     from softswitch.errors import SwitchError
     from softswitch.options import Options, parse_delay, parse_loss, parse_port
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    daemons.start_log(log_level, log_json)
     try:
         impairment = Impairment(parse_loss(loss), parse_delay(delay))
         options = Options(

@@ -1,7 +1,8 @@
-"""Which controller a command speaks to: a lab's, or the one at an address."""
+"""What a command speaks to: a lab, or the controller at an address."""
 
 import os
-from collections.abc import Iterator
+import signal
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,7 @@ from switchsum.lab.errors import LabError
 
 if TYPE_CHECKING:
     from controlplane.api.client import Client
+    from switchsum.lab.client import Lab
 
 LabName = Annotated[
     str | None, typer.Option("--lab", metavar="NAME", help="Use this lab's controller.")
@@ -71,3 +73,12 @@ def _of_lab(name: str) -> Iterator["Client"]:
         raise UserError(f"its controller is down; run `switchsum lab start {name} {CONTROLLER}`")
     with lab.controller() as client:
         yield client
+
+
+def attach(place: "Lab", node: str, command: Sequence[str]) -> None:
+    """Run a command on our own standard streams, pass signals on, and exit as it does."""
+    process = place.execute(node, command, attached=True)
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGWINCH):
+        signal.signal(number, lambda number, _: process.signal(number))
+    process.wait()
+    raise typer.Exit(process.exit_code)

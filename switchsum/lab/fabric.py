@@ -42,6 +42,8 @@ class Fabric:
     """A job gets no slots if they would carry less than this part of its gradient."""
     limit_cpu: bool = False
     """Whether agents limit the CPU of jobs that share a host."""
+    pcap: Path | None = None
+    """A folder in which to record each link."""
 
     def topology(self) -> Topology:
         """Check the flags, and return the topology with them applied. Raises `LabError`."""

@@ -54,6 +54,7 @@ async def _keep(folder: Path, lifeline: socket.socket, stop: asyncio.Event) -> N
             await stop.wait()
 
     await first_of(serve(), starter_gone())
+    await nodes.stop_recording()
 
 
 async def _live(folder: Path, lifeline: socket.socket) -> None:

@@ -31,6 +31,8 @@ class Node:
     """For a daemon that prints no "ready" line, the TCP port whose opening says so."""
     environment: dict[str, str] = field(default_factory=dict)
     """What every process on the node gets."""
+    recorder: list[str] = field(default_factory=list)
+    """A command that runs from before the daemons start until the lab ends."""
 
 
 @dataclass(frozen=True)

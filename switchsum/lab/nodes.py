@@ -16,6 +16,7 @@ from switchsum.lab.folders import log_tail
 from switchsum.lab.layout import Layout
 
 START_TIMEOUT = 120.0
+_RECORDER_SECONDS = 20.0
 
 
 async def first_of(*steps: Awaitable[object], timeout: float | None = None) -> int | None:
@@ -42,6 +43,7 @@ class Nodes:
         self._logs = folder / "logs"
         self._children = Children()
         self._daemons: dict[str, Child] = {}
+        self._recorders: list[Child] = []
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
@@ -71,6 +73,9 @@ class Nodes:
 
     async def start_all(self) -> None:
         """Start every daemon at once, and wait until all serve."""
+        for node in self.layout.nodes:
+            if node.recorder:
+                self._recorders.append(await self._launch(node.name, node.recorder))
         await asyncio.gather(*(self.start(node.name) for node in self.layout.nodes if node.daemon))
 
     async def start(self, name: str) -> None:
@@ -81,10 +86,17 @@ class Nodes:
                 raise LabError(f"{name} is already running")
             if name in self._watchers:
                 await self._watchers[name]
-            await self._launch(name)
+            await self._launch(name, self.layout.node(name).daemon)
             if self.layout.node(name).kind == "switch" and not self.layout.loopback:
                 await self._set_forwarding(name, False)
                 self._watchers[name] = asyncio.create_task(self._stand_by(name))
+
+    async def stop_recording(self) -> None:
+        for child in self._recorders:
+            if not child.ended.is_set():
+                child.signal(signal.SIGTERM)
+        for child in self._recorders:
+            await first_of(child.ended.wait(), timeout=_RECORDER_SECONDS)
 
     async def kill(self, name: str) -> None:
         """SIGKILL a node's daemon, and on a host every other process too."""
@@ -114,23 +126,29 @@ class Nodes:
         if not self.layout.node(name).daemon:
             raise LabError(f"{name} has no daemon in this lab; use --switch native or bmv2")
 
-    async def _launch(self, name: str) -> None:
+    async def _launch(self, name: str, command: list[str]) -> Child:
         node, path = self.layout.node(name), self._logs / f"{name}.log"
         output, stdout = os.pipe()
         with path.open("ab") as log:
             offset = log.tell()
             stdio = (subprocess.DEVNULL, stdout, log.fileno())
-            child = self.spawn(name, node.daemon, os.environ, self._logs.parent, stdio)
+            child = self.spawn(name, command, os.environ, self._logs.parent, stdio)
         os.close(stdout)
-        self._daemons[name] = child
+        if is_daemon := command is node.daemon:
+            self._daemons[name] = child
         announced = _copy_to_log(output, path)
-        ready = _listening(node.management, node.silent_port) if node.silent_port else None
+        ready = (
+            _listening(node.management, node.silent_port)
+            if node.silent_port and is_daemon
+            else None
+        )
         first = await first_of(child.ended.wait(), ready or announced.wait(), timeout=START_TIMEOUT)
         if first != 1:
             child.signal(signal.SIGKILL)
             what = f"{name}'s agent" if node.kind == "host" else name
             how = "failed to start" if first == 0 else f"is not ready after {START_TIMEOUT:.0f} s"
             raise LabError(f"{what} {how}:{log_tail(path, offset)}")
+        return child
 
     async def _stand_by(self, name: str) -> None:
         """Let the kernel route for a dead switch, or a star's hosts could not reach each other."""

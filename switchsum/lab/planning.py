@@ -32,6 +32,13 @@ def check(fabric: Fabric, topology: Topology) -> None:
     for switch in topology.switches:
         if switch.socket:
             raise LabError(f"a lab has nowhere to plug in the socket switch {switch.name}")
+    if fabric.pcap is not None:
+        try:
+            fabric.pcap.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LabError(f"--pcap {fabric.pcap}: {error.strerror}") from None
+        if any(fabric.pcap.glob("*.pcap")):
+            raise LabError(f"--pcap {fabric.pcap} holds recordings already; name another folder")
     names = [host.name for host in topology.hosts] + [switch.name for switch in topology.switches]
     for name in names:
         if name == CONTROLLER or name.startswith("wire-"):
@@ -47,6 +54,8 @@ def on_loopback(fabric: Fabric, topology: Topology, folder: Path) -> Layout:
     """Lay out the same hosts around one native switch behind a UDP socket."""
     if fabric.switch == "bmv2":
         raise LabError("BMv2 needs network interfaces, which loopback lacks; use --switch native")
+    if fabric.pcap is not None:
+        raise LabError("--pcap records links, which a lab on loopback lacks")
     udp_port, p4runtime_port, controller_port = machine.free_ports(
         socket.SOCK_DGRAM, socket.SOCK_STREAM, socket.SOCK_STREAM
     )
@@ -108,6 +117,7 @@ class _Network:
         self._wires: list[Node] = []
         self._ports: defaultdict[str, dict[End, End]] = defaultdict(dict)  # by node: near -> far
         self._setup: defaultdict[str, list[str]] = defaultdict(list)
+        self._taps: defaultdict[str, list[str]] = defaultdict(list)
         self._port_options: dict[End, str] = {}
 
     def layout(self) -> Layout:
@@ -137,10 +147,14 @@ class _Network:
             self._ports[near.node][near] = far
             if link.rate:
                 self._setup[near.node].append(scripts.shape(near.interface, link.rate))
-            if self._fabric.switch == "bmv2":
+            if self._fabric.switch == "bmv2" or self._fabric.pcap:
                 self._setup[near.node].append(scripts.whole_packets(near.interface))
             elif not kernel_passes_udp_batches():
                 self._setup[near.node].append(scripts.single_datagrams(near.interface))
+        if self._fabric.pcap is not None:
+            near, far = (a, b) if a.node in self._switch_names else (b, a)
+            path = self._fabric.pcap.absolute() / f"{near.node}-{near.port}-{far.node}.pcap"
+            self._taps[near.node].append(f"{near.interface}={path}")
         options = _impairments(self._fabric.loss, link.delay)
         if options and self._fabric.switch != "native":
             number = len(self._wires) + 1
@@ -167,7 +181,7 @@ class _Network:
         routes = self._routing.table(switch.name)
         table = [(route.prefix, ends[route.port].interface, route.mac) for route in routes]
         setup = [scripts.forwarding(kind == "bridge"), *self._setup[switch.name]]
-        daemon = []
+        daemon, taps = [], self._taps[switch.name]
         if kind == "native":
             daemon = [*_native(switch, self._folder), "--seed", self._seed(index)]
             for port, end in ends.items():
@@ -185,6 +199,7 @@ class _Network:
             setup=setup + scripts.router(table),
             daemon=daemon,
             silent_port=_P4RUNTIME_PORT if kind == "bmv2" else 0,
+            recorder=[*machine.PYTHON, "-m", "switchsum.lab.recorder", *taps] if taps else [],
         )
 
     def _seed(self, index: int) -> str:
@@ -243,4 +258,4 @@ def _impairments(loss: float, delay: float) -> list[str]:
 
 
 def _flags(fabric: Fabric) -> dict[str, str | float | None]:
-    return asdict(fabric) | {"pipeline": str(fabric.pipeline) if fabric.pipeline else None}
+    return {k: str(v) if isinstance(v, Path) else v for k, v in asdict(fabric).items()}

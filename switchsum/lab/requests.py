@@ -69,6 +69,7 @@ class Server:
             case "down":
                 _send_process(connection, os.getpid())
                 await readable(connection)
+                await nodes.stop_recording()
                 return self._stop.set()
             case "describe":
                 reply = {"running": nodes.running(), "anchors": dict(nodes.anchors)}

@@ -6,19 +6,21 @@ import pytest
 import torch
 from rich.console import Console
 
-from switchsum.bench import report
-from switchsum.bench.measure import combine, compare
+from switchsum.bench import mpi, plots, report
+from switchsum.bench.measure import Comparison, Result, combine, compare
 from switchsum.bench.rank import Values
 from switchsum.bench.sizes import BARRIER, parse_sizes
+from switchsum.cli.bench import _sweep
 from tests.support.labs import Fabric, needs_mininet, switchsum
 
 
 def test_sizes_are_read_as_people_write_them():
     sizes = parse_sizes("Barrier, 4,1k,1.5 KiB,16MB,1g")
     assert sizes == [BARRIER, 4, 1024, 1536, 16 << 20, 1 << 30]
+    assert parse_sizes("1k .. 20k") == [1024, 4096, 16384, 20480]
 
 
-@pytest.mark.parametrize("text", ["", "0", "6", "-4", "4,", "1TiB", "99G", "1e3"])
+@pytest.mark.parametrize("text", ["", "0", "6", "-4", "4,", "1TiB", "99G", "1e3", "8..4"])
 def test_wrong_sizes_are_refused(text):
     with pytest.raises(ValueError, match="is not a"):
         parse_sizes(text)
@@ -38,6 +40,21 @@ def test_the_check_passes_a_sum_and_catches_what_a_switch_could_get_wrong():
         assert "element 599744" in ranks[0].mistake(spoiled, 4)
 
 
+def test_a_sweep_is_drawn_along_each_axis_that_varies(tmp_path):
+    timing = combine([{"seconds": [1], "sent": 1, "paths": ["switch"]}])
+    results = [Result("all_reduce", size, timing, timing, 1) for size in (4, 64)]
+    fabrics = _sweep({}, "2, 3", "1G,2G")
+    runs = [Comparison(f, len(f.topology().hosts), 2, 1, results) for f in fabrics]
+    assert [(run.hosts, run.fabric.rate) for run in runs] == [
+        (2, "1G"),
+        (2, "2G"),
+        (3, "1G"),
+        (3, "2G"),
+    ]
+    assert [path.stem for path in plots.draw(runs, tmp_path)] == ["size", "hosts", "rate"]
+    assert [path.stem for path in plots.draw(runs[:2], tmp_path)] == ["size", "rate"]
+
+
 def test_an_iteration_takes_as_long_as_its_slowest_rank():
     timing = combine(
         [
@@ -50,10 +67,15 @@ def test_an_iteration_takes_as_long_as_its_slowest_rank():
 
 
 @needs_mininet
-def test_the_switch_sends_a_tensor_once_where_gloo_sends_more():
-    done = switchsum("bench", "--topo=star:3", "--sizes=barrier,2MiB", "--iterations=3", "--json")
+def test_the_switch_sends_a_tensor_once_where_the_baselines_send_more(tmp_path):
+    flags = ["--hosts=3", "--sizes=barrier,2MiB", "--iterations=3", f"--out={tmp_path}"]
+    done = switchsum("bench", *flags)
     assert done.returncode == 0, done.stderr
-    barrier, large = json.loads(done.stdout)["results"]
+    assert "busbw" in done.stdout
+    assert "<svg" in (tmp_path / "size.svg").read_text()
+    barrier, large = json.loads((tmp_path / "results.json").read_text())["runs"][0]["results"]
+    if mpi.launcher():
+        assert 1.3 < large["mpi"]["bytes_per_host"] / large["bytes"] < 2.1
     ours, gloo = large["switchsum"], large["gloo"]
     assert (barrier["collective"], ours["path"], gloo["path"]) == ("barrier", "switch", "gloo")
     assert 1 <= ours["bytes_per_host"] / large["bytes"] < 1.15
@@ -70,4 +92,4 @@ def test_sums_are_right_under_loss_and_on_the_peer_path(fabric, path):
     comparison = compare(fabric, [1 << 20], iterations=2, gloo=False)
     console = Console(record=True, width=80)
     console.print(report.title(comparison), report.table(comparison))
-    assert console.export_text().split("1 MiB")[1].split()[:2] == ["switchsum", path]
+    assert console.export_text().split("1048576")[1].split()[:2] == ["262144", path]

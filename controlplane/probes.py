@@ -1,0 +1,67 @@
+"""Leases without slots, through which `switchsum doctor` sends packets to a switch and back.
+
+One of the doctor's two sockets is the lease's parent and the other its child, so the switch relays
+a result from the first to the second. That touches no slot, and so disturbs no job.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Set
+
+import grpc
+
+from controlplane import entries, lease_ids
+from controlplane.groups import Refusal
+from controlplane.scheduling.model import Fabric, Member
+from controlplane.scheduling.trees import NoTree, build_shape
+
+_MOST = 256  # at once
+_NUMBERS = 4096
+
+
+class Probes:
+    def __init__(self, fabric: Fabric, changed: Callable[[], None]) -> None:
+        self._fabric, self._changed = fabric, changed
+        self._numbers = itertools.cycle(range(1, _NUMBERS))
+        self._held: dict[int, tuple[str, entries.Lease]] = {}
+
+    def on(self, switch: str) -> dict[int, entries.Lease]:
+        return {lease.id: lease for name, lease in self._held.values() if name == switch}
+
+    def nearest(self, address: str, driven: Set[str]) -> str:
+        """The aggregating switch that is nearest to that host. Raises NoTree."""
+        fabric = self._fabric
+        usable = [s for s in fabric.switches.values() if s.aggregates and s.name in driven]
+        if not usable:
+            raise NoTree("no switch of the topology both aggregates and has a p4runtime address")
+        host = fabric.host_at.get(address)
+        distances = fabric.routing.distances(fabric.routing.leaf(host)) if host else {}
+        return min(
+            usable,
+            key=lambda s: (
+                s.name not in distances and not s.socket,
+                s.socket,
+                distances.get(s.name, 0),
+            ),
+        ).name
+
+    @contextlib.contextmanager
+    def hold(
+        self, switch: str, ends: tuple[Member, Member], healthy: Set[str]
+    ) -> Iterator[entries.Lease]:
+        """Raises NoTree or Refusal."""
+        if len(self._held) >= _MOST:
+            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{_MOST} probes are under way")
+        parent, child = build_shape(self._fabric, ends, switch, healthy, {switch}).nodes[0].children
+        number = next(number for number in self._numbers if number not in self._held)
+        # Jobs' ids would take decades to get this high, and their multicast groups end at 32,768.
+        lease = entries.Lease(
+            lease_ids.LAST_ID - number, 0, 1, (child,), parent, 0xFFFF - number, sums=False
+        )
+        self._held[number] = switch, lease
+        self._changed()
+        try:
+            yield lease
+        finally:
+            del self._held[number]
+            self._changed()

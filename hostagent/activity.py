@@ -1,0 +1,51 @@
+"""What a group is doing on this host, for `switchsum top` and for metrics."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from controlplane.api import controller_pb2 as pb
+from hostagent.layout import Layout
+from hostagent.paths import Paths
+from hostagent.roster import Roster
+
+_SECONDS = 1.0
+_MOST_RANKS = 64
+
+
+class Activity:
+    def __init__(
+        self, layout: Layout, roster: Roster, paths: Paths, publish: Callable[[pb.Activity], None]
+    ) -> None:
+        self._layout, self._roster, self._paths, self._publish = layout, roster, paths, publish
+        self._at, self._bytes = time.monotonic(), 0
+        self._last = pb.Activity()
+
+    def read(self) -> pb.Activity:
+        """The counters, as they stand."""
+        _, to_switch, to_peers, retransmits = self._paths.counters()
+        return pb.Activity(
+            path=self._paths.path or "",
+            collectives=self._roster.collective,
+            switch_bytes=to_switch,
+            peer_bytes=to_peers,
+            gossip_bytes=self._roster.mesh.gossiped,
+            retransmits=retransmits,
+        )
+
+    def tick(self) -> None:
+        """Call it often. Once a second it publishes the activity, if that has changed."""
+        if (now := time.monotonic()) < self._at + _SECONDS:
+            return
+        activity, roster = self.read(), self._roster
+        sent = activity.switch_bytes + activity.peer_bytes + activity.gossip_bytes
+        activity.rate = 8 * max(sent - self._bytes, 0) / (now - self._at)
+        # While sums come back no heartbeats go, and what they last said is out of date.
+        stalled = activity.collectives == self._last.collectives and roster.summed < self._at
+        if stalled and len(absent := roster.absent()) < self._layout.world:
+            activity.waits_for.extend(map(self._layout.label, absent[:_MOST_RANKS]))
+        self._at, self._bytes = now, sent
+        if activity != self._last:
+            self._last = activity
+            self._publish(activity)

@@ -1,0 +1,44 @@
+"""`switchsum credentials`: TLS and tokens for real machines."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from switchsum.cli.errors import UserError
+
+credentials = typer.Typer(help="Make the certificates and tokens for real machines.")
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR")]
+
+
+@credentials.command()
+def create(
+    folder: Folder,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="HOST...", help="The controller's and the switches' addresses."),
+    ],
+) -> None:
+    """Make a certificate, its authority, and the secret that signs tokens."""
+    from controlplane.api import credentials as keys
+
+    try:
+        keys.create(folder, names)
+    except keys.CredentialsError as error:
+        raise UserError(str(error)) from None
+    print(f"{folder} is ready. Jobs get ca.pem and a token, and nothing else from it.")
+
+
+@credentials.command()
+def token(
+    folder: Folder,
+    job: Annotated[str | None, typer.Argument(help="Without it: the operator's.")] = None,
+) -> None:
+    """Print a job's token."""
+    from controlplane.api import credentials as keys
+
+    try:
+        print(keys.operator_token(folder) if job is None else keys.job_token(folder, job))
+    except keys.CredentialsError as error:
+        raise UserError(str(error)) from None

@@ -1,0 +1,50 @@
+"""What the daemons' commands share: their log, and where they serve metrics."""
+
+import json
+import logging
+from typing import Annotated
+
+import typer
+
+from switchsum.cli.errors import UserError
+
+_LEVELS = ("debug", "info", "warning", "error")
+
+LogLevel = Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")]
+LogJson = Annotated[bool, typer.Option("--log-json", help="Log a JSON object on each line.")]
+Metrics = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics there.")
+]
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": record.created, "level": record.levelname.lower(), "logger": record.name}
+        line["message"] = record.getMessage()
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_log(level: str, as_json: bool) -> None:
+    if level.lower() not in _LEVELS:
+        raise UserError(f"--log-level {level}: choose one of {', '.join(_LEVELS)}")
+    handler, text = logging.StreamHandler(), "%(asctime)s %(levelname)s %(message)s"
+    handler.setFormatter(_JsonLines() if as_json else logging.Formatter(text))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+
+
+def serve_metrics(address: str | None) -> bool:
+    """Serve Prometheus's default registry, if there is an address. Return whether there is."""
+    if address is None:
+        return False
+    from prometheus_client import start_http_server
+
+    from controlplane.api.address import split_address
+
+    try:
+        host, port = split_address(address)
+        start_http_server(port, host.strip("[]"))
+    except (ValueError, OSError) as error:
+        raise UserError(f"--metrics {address}: {getattr(error, 'strerror', error)}") from None
+    return True

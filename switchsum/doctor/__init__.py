@@ -1,0 +1,1 @@
+"""`switchsum doctor`: checks a host and its way to a switch."""

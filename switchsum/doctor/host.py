@@ -1,0 +1,87 @@
+"""The checks that need nothing beyond this host."""
+
+import array
+import contextlib
+import fcntl
+import secrets
+import socket
+import struct
+from pathlib import Path
+
+from hostagent import address, messages
+from hostagent.engine import SOCKET_BYTES, open_socket
+from p4src.protocol import VERSION
+from switchsum import settings
+from switchsum.doctor.finding import Finding
+
+_GET_ADDRESS, _GET_MTU, _ETHTOOL = 0x8915, 0x8921, 0x8946
+_OFFLOADS = {"tx": 0x16, "gso": 0x23, "gro": 0x2B}  # ethtool's names, and its requests
+_AGENT_SECONDS = 3.0
+
+
+def agent(own: str) -> tuple[Finding, str]:
+    """Greet the agent as a rank would. Also returns the address that gradients will come from."""
+    if (connection := address.connect(settings.agent())) is None:
+        return Finding("agent", "ok", "none runs; a job will start one"), own
+    restart = "restart `switchsum agent`, from the same installation and as the same user"
+    with connection:
+        hello = messages.Hello(protocol=VERSION, group=secrets.token_hex(8), address=own)
+        connection.settimeout(_AGENT_SECONDS)
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                connection.send(messages.HELLO + hello.model_dump_json().encode())
+            answer = connection.recv(messages.MESSAGE_BYTES)
+        except OSError:
+            return Finding("agent", "failed", "it runs, but does not answer", restart), own
+    if answer[:1] != messages.WELCOME:
+        text = answer[1:].decode(errors="replace") or "it hung up"
+        return Finding("versions" if "protocol" in text else "agent", "failed", text, restart), own
+    host = messages.Host.model_validate_json(answer[1:])
+    return Finding("agent", "ok", f"{host.name} sends from {host.ends[0][0]}"), host.ends[0][0]
+
+
+def _ask(request: int, interface: str, argument: bytes = b"") -> bytes:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        return fcntl.ioctl(probe, request, struct.pack("16s24s", interface.encode(), argument))[16:]
+
+
+def interface_of(own: str) -> str | None:
+    for _, name in socket.if_nameindex():
+        with contextlib.suppress(OSError):
+            if socket.inet_ntoa(_ask(_GET_ADDRESS, name)[4:8]) == own:
+                return name
+    return None
+
+
+def mtu_of(interface: str) -> int:
+    return int(struct.unpack_from("i", _ask(_GET_MTU, interface))[0])
+
+
+def offloads(interface: str) -> Finding:
+    off = []
+    for name, request in _OFFLOADS.items():
+        value = array.array("I", [request, 1])
+        with contextlib.suppress(OSError):
+            _ask(_ETHTOOL, interface, struct.pack("P", value.buffer_info()[0]))
+        # A virtual cable hands batches over whole, and needs nothing to join them again.
+        needed = name != "gro" or Path("/sys/class/net", interface, "device").exists()
+        if needed and not value[1]:
+            off.append(name)
+    if not off:
+        return Finding("offloads", "ok", f"{interface} sends and receives in batches")
+    detail = f"{interface} has {', '.join(off)} off, so every packet costs the CPU more"
+    cure = f"ethtool -K {interface} {' '.join(f'{name} on' for name in off)}"
+    return Finding("offloads", "warning", detail, f"{cure} (BMv2 needs them off)")
+
+
+def buffers(own: str) -> Finding:
+    with open_socket(own) as udp:
+        # The kernel reports twice what it was asked for.
+        size = min(
+            udp.getsockopt(socket.SOL_SOCKET, k) for k in (socket.SO_RCVBUF, socket.SO_SNDBUF)
+        )
+    if size // 2 >= SOCKET_BYTES:
+        return Finding("socket buffers", "ok", f"{size >> 21} MiB")
+    detail = f"{size >> 11} KiB, which limits what is in flight on a fast or long link"
+    cure = f"sysctl -w net.core.rmem_max={SOCKET_BYTES} net.core.wmem_max={SOCKET_BYTES}"
+    return Finding("socket buffers", "warning", detail, cure)

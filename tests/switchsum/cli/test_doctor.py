@@ -1,0 +1,134 @@
+"""`switchsum doctor`: each fault is caused for real, and must be named with its cure."""
+
+import contextlib
+import json
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from controlplane.api import credentials
+from hostagent.engine import SOCKET_BYTES
+from tests.support.faults import nft
+from tests.support.labs import SWITCHSUM, TIMEOUT, eventually, needs_mininet, output, switchsum
+
+pytestmark = needs_mininet
+
+
+@pytest.fixture
+def lab(slow_crew):
+    return slow_crew.lab
+
+
+def faults(lab, *flags, env=None, program=SWITCHSUM):
+    """What is not ok on h1, by check. Socket buffers depend on the machine."""
+    process = lab.execute("h1", [*program, "doctor", "--json", *flags], env=env)
+    status = process.wait(TIMEOUT)
+    rows = [row for row in json.loads(process.stdout) if row["verdict"] != "ok"]
+    assert status == any(row["verdict"] == "failed" for row in rows), str(process)
+    assert all(row["cure"] for row in rows)
+    found = {row["check"]: f"{row['detail']}; {row['cure']}" for row in rows}
+    if program[0] != "setpriv":
+        found.pop("socket buffers", None)
+    return found
+
+
+def only(found, check, words):
+    assert found.keys() == {check}, found
+    assert words in found[check]
+
+
+@contextlib.contextmanager
+def changed(lab, node, command, back):
+    output(lab, node, *command.split())
+    try:
+        yield
+    finally:
+        output(lab, node, *back.split())
+
+
+def test_a_healthy_lab_passes_every_check_and_keeps_no_lease(lab):
+    done = switchsum("doctor", "--lab", lab.name, "--hosts", "h2", "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    checks = "agent controller versions credentials pipeline route MTU firewall offloads"
+    passed = {row["check"] for row in json.loads(done.stdout) if row["verdict"] == "ok"}
+    assert passed >= set(checks.split())
+    assert not lab.status().leases
+
+
+def test_the_controller_and_its_credentials(lab, tmp_path):
+    credentials.create(tmp_path / "other", [socket.gethostname()])
+    for env, check, words in [
+        ({"SWITCHSUM_CONTROLLER": ""}, "controller", "set SWITCHSUM_CONTROLLER"),
+        ({"SWITCHSUM_CONTROLLER": "127.0.0.1:9"}, "controller", "nothing listens"),
+        ({"SWITCHSUM_TOKEN": "operator.0"}, "credentials", "set SWITCHSUM_TOKEN"),
+        ({"SWITCHSUM_JOB": "another"}, "credentials", "not another"),
+        ({"SWITCHSUM_CA": str(tmp_path / "other/ca.pem")}, "credentials", "TLS failed"),
+    ]:
+        only(faults(lab, env=env), check, words)
+
+
+def test_another_version(lab):
+    code = "import p4src.protocol as p; p.VERSION = 2; from switchsum.cli import main; main()"
+    later = [sys.executable, "-c", code]
+    only(faults(lab, program=later), "versions", "version 1 and this host 2")
+    found = faults(lab, program=later, env={"SWITCHSUM_CONTROLLER": ""})
+    assert "protocol 2 and its agent 1" in found["versions"]
+
+
+def test_a_frozen_agent(lab):
+    lab.signal("h1", signal.SIGSTOP)
+    try:
+        only(faults(lab), "agent", "does not answer")
+    finally:
+        lab.signal("h1", signal.SIGCONT)
+
+
+def test_a_dead_switch(lab):
+    lab.kill("s1")
+    eventually(lambda: lab.status().switches[0].state == "down")
+    only(faults(lab), "pipeline", "s1: ")
+
+
+def test_routes(lab):
+    stranger = {"SWITCHSUM_AGENT": "none", "SWITCHSUM_ADDRESS": lab.layout.node("h1").management}
+    only(faults(lab, env=stranger), "route", "no host of the topology")
+    rule = "unreachable 10.0.255.254"
+    with changed(lab, "h1", f"ip route add {rule}", f"ip route del {rule}"):
+        only(faults(lab), "route", "ip route add 10.0.255.254")
+    with changed(lab, "s1", "ip link set s1-eth1 mtu 1500 down", "ip link set s1-eth1 up"):
+        only(faults(lab), "route", "nothing reaches s1")
+
+
+@pytest.mark.parametrize(("node", "words"), [("h1", "mtu 1500"), ("s1", "gets short packets")])
+def test_a_small_mtu(lab, node, words):
+    interface = next(iter(sorted(lab.counters(node))))
+    with changed(lab, node, *(f"ip link set {interface} mtu {mtu}" for mtu in (900, 1500))):
+        only(faults(lab), "MTU", words)
+
+
+@pytest.mark.parametrize(
+    ("hook", "rule", "check", "words"),
+    [
+        ("output", "udp dport 48864 drop", "firewall", "allow UDP out"),
+        ("input", "udp sport 48864 drop", "firewall", "allow UDP in"),
+        ("output", "meta l4proto udp meta length > 2000 drop", "offloads", "batches do not"),
+    ],
+)
+def test_a_firewall(lab, hook, rule, check, words):
+    with nft(lab, "h1", hook, rule):
+        only(faults(lab), check, words)
+
+
+def test_offloads_that_are_off(lab):
+    with changed(lab, "h1", "ethtool -K h1-eth0 gso off", "ethtool -K h1-eth0 gso on"):
+        only(faults(lab), "offloads", "ethtool -K h1-eth0 gso on")
+
+
+def test_small_socket_buffers(lab):
+    if int(Path("/proc/sys/net/core/rmem_max").read_text()) >= SOCKET_BYTES:
+        pytest.skip("this machine allows every user large buffers")
+    unprivileged = ["setpriv", "--bounding-set=-net_admin", *SWITCHSUM]
+    only(faults(lab, program=unprivileged), "socket buffers", "net.core.rmem_max")

@@ -1,0 +1,105 @@
+"""Follows docs/deployment.md in bare network namespaces, without the lab's code.
+
+Each machine's /etc and /var are folders of its own. What would change this machine has a stand-in.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests.support.manual import blocks
+from tests.support.namespace import Namespace
+
+ROOT = Path(__file__).parents[1]
+GUIDE = (ROOT / "docs/deployment.md").read_text()
+ADDRESSES = {"ctl": "192.0.2.1", "sum": "192.0.2.2", "h1": "192.0.2.11", "h2": "192.0.2.12"}
+STAND_INS = r"""
+set -e
+python3() {
+    mkdir -p "$3/bin"; ln -s "$BIN/switchsum" "$BIN/torchrun" "$3/bin"; ln -s /bin/true "$3/bin/pip"
+}
+useradd() { :; }; chown() { :; }; sysctl() { :; }
+scp() { local to="${@: -1}"; cp "${@:1:$#-1}" "$HERE/../${to%%:*}${to#*:$HERE}"; }
+systemctl() {
+    local unit="$HERE/etc/systemd/system/${3/@*/@}.service" log="$HERE/$3.log"
+    local line=$(sed -z 's/\\\n//g' "$unit" | sed -n 's/^ExecStart=//p')
+    line=$(sed -E "s#%i#${3#*@}#g; s#(^| )/(opt|etc|var)/#\1$HERE/\2/#g" <<< "$line")
+    $line --log-json > "$log" 2>&1 &
+    until grep -qs ^ready "$log"; do kill -0 $!; sleep 0.1; done
+}
+"""
+
+
+def scrape(namespace, port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return namespace.call(lambda: opener.open(f"http://127.0.0.1:{port}/metrics").read().decode())
+
+
+def end(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def test_the_guide_leads_to_a_job_on_the_switch(tmp_path):
+    assert all(address in GUIDE for address in ADDRESSES.values())
+    with contextlib.ExitStack() as stack:
+        try:
+            hub, *made = (stack.enter_context(contextlib.closing(Namespace())) for _ in range(5))
+        except PermissionError:
+            pytest.skip("needs the right to make network namespaces")
+        machines = dict(zip(ADDRESSES, made, strict=True))
+        hub.ip("link add hub up type bridge")
+        for name, machine in machines.items():
+            thread = machine.call(threading.get_native_id)
+            hub.ip(f"link add to-{name} up master hub type veth peer name eth0 netns {thread}")
+            machine.ip("link set eth0 up", f"address add {ADDRESSES[name]}/24 dev eth0")
+            for folder in "etc/systemd/system", "etc/sysctl.d", "var/lib/switchsum":
+                (tmp_path / name / folder).mkdir(parents=True)
+
+        def start(name, block):
+            here = tmp_path / name
+            script = STAND_INS + re.sub(r"/(opt|etc|var)/", rf"{here}/\1/", block)
+            env = {"PATH": os.environ["PATH"], "BIN": str(Path(sys.executable).parent)}
+            env |= {"HERE": str(here), "NODE": str(int(name == "h2")), "OMP_NUM_THREADS": "1"}
+            env |= {"PYTHONPATH": str(ROOT)}
+            with (here / "output").open("a") as output:
+                options = {"stdout": output, "stderr": output, "start_new_session": True}
+                command = ["bash", "-c", script]
+                shell = machines[name].call(subprocess.Popen, command, cwd=ROOT, env=env, **options)
+            stack.callback(end, shell)
+            return shell
+
+        scraped = set()
+        for block in blocks(GUIDE, "sh"):
+            names = re.match("# on ([^,\n]+)", block)[1].split()
+            shells = [start(name, block) for name in names]
+            while "torchrun" in block and any(shell.poll() is None for shell in shells):
+                scraped |= {
+                    *(scrape(machines["h1"], 9471) + scrape(machines["ctl"], 9470)).split("\n")
+                }
+                time.sleep(0.1)
+            for name, shell in zip(names, shells, strict=True):
+                assert shell.wait(120) == 0, (tmp_path / name / "output").read_text()
+
+    said = (tmp_path / "h1/output").read_text()
+    assert re.search("firewall +ok", said)
+    assert "accuracy" in said
+    assert "peer path" not in said
+    for series in (
+        'switchsum_sent_bytes_total{group="\\w+",job="digits",path="switch"}',
+        'switchsum_job_slots{job="digits"}',
+        'switchsum_switch_up{switch="sum"}',
+    ):
+        assert any(re.fullmatch(f"{series} [1-9].*", line) for line in scraped), series
+    log = (tmp_path / "ctl/switchsum-controller.log").read_text()
+    assert re.search(r'(?m)^{"time": [\d.]+, "level": "info", .* "job digits arrived"}$', log)

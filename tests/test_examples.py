@@ -1,0 +1,59 @@
+"""Every example, run as its first lines say. test_training.py has train_digits.py."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from switchsum.lab import machine
+from tests.support.labs import TIMEOUT, switchsum
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments, flags=(), env=None):
+    command = ["--", "python", str(EXAMPLES / name), *arguments]
+    done = switchsum("run", "--topo", "star:2", *flags, *command, env=env)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def numbers(pattern, text):
+    return map(float, re.search(pattern, text).groups())
+
+
+def test_fsdp2():
+    said = run("fsdp2.py", flags=["--nproc-per-host", "2"])
+    accuracy, sent = numbers(r"accuracy (\S+)%, (\d+) bytes", said)
+    assert accuracy > 85
+    assert sent > 40 * 4 * 85_000 / 2
+
+
+def test_masking():
+    said = run("masking.py", env={"SWITCHSUM_PRECISION": "16"})
+    accuracy, sent = numbers(r"accuracy (\S+)%, (\d+)% of", said)
+    assert accuracy > 90
+    assert sent < 35
+
+
+def test_two_jobs_compete():
+    options = {"env": machine.environment(), "capture_output": True, "text": True}
+    done = subprocess.run([EXAMPLES / "compete.sh"], timeout=TIMEOUT, **options)
+    assert done.returncode == 0, done.stderr
+    paths = re.findall("first: on the (switch|gossip)", done.stdout)
+    assert paths[:2] == ["switch", "gossip"]
+    assert "urgent: on the switch path" in done.stdout
+    assert min(map(float, re.findall(r"accuracy (\S+)%", done.stdout))) > 85
+
+
+def test_fine_tuning():
+    command = [sys.executable, EXAMPLES / "finetune_gpt2.py", "--download"]
+    fetched = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    if fetched.returncode and "huggingface.co" in fetched.stderr:
+        pytest.skip("cannot reach the model hub")
+    assert fetched.returncode == 0, fetched.stderr
+    said = run("finetune_gpt2.py", "--steps=4")
+    before, after = numbers(r"loss (\S+) -> (\S+), on the switch path", said)
+    assert after < before
