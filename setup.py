@@ -57,18 +57,15 @@ def libraries() -> list[Extension]:
             sources=files("softswitch/native", "*.c"),
             depends=files("softswitch/native", "*.h"),
             extra_compile_args=[*library.FLAGS, *WARNINGS],
-        )
+        ),
+        Extension(
+            "hostagent._engine",
+            sources=files("hostagent/native", "*.c"),
+            depends=files("hostagent/native", "*.h"),
+            libraries=["m"],
+            extra_compile_args=["-O3", "-fno-math-errno", "-ffp-contract=off", *WARNINGS],
+        ),
     ]
-    if engine := files("hostagent/native", "*.c"):
-        found.append(
-            Extension(
-                "hostagent._engine",
-                sources=engine,
-                depends=files("hostagent/native", "*.h"),
-                libraries=["m"],
-                extra_compile_args=["-O3", "-fno-math-errno", "-ffp-contract=off", *WARNINGS],
-            )
-        )
     configs = files("p4src/compiled", "v1model-*/switchsum.json")
     sources = {translate(Path(config).read_bytes()).source for config in configs}
     return found + [Program(source) for source in sorted(sources)]

@@ -1,24 +1,18 @@
 """What an operator can change. Each change is on disk and in effect when its call returns."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import grpc
 
-from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
 from controlplane.controller import Controller
 from controlplane.driver.switch import Health
 from controlplane.groups import Refusal
-from controlplane.scheduling.model import Member
-from controlplane.scheduling.trees import NoTree
 from controlplane.state import StateError
 from controlplane.topology import Switch
 
 _NAMES_SHOWN = 8
-
-_PROBE_SECONDS, _PROBE_REPLIES = 0.2, 150
 
 
 async def drain(controller: Controller, name: str) -> bool:
@@ -84,36 +78,3 @@ def _saving() -> Iterator[None]:
         yield
     except StateError as error:
         raise Refusal(grpc.StatusCode.ABORTED, f"it {error}, so nothing is changed") from None
-
-
-async def probe(
-    controller: Controller, name: str, ends: tuple[Member, Member]
-) -> AsyncGenerator[pb.ProbeReply, None]:
-    """Hold a probe's lease, and report the switch's drop counters meanwhile."""
-    reply = pb.ProbeReply()
-    try:
-        name = name or controller.probes.nearest(ends[0].address, controller.drivers.keys())
-        if name not in controller.drivers:
-            cause = f"it drives no switch {name[:64]!r}; see `switchsum ctl switches`"
-            raise Refusal(grpc.StatusCode.NOT_FOUND, cause)
-        switch, driver = controller.fabric.switches[name], controller.drivers[name]
-        reply = pb.ProbeReply(switch=name, state=driver.health.value, reason=driver.reason)
-        if reply.reason:
-            yield reply
-            return
-        with controller.probes.hold(name, ends, controller.healthy()) as lease:
-            await driver.settled.wait()
-            if lease.id not in driver.installed:
-                yield pb.ProbeReply(
-                    switch=name, state="down", reason="it refused a probe's entries"
-                )
-                return
-            reply.lease, reply.words = lease.id, switch.words
-            reply.address, reply.udp_port = switch.address, switch.udp_port
-            for _ in range(_PROBE_REPLIES):
-                reply.drops.update(await driver.drops())
-                yield reply
-                await asyncio.sleep(_PROBE_SECONDS)
-    except NoTree as cause:
-        reply.reason = str(cause)
-        yield reply

@@ -15,7 +15,7 @@ from controlplane.groups import Refusal
 from controlplane.scheduling.model import Fabric, Member
 from controlplane.scheduling.trees import NoTree, build_shape
 
-_MOST = 256  # at once
+_MOST, _MOST_OF_A_JOB = 1024, 128  # at once
 _NUMBERS = 4096
 
 
@@ -23,6 +23,7 @@ class Probes:
     def __init__(self, fabric: Fabric, changed: Callable[[], None]) -> None:
         self._fabric, self._changed = fabric, changed
         self._numbers = itertools.cycle(range(1, _NUMBERS))
+        self._callers: list[str | None] = []
         self._held: dict[int, tuple[str, entries.Lease]] = {}
 
     def on(self, switch: str) -> dict[int, entries.Lease]:
@@ -47,11 +48,12 @@ class Probes:
 
     @contextlib.contextmanager
     def hold(
-        self, switch: str, ends: tuple[Member, Member], healthy: Set[str]
+        self, caller: str | None, switch: str, ends: tuple[Member, Member], healthy: Set[str]
     ) -> Iterator[entries.Lease]:
-        """Raises NoTree or Refusal."""
-        if len(self._held) >= _MOST:
-            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{_MOST} probes are under way")
+        """`caller` is the token's job, or None for the operator. Raises NoTree or Refusal."""
+        if len(self._held) >= _MOST or (caller and self._callers.count(caller) >= _MOST_OF_A_JOB):
+            cause = "too many probes are under way; check fewer hosts at once"
+            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
         parent, child = build_shape(self._fabric, ends, switch, healthy, {switch}).nodes[0].children
         number = next(number for number in self._numbers if number not in self._held)
         # Jobs' ids would take decades to get this high, and their multicast groups end at 32,768.
@@ -59,9 +61,11 @@ class Probes:
             lease_ids.LAST_ID - number, 0, 1, (child,), parent, 0xFFFF - number, sums=False
         )
         self._held[number] = switch, lease
+        self._callers.append(caller)
         self._changed()
         try:
             yield lease
         finally:
             del self._held[number]
+            self._callers.remove(caller)
             self._changed()

@@ -14,6 +14,7 @@ from controlplane.api.controller_pb2_grpc import ControllerServicer
 from controlplane.api.credentials import Caller, Credentials
 from controlplane.controller import Controller
 from controlplane.groups import Attendant, Refusal, version
+from controlplane.probing import probe
 from controlplane.scheduling.model import GroupKey, Member
 from controlplane.status import status
 from p4src.protocol import VERSION
@@ -68,6 +69,7 @@ class Service(ControllerServicer):
                 self._controller.events.record(key.job, f"{group} {news}")
             group.gossip, group.activity = gossip, request.activity
             group.activity.path = _printable(group.activity.path)
+            group.activity.reason = _printable(group.activity.reason)
             group.activity.rate = request.activity.rate if 0 <= request.activity.rate < 1e30 else 0
         return pb.PublishReply()
 
@@ -75,7 +77,8 @@ class Service(ControllerServicer):
         self, request: pb.ProbeRequest, context: Context
     ) -> AsyncIterator[pb.ProbeReply]:
         async with _refusing(context):
-            self._authorize_job(context, request.job) if request.job else self._identify(context)
+            caller = self._identify(context).job
+            self._authorize_job(context, request.job)
             if len(set(request.udp_ports)) != 2 or len(request.udp_ports) != 2:
                 raise _invalid("a probe takes two UDP ports")
             sender, receiver = (
@@ -86,8 +89,8 @@ class Service(ControllerServicer):
                 )
                 for port in request.udp_ports
             )
-            probing = operations.probe(self._controller, request.switch, (sender, receiver))
-            async with aclosing(probing) as replies:
+            call = probe(self._controller, caller, request.switch, (sender, receiver))
+            async with aclosing(call) as replies:
                 async for reply in replies:
                     yield reply
 

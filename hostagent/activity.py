@@ -11,6 +11,7 @@ from hostagent.paths import Paths
 from hostagent.roster import Roster
 
 _SECONDS = 1.0
+_REPEAT_SECONDS = 5.0  # a call may be lost, and a restarted controller knows nothing
 _MOST_RANKS = 64
 
 
@@ -20,7 +21,8 @@ class Activity:
     ) -> None:
         self._layout, self._roster, self._paths, self._publish = layout, roster, paths, publish
         self._at, self._bytes = time.monotonic(), 0
-        self._last = pb.Activity()
+        self._last, self._published = pb.Activity(), self._at
+        self._absent: set[int] = set()
 
     def read(self) -> pb.Activity:
         """The counters, as they stand."""
@@ -32,6 +34,7 @@ class Activity:
             peer_bytes=to_peers,
             gossip_bytes=self._roster.mesh.gossiped,
             retransmits=retransmits,
+            reason=self._paths.reason if self._paths.path == "peer" else "",
         )
 
     def tick(self) -> None:
@@ -42,10 +45,14 @@ class Activity:
         sent = activity.switch_bytes + activity.peer_bytes + activity.gossip_bytes
         activity.rate = 8 * max(sent - self._bytes, 0) / (now - self._at)
         # While sums come back no heartbeats go, and what they last said is out of date.
-        stalled = activity.collectives == self._last.collectives and roster.summed < self._at
-        if stalled and len(absent := roster.absent()) < self._layout.world:
-            activity.waits_for.extend(map(self._layout.label, absent[:_MOST_RANKS]))
-        self._at, self._bytes = now, sent
-        if activity != self._last:
-            self._last = activity
+        absent = set(roster.absent()) if roster.summed < self._at else set()
+        if len(absent) == self._layout.world:
+            absent.clear()  # nobody has called the next collective
+        if activity.collectives == self._last.collectives:
+            late = sorted(absent & self._absent)[:_MOST_RANKS]
+            activity.waits_for.extend(map(self._layout.label, late))
+        self._at, self._bytes, self._absent = now, sent, absent
+        overdue = now > self._published + _REPEAT_SECONDS
+        if activity != self._last or (overdue and (activity.waits_for or activity.reason)):
+            self._last, self._published = activity, now
             self._publish(activity)

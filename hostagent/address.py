@@ -35,10 +35,3 @@ def connect(name: str | None) -> socket.socket | None:
         connection.close()
         return None
     return connection
-
-
-def is_running(socket_name: str | None) -> bool:
-    connection = connect(socket_name)
-    if connection is not None:
-        connection.close()
-    return connection is not None

@@ -49,6 +49,7 @@ class Paths:
         self._pause, self._next_try = _FIRST_PAUSE_SECONDS, 0.0
         self._bytes = self._retransmits = 0  # under earlier plans
         self.path: messages.Path | None = None
+        self.reason = ""  # for that path
 
     def counters(self) -> tuple[int, int, int, int]:
         """The values of `messages.COUNTERS`."""
@@ -170,7 +171,7 @@ class Paths:
     def _take(self, path: messages.Path, reason: str) -> None:
         if path != self.path:
             self._announce(path, reason)
-            self.path = path
+            self.path, self.reason = path, reason
 
     def _finish_on_peers(self, collective: Collective, statements: list[Statement]) -> None:
         if collective.tensor is None:

@@ -70,21 +70,27 @@ def address() -> str:
     """
     if chosen := _get("SWITCHSUM_ADDRESS"):
         return chosen
+    if name := (_get("GLOO_SOCKET_IFNAME") or "").split(",")[0]:
+        if found := address_of(name):
+            return found
+        raise ValueError(f"GLOO_SOCKET_IFNAME: {name} has no IPv4 address")
+    if _get("MASTER_ADDR"):
+        return spare_address() or "127.0.0.1"
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        if interfaces := _get("GLOO_SOCKET_IFNAME"):
-            name = interfaces.split(",")[0]
-            try:
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()[:15]))
-            except OSError:
-                raise ValueError(f"GLOO_SOCKET_IFNAME: {name} has no IPv4 address") from None
-            return socket.inet_ntoa(answer[20:24])
-        if _get("MASTER_ADDR"):
-            return spare_address() or "127.0.0.1"
         try:
             probe.bind((socket.gethostname(), 0))
         except OSError:
             return "127.0.0.1"
         return str(probe.getsockname()[0])
+
+
+def address_of(interface: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", interface.encode()[:15]))
+        except OSError:
+            return None
+    return socket.inet_ntoa(answer[20:24])
 
 
 def spare_address() -> str | None:

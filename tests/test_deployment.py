@@ -33,7 +33,8 @@ systemctl() {
     local unit="$HERE/etc/systemd/system/${3/@*/@}.service" log="$HERE/$3.log"
     local line=$(sed -z 's/\\\n//g' "$unit" | sed -n 's/^ExecStart=//p')
     line=$(sed -E "s#%i#${3#*@}#g; s#(^| )/(opt|etc|var)/#\1$HERE/\2/#g" <<< "$line")
-    $line --log-json > "$log" 2>&1 &
+    eval "$(sed -n 's/^Environment=/export /p' "$unit")"
+    eval "$line" --log-json > "$log" 2>&1 &
     until grep -qs ^ready "$log"; do kill -0 $!; sleep 0.1; done
 }
 """

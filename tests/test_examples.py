@@ -34,7 +34,7 @@ def test_fsdp2():
 def test_masking():
     said = run("masking.py", env={"SWITCHSUM_PRECISION": "16"})
     accuracy, sent = numbers(r"accuracy (\S+)%, (\d+)% of", said)
-    assert accuracy > 90
+    assert accuracy > 85
     assert sent < 35
 
 

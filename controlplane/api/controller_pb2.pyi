@@ -234,6 +234,7 @@ class Activity(_message.Message):
     RETRANSMITS_FIELD_NUMBER: _builtins.int
     RATE_FIELD_NUMBER: _builtins.int
     WAITS_FOR_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """of its last collective"""
     collectives: _builtins.int
@@ -244,6 +245,8 @@ class Activity(_message.Message):
     retransmits: _builtins.int
     rate: _builtins.float
     """bits a second"""
+    reason: _builtins.str
+    """why it has left the switch"""
     @_builtins.property
     def waits_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """ranks that have held up a collective for a second"""
@@ -259,10 +262,11 @@ class Activity(_message.Message):
         retransmits: _builtins.int = ...,
         rate: _builtins.float = ...,
         waits_for: _abc.Iterable[_builtins.int] | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["collectives", b"collectives", "gossip_bytes", b"gossip_bytes", "path", b"path", "peer_bytes", b"peer_bytes", "rate", b"rate", "retransmits", b"retransmits", "switch_bytes", b"switch_bytes", "waits_for", b"waits_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collectives", b"collectives", "gossip_bytes", b"gossip_bytes", "path", b"path", "peer_bytes", b"peer_bytes", "rate", b"rate", "reason", b"reason", "retransmits", b"retransmits", "switch_bytes", b"switch_bytes", "waits_for", b"waits_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -324,7 +328,7 @@ class ProbeRequest(_message.Message):
     UDP_PORTS_FIELD_NUMBER: _builtins.int
     SWITCH_FIELD_NUMBER: _builtins.int
     job: _builtins.str
-    """if given, the token must be good for it"""
+    """the token must be good for it"""
     address: _builtins.str
     switch: _builtins.str
     """by default the nearest that aggregates"""

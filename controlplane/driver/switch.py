@@ -73,6 +73,7 @@ class Driver:
         self._credentials = credentials if switch.tls else None
         self.tls = self._credentials is not None
         self._session: Session | None = None
+        self._counting: asyncio.Task[Counter[str]] | None = None
         self._listener = listener
         self._wanted: Mapping[int, entries.Lease] = {}
         self._written: set[int] = set()
@@ -100,6 +101,12 @@ class Driver:
 
     async def drops(self) -> Counter[str]:
         """What the switch has dropped, by reason. Empty if it does not say."""
+        # Callers share one read. A switch serves only so many calls, and the driver's must pass.
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._count_drops())
+        return await asyncio.shield(self._counting)
+
+    async def _count_drops(self) -> Counter[str]:
         drops: Counter[str] = Counter()
         if self._session is not None and self.health is Health.UP:
             with contextlib.suppress(grpc.RpcError, ValueError):

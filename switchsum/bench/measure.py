@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from switchsum.bench import mpi
 from switchsum.bench.sizes import BARRIER
 from switchsum.lab import machine
+from switchsum.lab.errors import LabError
 from switchsum.lab.fabric import Fabric
 from switchsum.lab.launch import start_lab
 
@@ -74,10 +76,13 @@ def compare(
         return measure(backend, on, sizes, iterations, nproc_per_host)
 
     ours = timed("switchsum", fabric)
-    theirs, third = (
-        timed(backend, replace(fabric, switch="bridge")) if wanted else [None] * len(sizes)
-        for backend, wanted in (("gloo", gloo), ("mpi", with_mpi))
-    )
+    bridged, nothing = replace(fabric, switch="bridge"), [None] * len(sizes)
+    theirs = timed("gloo", bridged) if gloo else nothing
+    try:
+        third = timed("mpi", bridged) if with_mpi else nothing
+    except LabError as error:
+        print(f"switchsum: going on without Open MPI: {error}", file=sys.stderr)
+        third = nothing
     results = []
     for size, own, other, last in zip(sizes, ours, theirs, third, strict=True):
         speedup = other.median_seconds / own.median_seconds if other else None

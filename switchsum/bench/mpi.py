@@ -73,5 +73,5 @@ def run(lab: Lab, command: Sequence[str], nproc_per_host: int, subnet: str) -> l
     line = [str(launcher()), *options, "sh", "-c", keep, "sh", *command]
     process = lab.execute(CONTROLLER, line, env={"OMP_NUM_THREADS": "1", "TMPDIR": str(folder)})
     if process.wait() != 0:
-        raise LabError(f"Open MPI failed; --no-mpi leaves it out:\n{process}")
+        raise LabError(f"mpirun failed:\n{process}")
     return [(folder / f"rank-{rank}").read_text() for rank in range(len(nodes) * nproc_per_host)]

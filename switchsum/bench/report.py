@@ -1,11 +1,18 @@
 """A comparison as a table."""
 
+import json
+from collections.abc import Sequence
+
 from rich import box
 from rich.table import Table
 
 from switchsum.bench.measure import Comparison
 from switchsum.bench.sizes import format_size
 
+_FORMAT = 1
+# What that format promises, whatever else the classes come to hold.
+_FABRIC_KEYS = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed")
+_TIMING_KEYS = ("median_seconds", "best_seconds", "seconds", "path", "bytes_per_host")
 _HEADINGS = (
     *("size\n(B)", "count\n(floats)", "path", "time\n(us)"),
     *("algbw\n(GB/s)", "busbw\n(GB/s)", "sent by\na host", "speed\nover Gloo"),
@@ -38,3 +45,23 @@ def table(comparison: Comparison) -> Table:
                 *(format_size(timing.bytes_per_host), f"{gain:.2f}×" if gain else ""),
             )
     return made
+
+
+def _fields(value: object, keys: Sequence[str]) -> dict[str, object]:
+    return {key: getattr(value, key) for key in keys}
+
+
+def as_json(runs: Sequence[Comparison]) -> str:
+    listed = [
+        {
+            "fabric": _fields(run.fabric, _FABRIC_KEYS),
+            **_fields(run, ("hosts", "ranks", "iterations")),
+            "results": [
+                _fields(result, ("collective", "bytes", "speedup"))
+                | {name: _fields(each, _TIMING_KEYS) for name, each in result.timings().items()}
+                for result in run.results
+            ],
+        }
+        for run in runs
+    ]
+    return json.dumps({"version": _FORMAT, "runs": listed}, indent=2, default=str)

@@ -1,5 +1,6 @@
 """The `switchsum` command. Command modules import their heavy parts only when they run."""
 
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -53,6 +54,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 def main() -> NoReturn:
     """Run the command line. A user's mistake ends in one line on stderr and a non-zero exit."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
     arguments = sys.argv[1:] or ["--help"]
     try:
         status = build(arguments)(arguments, prog_name="switchsum", standalone_mode=False)

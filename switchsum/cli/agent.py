@@ -52,6 +52,7 @@ def agent(
     ] = None,
     transient: Annotated[bool, typer.Option("--transient", hidden=True)] = False,
     metrics: daemons.Metrics = None,
+    insecure_metrics: daemons.InsecureMetrics = False,
     log_level: daemons.LogLevel = "info",
     log_json: daemons.LogJson = False,
 ) -> None:
@@ -68,7 +69,7 @@ def agent(
         if controller is not None:
             with Client(Endpoint(controller, settings.token(), settings.authority())) as client:
                 client.ping(timeout=3.0)
-        served = daemons.serve_metrics(metrics)
+        served = daemons.serve_metrics(metrics, insecure_metrics)
         daemon.serve(
             daemon.Options(name, address, socket, controller, transient, limit_cpu, named, served)
         )

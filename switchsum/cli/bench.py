@@ -1,8 +1,6 @@
 """`switchsum bench`: all-reduce and barrier, timed beside Gloo on the same links."""
 
-import json
 import sys
-from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -18,13 +16,10 @@ if TYPE_CHECKING:
     from switchsum.lab.fabric import Fabric
 
 
-_FORMAT = 1
-
-
-def _sweep(chosen: dict[str, Any], hosts: str | None, rates: str | None) -> list["Fabric"]:
+def _sweep(chosen: dict[str, Any], stars: str | None, rates: str | None) -> list["Fabric"]:
     values = {}
     for flag, key, listed, form in (
-        ("hosts", "topo", hosts, "star:{}"),
+        ("stars", "topo", stars, "star:{}"),
         ("rates", "rate", rates, "{}"),
     ):
         if listed is not None and key in chosen:
@@ -38,15 +33,13 @@ def _sweep(chosen: dict[str, Any], hosts: str | None, rates: str | None) -> list
     return fabrics
 
 
-def _as_json(runs: list["Comparison"]) -> str:
-    return json.dumps({"version": _FORMAT, "runs": list(map(asdict, runs))}, indent=2, default=str)
-
-
 def _save(runs: list["Comparison"], out: Path) -> None:
+    from switchsum.bench import report
+
     try:
         out.mkdir(parents=True, exist_ok=True)
         if runs:
-            (out / "results.json").write_text(_as_json(runs) + "\n")
+            (out / "results.json").write_text(report.as_json(runs) + "\n")
         if runs and find_spec("matplotlib"):
             from switchsum.bench.plots import draw
 
@@ -68,8 +61,8 @@ def bench(
     ] = 1,
     gloo: Annotated[bool, typer.Option(help="Time Gloo too, on bridges.")] = True,
     mpi: Annotated[bool, typer.Option(help="Time Open MPI too, if it is installed.")] = True,
-    hosts: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Sweep stars of these sizes: 2,4,8.")
+    stars: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Sweep stars with so many hosts: 2,4,8.")
     ] = None,
     rates: Annotated[
         str | None, typer.Option(metavar="LIST", help="Sweep these link rates: 250mbit,1gbit.")
@@ -110,7 +103,7 @@ def bench(
 
     runs: list[Comparison] = []
     with flags.tidy_end():
-        fabrics, mpi = _sweep(chosen, hosts, rates), mpi and launcher() is not None
+        fabrics, mpi = _sweep(chosen, stars, rates), mpi and launcher() is not None
         if out is not None:
             _save(runs, out)
             if not find_spec("matplotlib"):
@@ -125,4 +118,4 @@ def bench(
                 console = Console(markup=False, highlight=False)
                 console.print(report.title(run), report.table(run), "", sep="\n")
     if as_json:
-        print(_as_json(runs))
+        print(report.as_json(runs))

@@ -1,6 +1,5 @@
 """`switchsum controller`: the daemon that programs the switches and leases their slots."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -37,11 +36,11 @@ def controller(
     interval: flags.Interval = None,
     saturation: flags.Saturation = None,
     metrics: daemons.Metrics = None,
+    insecure_metrics: daemons.InsecureMetrics = False,
     log_level: daemons.LogLevel = "info",
     log_json: daemons.LogJson = False,
 ) -> None:
     """Run the controller, which programs the switches and leases their slots to jobs."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
     from controlplane import daemon
     from controlplane.rules import Rules
 
@@ -53,7 +52,7 @@ def controller(
         raise UserError(str(error)) from None
     daemons.start_log(log_level, log_json)
     try:
-        served = daemons.serve_metrics(metrics)
+        served = daemons.serve_metrics(metrics, insecure_metrics)
         daemon.serve(
             daemon.Options(
                 topo, listen, state, pipeline, credentials, insecure, rules, metrics=served

@@ -33,11 +33,16 @@ def create(
 @credentials.command()
 def token(
     folder: Folder,
-    job: Annotated[str | None, typer.Argument(help="Without it: the operator's.")] = None,
+    job: Annotated[str | None, typer.Argument(help="The job's name.")] = None,
+    operator: Annotated[
+        bool, typer.Option("--operator", help="The operator's, which acts on every job.")
+    ] = False,
 ) -> None:
     """Print a job's token."""
     from controlplane.api import credentials as keys
 
+    if (job is None) != operator or job == "":
+        raise UserError("give either a job's name or --operator")
     try:
         print(keys.operator_token(folder) if job is None else keys.job_token(folder, job))
     except keys.CredentialsError as error:

@@ -15,6 +15,9 @@ LogJson = Annotated[bool, typer.Option("--log-json", help="Log a JSON object on 
 Metrics = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics there.")
 ]
+InsecureMetrics = Annotated[
+    bool, typer.Option("--insecure-metrics", help="Allow --metrics beyond loopback, without TLS.")
+]
 
 
 class _JsonLines(logging.Formatter):
@@ -34,16 +37,18 @@ def start_log(level: str, as_json: bool) -> None:
     logging.basicConfig(level=level.upper(), handlers=[handler])
 
 
-def serve_metrics(address: str | None) -> bool:
+def serve_metrics(address: str | None, insecure: bool) -> bool:
     """Serve Prometheus's default registry, if there is an address. Return whether there is."""
     if address is None:
         return False
     from prometheus_client import start_http_server
 
-    from controlplane.api.address import split_address
+    from controlplane.api.address import is_loopback, split_address
 
     try:
         host, port = split_address(address)
+        if not (insecure or is_loopback(host)):
+            raise ValueError("anyone there could read jobs' names; add --insecure-metrics")
         start_http_server(port, host.strip("[]"))
     except (ValueError, OSError) as error:
         raise UserError(f"--metrics {address}: {getattr(error, 'strerror', error)}") from None

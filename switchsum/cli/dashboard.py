@@ -20,12 +20,17 @@ def facts(status: pb.StatusReply) -> dict[str, list[Row]]:
         activities = [group.activity for group in job.groups]
         hosts = {rank: h.name for group in job.groups for h in group.hosts for rank in h.ranks}
         late = sorted({rank for activity in activities for rank in activity.waits_for})
-        # A job that holds leases may have found that they carry nothing.
-        fallen = row["path"].startswith("switch") and any(a.path == "peer" for a in activities)
+        path, reason = row["path"], row["reason"]
+        # A job that holds leases may have found that they carry nothing. An idle group cannot know.
+        busy = [a for a in activities if a.rate] or activities
+        if path.startswith("switch") and (fallen := [a for a in busy if a.path == "peer"]):
+            path = "switch+peer" if any(a.path == "switch" for a in busy) else "peer"
+            reason = fallen[0].reason
         jobs.append(
-            {key: row[key] for key in ("job", "hosts", "slots", "reason")}
+            {key: row[key] for key in ("job", "hosts", "slots")}
             | {
-                "path": "peer" if fallen else row["path"],
+                "path": path,
+                "reason": reason,
                 "rate": sum(activity.rate for activity in activities),
                 "retransmits": sum(activity.retransmits for activity in activities),
                 "waits_for": [{"rank": rank, "host": hosts.get(rank, "")} for rank in late],
@@ -74,6 +79,7 @@ def picture(now: dict[str, list[Row]], trouble: str = "") -> Group:
     return Group(
         *[Text(trouble, "red")] * bool(trouble),
         _table("job,hosts,path,slots,Mbit/s,resent,waits for", jobs),
+        *(f"{job['job']}: {job['reason']}" for job in now["jobs"] if job["path"] != "switch"),
         "",
         _table("time,decision", decisions),
         "",

@@ -13,14 +13,14 @@ from switchsum.cli.target import Address, LabName
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
-def _in_lab(name: str, hosts: str | None, switch: str) -> list[dict[str, Any]]:
+def _in_lab(name: str, hosts: str | None, via: str) -> list[dict[str, Any]]:
     from switchsum.lab import machine
     from switchsum.lab.client import Lab
 
     rows = []
     with flags.tidy_end():
         lab = Lab(name)
-        command = [*machine.PYTHON, "-m", "switchsum", "doctor", "--json", f"--switch={switch}"]
+        command = [*machine.PYTHON, "-m", "switchsum", "doctor", "--json", f"--via={via}"]
         for host in hosts.replace(",", " ").split() if hosts else lab.hosts:
             process = lab.execute(host, command)
             process.wait()
@@ -30,12 +30,11 @@ def _in_lab(name: str, hosts: str | None, switch: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _here(controller: str | None, switch: str) -> list[dict[str, Any]]:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+def _here(controller: str | None, via: str) -> list[dict[str, Any]]:
     from switchsum import settings
     from switchsum.doctor.checks import examine
 
-    findings = examine(controller or settings.controller(), switch)
+    findings = examine(controller or settings.controller(), via)
     return [{"host": os.uname().nodename, **finding._asdict()} for finding in findings]
 
 
@@ -45,8 +44,8 @@ def doctor(
     hosts: Annotated[
         str | None, typer.Option(metavar="h1,h2", help="A lab's hosts to check. Default: all.")
     ] = None,
-    switch: Annotated[
-        str, typer.Option(metavar="NAME", help="Send the probes there. Default: the nearest.")
+    via: Annotated[
+        str, typer.Option(metavar="SWITCH", help="Send the probes there. Default: the nearest.")
     ] = "",
     as_json: flags.Json = False,
 ) -> None:
@@ -59,7 +58,7 @@ def doctor(
         raise UserError("give either --lab or --controller, not both")
     if lab is None and hosts is not None:
         raise UserError("--hosts is for a lab; elsewhere, run the doctor on each host")
-    rows = _here(controller, switch) if lab is None else _in_lab(lab, hosts, switch)
+    rows = _here(controller, via) if lab is None else _in_lab(lab, hosts, via)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:

@@ -1,6 +1,5 @@
 """What a command speaks to: a lab, or the controller at an address."""
 
-import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +36,6 @@ class Target:
     @contextmanager
     def connect(self) -> Iterator["Client"]:
         """A client. Its errors, inside the block too, are raised as `UserError`."""
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
         from controlplane.api.client import Client, ControllerError, Endpoint
         from switchsum import settings
 

@@ -6,26 +6,26 @@ from controlplane.api.client import Client, ControllerError, Endpoint
 from p4src.protocol import VERSION
 from switchsum import settings
 from switchsum.doctor import host, way
-from switchsum.doctor.finding import Finding
-
-_ADDRESS_CURE = "set SWITCHSUM_ADDRESS to this host's IPv4 address on the fabric"
+from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
 
-def examine(controller: str | None, switch: str) -> Iterator[Finding]:
+def examine(controller: str | None, via: str) -> Iterator[Finding]:
     try:
         own = settings.address()
     except ValueError as error:
-        yield Finding("route", "failed", str(error), _ADDRESS_CURE)
+        yield Finding("route", "failed", str(error), ADDRESS_CURE)
         return
     greeted, own = host.agent(own)
     yield greeted
-    if (interface := host.interface_of(own)) is None:
-        yield Finding("route", "failed", f"no interface here has {own}", _ADDRESS_CURE)
+    try:
+        yield host.buffers(own)
+    except OSError as error:
+        yield Finding("route", "failed", f"cannot send from {own}: {error.strerror}", ADDRESS_CURE)
         return
-    yield host.buffers(own)
     if controller is None:
-        cure = "set SWITCHSUM_CONTROLLER, or give --controller or --lab"
-        yield Finding("controller", "failed", "none is set, so jobs take the peer path", cure)
+        detail = "none is set, so jobs take the peer path unless their agent has --controller"
+        cure = "set SWITCHSUM_CONTROLLER; a lab has one unless it has --switch bridge"
+        yield Finding("controller", "failed", detail, cure)
         return
     try:
         authority = settings.authority()
@@ -33,9 +33,12 @@ def examine(controller: str | None, switch: str) -> Iterator[Finding]:
             client.ping(timeout=3.0)
             yield Finding("controller", "ok", f"{controller} answers")
             yield Finding("versions", "ok", f"it speaks protocol {VERSION} too")
-            client.status()
+            # A job without a name makes one up, and only the operator's token is good for that.
+            findings = way.check(client, settings.job() or "(SWITCHSUM_JOB is unset)", own, via)
+            first = next(findings)
             yield Finding("credentials", "ok", "TLS and a token" if authority else "it needs none")
-            yield from way.check(client, settings.job() or "", own, interface, switch)
+            yield first
+            yield from findings
     except ValueError as error:
         yield Finding("credentials", "failed", str(error), "set it to the controller's ca.pem")
     except ControllerError as error:

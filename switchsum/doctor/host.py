@@ -12,9 +12,9 @@ from hostagent import address, messages
 from hostagent.engine import SOCKET_BYTES, open_socket
 from p4src.protocol import VERSION
 from switchsum import settings
-from switchsum.doctor.finding import Finding
+from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
-_GET_ADDRESS, _GET_MTU, _ETHTOOL = 0x8915, 0x8921, 0x8946
+_GET_MTU, _ETHTOOL = 0x8921, 0x8946
 _OFFLOADS = {"tx": 0x16, "gso": 0x23, "gro": 0x2B}  # ethtool's names, and its requests
 _AGENT_SECONDS = 3.0
 
@@ -35,7 +35,8 @@ def agent(own: str) -> tuple[Finding, str]:
             return Finding("agent", "failed", "it runs, but does not answer", restart), own
     if answer[:1] != messages.WELCOME:
         text = answer[1:].decode(errors="replace") or "it hung up"
-        return Finding("versions" if "protocol" in text else "agent", "failed", text, restart), own
+        cure = ADDRESS_CURE if "cannot listen" in text else restart
+        return Finding("versions" if "protocol" in text else "agent", "failed", text, cure), own
     host = messages.Host.model_validate_json(answer[1:])
     return Finding("agent", "ok", f"{host.name} sends from {host.ends[0][0]}"), host.ends[0][0]
 
@@ -46,11 +47,9 @@ def _ask(request: int, interface: str, argument: bytes = b"") -> bytes:
 
 
 def interface_of(own: str) -> str | None:
-    for _, name in socket.if_nameindex():
-        with contextlib.suppress(OSError):
-            if socket.inet_ntoa(_ask(_GET_ADDRESS, name)[4:8]) == own:
-                return name
-    return None
+    """None unless that is an interface's first address."""
+    names = (name for _, name in socket.if_nameindex())
+    return next((name for name in names if settings.address_of(name) == own), None)
 
 
 def mtu_of(interface: str) -> int:

@@ -15,30 +15,31 @@ from controlplane.api.client import Client
 from hostagent.engine import open_socket
 from p4src.protocol import HEADER_BYTES, RESULT, VERSION
 from switchsum.doctor import host
-from switchsum.doctor.finding import Finding
+from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
 _IP_MTU_DISCOVER, _NEVER_FRAGMENT, _UDP_SEGMENT = 10, 2, 103
 _OUTER_BYTES = 28  # IPv4 and UDP
 _PACKETS, _TRIES, _TRY_SECONDS = 16, 4, 0.4
 
 
-def check(client: Client, job: str, own: str, interface: str, switch: str) -> Iterator[Finding]:
+def check(client: Client, job: str, own: str, via: str) -> Iterator[Finding]:
     """It stops at the first failure. Raises ControllerError."""
     with open_socket(own) as sender, open_socket(own) as receiver:
         sender.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _NEVER_FRAGMENT)
         ports = [end.getsockname()[1] for end in (sender, receiver)]
-        request = pb.ProbeRequest(job=job, address=own, udp_ports=ports, switch=switch)
+        own = sender.getsockname()[0]  # it may have been a name
+        request = pb.ProbeRequest(job=job, address=own, udp_ports=ports, switch=via)
         with contextlib.closing(client.probe(request)) as replies:
             reply = next(replies)
-            if reply.state not in ("", "up"):
+            if reply.state not in ("", "up") or reply.reason.endswith(" is down"):
                 cure = "start it, or correct its `p4runtime`, `tls` and `pipeline` in the topology"
                 yield Finding("pipeline", "failed", f"{reply.switch}: {reply.reason}", cure)
             elif reply.reason:
-                cure = "correct the topology, or set SWITCHSUM_ADDRESS to this host's address in it"
+                cure = f"correct the topology, or {ADDRESS_CURE}"
                 yield Finding("route", "failed", reply.reason, cure)
             else:
                 yield Finding("pipeline", "ok", f"{reply.switch} runs it, with {reply.words} words")
-                yield from _Way(sender, receiver, interface, reply, replies).check()
+                yield from _Way(sender, receiver, host.interface_of(own), reply, replies).check()
 
 
 class _Way:
@@ -46,22 +47,25 @@ class _Way:
         self,
         sender: socket.socket,
         receiver: socket.socket,
-        interface: str,
+        interface: str | None,
         reply: pb.ProbeReply,
         replies: Iterator[pb.ProbeReply],
     ) -> None:
         self._sender, self._receiver, self._interface = sender, receiver, interface
+        self._device = interface or "INTERFACE"
         self._lease, self._replies = reply, replies
         self._end, self._size = (reply.address, reply.udp_port), HEADER_BYTES + 4 * reply.words
         self._where = f"{reply.switch} ({reply.address}:{reply.udp_port})"
 
     def check(self) -> Iterator[Finding]:
-        needed, mtu = self._size + _OUTER_BYTES, host.mtu_of(self._interface)
-        if mtu < needed:
+        needed = self._size + _OUTER_BYTES
+        if self._interface and (mtu := host.mtu_of(self._interface)) < needed:
             cure = f"ip link set {self._interface} mtu 1500"
             yield Finding("MTU", "failed", f"{self._interface} has {mtu}, not {needed}", cure)
             return
         try:
+            # A stateful firewall lets answers in only to a socket that has sent, as an agent's has.
+            self._receiver.sendto(b"open", self._end)
             began = time.monotonic()
             returned = self._round_trips(batched=False)
             took = time.monotonic() - began
@@ -79,12 +83,16 @@ class _Way:
         if returned < _PACKETS:
             cure = "look for errors on the links; jobs still run, but slower"
             yield Finding("loss", "warning", f"{_PACKETS - returned} of {_PACKETS} are lost", cure)
-        with contextlib.suppress(OSError):
-            if self._round_trips(batched=True):
-                yield host.offloads(self._interface)
-                return
-        cure = f"ethtool -K {self._interface} tx-udp-segmentation off, or check the firewall"
-        yield Finding("offloads", "failed", "single packets pass, and batches do not", cure)
+        try:
+            passed = self._round_trips(batched=True) > 0
+        except OSError as error:
+            # If the kernel cannot batch, an agent sends single packets.
+            passed = error.errno in (errno.EIO, errno.EINVAL)
+        if not passed:
+            cure = f"ethtool -K {self._device} tx-udp-segmentation off, or check the firewall"
+            yield Finding("offloads", "failed", "single packets pass, and batches do not", cure)
+        elif self._interface:
+            yield host.offloads(self._interface)
 
     def _packet(self, slot: int = 0) -> bytes:
         header = struct.pack("!BBHIIHH", VERSION, RESULT, slot, self._lease.lease, 1, 0, 0)
@@ -115,9 +123,7 @@ class _Way:
             return Finding(
                 "MTU", "failed", detail, "raise the MTU of the route and its links to 1500"
             )
-        return Finding(
-            "route", "failed", detail, f"ip route add {self._end[0]} dev {self._interface}"
-        )
+        return Finding("route", "failed", detail, f"ip route add {self._end[0]} dev {self._device}")
 
     def _locate(self, needed: int) -> Finding:
         """Send what the switch drops, each kind under a reason that jobs do not cause."""

@@ -4,6 +4,7 @@ It ends on SIGTERM, once it has written all that it has seen.
 """
 
 import contextlib
+import errno
 import select
 import signal
 import socket
@@ -29,11 +30,14 @@ def _tap(interface: str) -> socket.socket:
 
 
 def _copy(tap: socket.socket, file: BinaryIO, frame: memoryview, most: int) -> None:
-    with contextlib.suppress(BlockingIOError):
+    try:
         for _ in range(most):
             size, control, _, _ = tap.recvmsg_into([frame], socket.CMSG_SPACE(16))
             file.write(struct.pack("4I", *struct.unpack("qq", control[0][2]), size, size))
             file.write(frame[:size])
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.ENETDOWN):  # the link may come up again
+            raise
     file.flush()
 
 

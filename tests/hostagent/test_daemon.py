@@ -93,6 +93,15 @@ def test_another_protocol_version_is_refused(agents):
     assert f"speaks protocol {VERSION + 1} and its agent {VERSION}".encode() in answer
 
 
+def test_an_agent_of_another_protocol_version_is_refused(agents):
+    ranks = pair(agents)
+    port = messages.Host.model_validate_json(ranks[0].welcome[1:]).ends[0][1]
+    with socket.create_connection(("127.0.0.1", port)) as later:
+        later.sendall(b"switchsum" + bytes([0, VERSION + 1, 0, 1]) + bytes(16))
+        ranks[0].join(0, ranks, timeout=2)
+        assert f"speaks protocol {VERSION + 1} and this one {VERSION}".encode() in ranks[0].hear()
+
+
 def _unsealed():
     descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
     os.ftruncate(descriptor, 1 << 20)

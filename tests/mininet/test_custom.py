@@ -21,14 +21,14 @@ runpy.run_path({str(Path(sys.executable).with_name("mn"))!r}, run_name="__main__
 PROBE = """
 import os, socket
 from controlplane.api.client import Client, Endpoint
-from hostagent.address import is_running
+from hostagent.address import connect
 env = os.environ
 ca = open(env["SWITCHSUM_CA"]).read()
 Client(Endpoint(env["SWITCHSUM_CONTROLLER"], env["SWITCHSUM_TOKEN"], ca)).ping()
 try:
     socket.create_connection(("10.0.0.1", 9), timeout=30)
 except ConnectionRefusedError:
-    print("rank", env["RANK"], "of", env["WORLD_SIZE"], "reached h1; agent", is_running(None))
+    print("rank", env["RANK"], "of", env["WORLD_SIZE"], "reached h1; agent", bool(connect(None)))
 """
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hostagent.address import is_running
+from hostagent.address import connect
 from tests.support.labs import eventually
 
 SCRIPT = """
@@ -39,7 +39,7 @@ def test_torchrun_starts_one_agent_that_then_leaves(tmp_path):
             return agent in sockets.read()
 
     eventually(lambda: not listening())
-    assert not is_running(agent)
+    assert connect(agent) is None
 
 
 @pytest.mark.parametrize("modules", ["switchsum", "hostagent.daemon"])

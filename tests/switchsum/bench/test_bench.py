@@ -68,7 +68,7 @@ def test_an_iteration_takes_as_long_as_its_slowest_rank():
 
 @needs_mininet
 def test_the_switch_sends_a_tensor_once_where_the_baselines_send_more(tmp_path):
-    flags = ["--hosts=3", "--sizes=barrier,2MiB", "--iterations=3", f"--out={tmp_path}"]
+    flags = ["--stars=3", "--sizes=barrier,2MiB", "--iterations=3", f"--out={tmp_path}"]
     done = switchsum("bench", *flags)
     assert done.returncode == 0, done.stderr
     assert "busbw" in done.stdout

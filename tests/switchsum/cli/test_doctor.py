@@ -60,11 +60,13 @@ def test_a_healthy_lab_passes_every_check_and_keeps_no_lease(lab):
 
 def test_the_controller_and_its_credentials(lab, tmp_path):
     credentials.create(tmp_path / "other", [socket.gethostname()])
+    token = {"SWITCHSUM_TOKEN": lab.job_environment("named")["SWITCHSUM_TOKEN"]}
     for env, check, words in [
         ({"SWITCHSUM_CONTROLLER": ""}, "controller", "set SWITCHSUM_CONTROLLER"),
         ({"SWITCHSUM_CONTROLLER": "127.0.0.1:9"}, "controller", "nothing listens"),
         ({"SWITCHSUM_TOKEN": "operator.0"}, "credentials", "set SWITCHSUM_TOKEN"),
         ({"SWITCHSUM_JOB": "another"}, "credentials", "not another"),
+        ({"SWITCHSUM_JOB": ""} | token, "credentials", "SWITCHSUM_JOB is unset"),
         ({"SWITCHSUM_CA": str(tmp_path / "other/ca.pem")}, "credentials", "TLS failed"),
     ]:
         only(faults(lab, env=env), check, words)
@@ -120,6 +122,30 @@ def test_a_small_mtu(lab, node, words):
 def test_a_firewall(lab, hook, rule, check, words):
     with nft(lab, "h1", hook, rule):
         only(faults(lab), check, words)
+
+
+def test_a_stateful_firewall_is_no_fault(lab):
+    with nft(lab, "h1", "input", "meta l4proto udp ct state new drop"):
+        assert not faults(lab)
+
+
+def test_many_probes_disturb_no_switch_and_one_job_cannot_take_all(lab):
+    env = lab.job_environment("greedy")
+    code = """
+from controlplane.api import client, controller_pb2 as pb
+from switchsum import settings as s
+with client.Client(client.Endpoint(s.controller(), s.token(), s.authority())) as c:
+    held = []
+    for port in range(10, 999):
+        held += [c.probe(pb.ProbeRequest(job="greedy", address=s.address(), udp_ports=[port, 9]))]
+        print(len(held), next(held[-1]).state, flush=True)
+"""
+    events = len(lab.status().events)
+    process = lab.execute("h1", [sys.executable, "-c", code], env=env)
+    process.wait(TIMEOUT)
+    assert process.stdout.endswith("128 up\n"), str(process)
+    assert "too many probes" in process.stderr
+    assert not [event for event in lab.status().events[events:] if "s1" in event.text]
 
 
 def test_offloads_that_are_off(lab):

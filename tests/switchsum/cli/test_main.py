@@ -43,10 +43,12 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
         ("lab down absent", "no lab absent is up"),
         ("bench --sizes 3", "multiple of 4"),
         ("bench --rates 1G,fast", "'fast' is not a rate"),
-        ("bench --hosts 2 --topo star:2", "either --hosts or --topo"),
+        ("bench --stars 2 --topo star:2", "either --stars or --topo"),
         ("agent --log-level loud", "debug, info"),
         ("agent --metrics nowhere", "--metrics nowhere"),
-        ("credentials token no-such-folder", "switchsum credentials create"),
+        ("credentials token no-such-folder job", "switchsum credentials create"),
+        ("credentials token keys", "a job's name or --operator"),
+        ("agent --metrics 0.0.0.0:0", "--insecure-metrics"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, message, tmp_path):

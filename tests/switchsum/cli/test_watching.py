@@ -35,6 +35,7 @@ def test_top_shows_the_rate_and_the_rank_that_the_others_wait_for(crew):
     def job():
         return next(j for j in dashboard.facts(lab.status())["jobs"] if j["job"] == "watched")
 
+    eventually(lambda: "watched" in {each.name for each in lab.status().jobs})
     eventually(lambda: [rank.tell(True) for rank in ranks] and job()["rate"] > 1e6)
     for late in ranks[2], ranks[0]:
         for rank in set(ranks) - {late}:
