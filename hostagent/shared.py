@@ -1,20 +1,33 @@
 """Memory that a rank shares with its agent. It has no name, so it goes with its last user."""
 
+import ctypes
 import fcntl
 import mmap
 import os
 
+# Pythons that were built for an old libc, as conda's are, have neither these nor os.memfd_create.
+_CLOEXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _GET_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1034, 2, 4
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def create(size: int) -> int:
+    """A file in memory, not yet sealed."""
+    descriptor: int = _libc.memfd_create(b"switchsum", _CLOEXEC | _ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, size)
+    return descriptor
+
 
 def allocate(size: int) -> int:
-    descriptor = os.memfd_create("switchsum", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, size)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    fcntl.fcntl(descriptor := create(size), _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
     return descriptor
 
 
 def attach(descriptor: int) -> mmap.mmap:
     # A file that can shrink would let a rank kill the agent with SIGBUS.
-    if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+    if not fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK:
         raise ValueError("the shared memory is not sealed against shrinking")
     memory = mmap.mmap(descriptor, 0)
     memory.madvise(mmap.MADV_DONTFORK)  # or DataLoader workers would keep it alive

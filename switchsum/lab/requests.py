@@ -1,6 +1,7 @@
 """What clients can ask of a keeper. A connection carries one request, and owns what it starts."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from switchsum.lab.children import Child
 from switchsum.lab.errors import LabError
 from switchsum.lab.nodes import Nodes, first_of
 
+_PIDFD_OPEN = 434  # on every architecture; conda's Python has no os.pidfd_open
 _RENDEZVOUS_PORTS = range(20_000, 30_000)
 """Below the ports that the kernel hands out by itself."""
 
@@ -130,7 +132,8 @@ class Server:
 
 
 def _send_process(connection: socket.socket, pid: int) -> None:
-    pidfd = os.pidfd_open(pid)
+    if (pidfd := ctypes.CDLL(None, use_errno=True).syscall(_PIDFD_OPEN, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         channel.send(connection, {}, [pidfd])
     finally:

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2
-from grpc_tools import protoc
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import credentials
@@ -14,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_generated_code_is_current(tmp_path):
     """If not, run `python -m controlplane.api.generate`."""
-    out = tmp_path / "descriptors"
+    protoc, out = pytest.importorskip("grpc_tools.protoc"), tmp_path / "descriptors"
     assert protoc.main(["protoc", f"-I{ROOT}", f"-o{out}", str(ROOT / pb.DESCRIPTOR.name)]) == 0
     [source] = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
     for message in source.message_type:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hostagent import address, messages
+from hostagent import address, messages, shared
 from hostagent.buffer import Buffer
 from hostagent.messages import Submit
 from p4src.protocol import VERSION
@@ -102,18 +102,12 @@ def test_an_agent_of_another_protocol_version_is_refused(agents):
         assert f"speaks protocol {VERSION + 1} and this one {VERSION}".encode() in ranks[0].hear()
 
 
-def _unsealed():
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, 1 << 20)
-    return descriptor
-
-
 @pytest.mark.parametrize(
     ("message", "memory", "cause"),
     [
         (Submit(b"x", 9, blocks=9, buffer=1).pack(), lambda: Buffer.allocate(4), "does not fit"),
         (Submit(b"x", 9, blocks=9, buffer=1).pack(), None, "does not fit"),
-        (Submit(b"x", 9, blocks=9, buffer=1).pack(), _unsealed, "not sealed"),
+        (Submit(b"x", 9, blocks=9, buffer=1).pack(), lambda: shared.create(1 << 20), "not sealed"),
         (Submit(b"x", 9, blocks=1 << 30).pack(), None, "limit of 64 GiB"),
         (Submit(b"x", 9, payload=bytes(9000)).pack(), None, "cannot have 9000 bytes"),
         (Submit(b"x", 9, dtype=b"O8").pack(), None, "unknown"),
