@@ -67,28 +67,36 @@ def order_of(mask: Tensor) -> Tensor:
     return torch.where(mask, lengths, mask.shape[1] + 1).view(-1).argsort(stable=True)
 
 
-class Band(NamedTuple):
-    """Rows with equally many kept blocks."""
+class Run(NamedTuple):
+    """Consecutive rows with equally many kept blocks, which make one batched product."""
 
-    start: int  # the place of its first block
-    rows: Tensor
-    columns: Tensor  # for each of those rows
+    places: slice  # of its blocks
+    rows: slice  # of Packing.rows
+    size: int  # in rows
+    columns: Tensor  # of its blocks
 
 
 class Packing:
     def __init__(self, tiling: Tiling, order: Tensor, kept: int) -> None:
         self.tiling, self.order, self.kept = tiling, order, kept
-        rows, lengths = (order[: max(kept, 0)] // tiling.columns).unique_consecutive(
-            return_counts=True
-        )
-        self.bands: list[Band] = []
-        start = first = 0
-        for length, count in torch.stack(
-            lengths.unique_consecutive(return_counts=True), 1
-        ).tolist():
-            columns = order[start : start + length * count].view(count, length) % tiling.columns
-            self.bands.append(Band(start, rows[first : first + count], columns))
-            start, first = start + length * count, first + count
+        used = order[: max(kept, 0)]
+        self._columns = used % tiling.columns
+        self.rows, lengths = (used // tiling.columns).unique_consecutive(return_counts=True)
+        self._bands = torch.stack(lengths.unique_consecutive(return_counts=True), 1).tolist()
+        self._runs: dict[int, list[Run]] = {}
+
+    def runs(self, blocks: int) -> list[Run]:
+        """Runs of at most that many blocks, or of one row."""
+        if blocks not in self._runs:
+            runs, place, row = [], 0, 0
+            for length, rows in self._bands:
+                step = max(blocks // length, 1)
+                for count in (min(step, rows - first) for first in range(0, rows, step)):
+                    places = slice(place, place + count * length)
+                    runs.append(Run(places, slice(row, row + count), count, self._columns[places]))
+                    place, row = places.stop, row + count
+            self._runs[blocks] = runs
+        return self._runs[blocks]
 
     def mask(self) -> Tensor:
         mask = torch.zeros(self.tiling.count, dtype=torch.bool, device="cpu")

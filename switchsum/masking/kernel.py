@@ -5,17 +5,16 @@ Activations are transposed first, so that a block's inputs are one run of memory
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from switchsum.masking.blocks import Packing
+from switchsum.masking.blocks import Packing, Run
 
 _SAMPLES = 256  # at a time
-_GATHERED_VALUES = {"cpu": 1 << 17}  # so that they stay in the cache
+_GATHERED_VALUES = {"cpu": 1 << 18}  # so that they stay in the cache
 _GATHERED_ELSEWHERE = 1 << 24
 
 
@@ -27,32 +26,21 @@ def _transposed(samples: Tensor, groups: int, size: int) -> Tensor:
     return result.view(groups, size, len(samples))
 
 
-def _runs(packing: Packing, like: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """A few rows at a time: the places of their blocks, the rows, and the blocks' columns."""
-    budget = _GATHERED_VALUES.get(like.device.type, _GATHERED_ELSEWHERE)
-    for start, rows, columns in packing.bands:
-        length = columns.shape[1]
-        step = max(budget // (length * like[0].numel()), 1)
-        for first in range(0, len(rows), step):
-            some = columns[first : first + step].view(-1)
-            place = start + first * length
-            yield slice(place, place + len(some)), rows[first : first + step], some
-
-
 class _Scratch:
     """One piece of memory for all runs. New pieces would each have to come into the cache."""
 
-    def __init__(self, like: Tensor) -> None:
-        self._memory = like.new_empty(0)
+    def __init__(self, x: Tensor, packing: Packing) -> None:
+        columns, self._width, self._samples = x.shape
+        budget = _GATHERED_VALUES.get(x.device.type, _GATHERED_ELSEWHERE)
+        fitting = max(budget // (self._width * self._samples), 1)
+        blocks = 1 << (fitting.bit_length() - 1)  # a power of two, so that few are ever cached
+        self.runs = packing.runs(blocks)
+        self._memory = x.new_empty(min(max(blocks, columns), packing.kept), *x.shape[1:])
 
-    def blocks(self, count: int, like: Tensor) -> Tensor:
-        if len(self._memory) < (size := count * like[0].numel()):
-            self._memory = like.new_empty(max(size, _GATHERED_VALUES["cpu"], like.numel()))
-        return self._memory[:size].view(count, *like.shape[1:])
-
-    def gather(self, x: Tensor, columns: Tensor, rows: int) -> Tensor:
-        gathered = torch.index_select(x, 0, columns, out=self.blocks(len(columns), x))
-        return gathered.view(rows, -1, x.shape[2])
+    def views(self, run: Run) -> tuple[Tensor, Tensor]:
+        """Room for a run's activations: block by block, and row by row."""
+        blocks = self._memory[: run.places.stop - run.places.start]
+        return blocks, blocks.view(run.size, -1, self._samples)
 
 
 class Product(torch.autograd.Function):
@@ -63,14 +51,17 @@ class Product(torch.autograd.Function):
         ctx.save_for_backward(inputs, blocks)
         ctx.packing, ctx.masked = packing, masked
         tiling, kept = packing.tiling, blocks[: packing.kept].to(inputs.dtype)
-        outputs, scratch = inputs.new_empty(len(inputs), tiling.outputs), _Scratch(inputs)
+        outputs = inputs.new_empty(len(inputs), tiling.outputs)
         for start in range(0, len(inputs), _SAMPLES):
             x = _transposed(inputs[start : start + _SAMPLES], tiling.columns, tiling.width)
-            y = x.new_zeros(tiling.rows, tiling.height, samples := x.shape[2])
-            for places, rows, columns in _runs(packing, x):
-                weights = kept[places].view(len(rows), -1, tiling.height)
-                gathered = scratch.gather(x, columns, len(rows))
-                y.index_copy_(0, rows, torch.bmm(weights.mT, gathered))
+            scratch, samples = _Scratch(x, packing), x.shape[2]
+            used = x.new_empty(len(packing.rows), tiling.height, samples)
+            for run in scratch.runs:
+                by_block, by_row = scratch.views(run)
+                torch.index_select(x, 0, run.columns, out=by_block)
+                weights = kept[run.places].view(run.size, -1, tiling.height)
+                torch.bmm(weights.mT, by_row, out=used[run.rows])
+            y = x.new_zeros(tiling.rows, tiling.height, samples).index_copy_(0, packing.rows, used)
             outputs[start : start + _SAMPLES].copy_(y.view(-1, samples)[: tiling.outputs].t())
         return outputs
 
@@ -80,7 +71,7 @@ class Product(torch.autograd.Function):
         (inputs, blocks), packing = ctx.saved_tensors, ctx.packing
         tiling, kept = packing.tiling, blocks[: packing.kept].to(inputs.dtype)
         of_inputs = inputs.new_empty(inputs.shape) if ctx.needs_input_grad[0] else None
-        of_blocks, scratch = None, _Scratch(inputs)
+        of_blocks = None
         if sparse := ctx.needs_input_grad[1] and ctx.masked:
             # Half precision would lose the later samples in a long sum.
             wide = torch.promote_types(inputs.dtype, torch.float32)
@@ -93,21 +84,23 @@ class Product(torch.autograd.Function):
             part = slice(start, start + _SAMPLES)
             x = _transposed(inputs[part], tiling.columns, tiling.width)
             dy = _transposed(upstream[part], tiling.rows, tiling.height)
-            dx, samples = torch.zeros_like(x), x.shape[2]
-            for places, rows, columns in _runs(packing, x):
-                shape, dy_rows = (len(rows), -1, tiling.height), dy.index_select(0, rows)
+            dy, dx = dy.index_select(0, packing.rows), torch.zeros_like(x)
+            scratch, samples = _Scratch(x, packing), x.shape[2]
+            for run in scratch.runs:
+                by_block, by_row = scratch.views(run)
+                shape, dy_rows = (run.size, -1, tiling.height), dy[run.rows]
                 if sparse and of_blocks is not None:
-                    gathered = scratch.gather(x, columns, len(rows))
-                    total = of_blocks[places].view(shape)
-                    if total.dtype == x.dtype:
-                        total.baddbmm_(gathered, dy_rows.mT, beta=int(start > 0))
+                    torch.index_select(x, 0, run.columns, out=by_block)
+                    total = of_blocks[run.places].view(shape)
+                    if total.dtype != x.dtype:
+                        (total.add_ if start else total.copy_)(torch.bmm(by_row, dy_rows.mT))
+                    elif start:
+                        total.baddbmm_(by_row, dy_rows.mT)
                     else:
-                        (total.add_ if start else total.copy_)(torch.bmm(gathered, dy_rows.mT))
+                        torch.bmm(by_row, dy_rows.mT, out=total)
                 if of_inputs is not None:
-                    spread = scratch.blocks(len(columns), x)
-                    into = spread.view(len(rows), -1, samples)
-                    torch.bmm(kept[places].view(shape), dy_rows, out=into)
-                    dx.index_add_(0, columns, spread)
+                    torch.bmm(kept[run.places].view(shape), dy_rows, out=by_row)
+                    dx.index_add_(0, run.columns, by_block)
             if of_inputs is not None:
                 of_inputs[part].copy_(dx.view(-1, samples)[: tiling.inputs].t())
         return of_inputs, of_blocks, None, None
