@@ -10,17 +10,17 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from controlplane.api.limits import MAX_GROUPS, MAX_HOSTS, MAX_JOBS, MAX_NAME
 from controlplane.topology import Topology, TopologyError
-from controlplane.topology.document import MAX_BYTES, LineError, Value, read_document
-from controlplane.topology.load import _shorten
-from controlplane.topology.schema import (
+from controlplane.topology.document import MAX_BYTES, LineError, Value, read_document, shorten
+from controlplane.topology.mappings import (
     Entry,
-    Name,
-    _check_keys,
-    _keys,
-    _nodes,
-    _validate,
+    check_keys,
+    keys_of,
+    named,
     suggestion,
+    top_keys,
+    validated,
 )
+from controlplane.topology.schema import Name
 
 VERSION = 1
 DEFAULT_GRADIENT = 100_000_000
@@ -84,7 +84,7 @@ def load_jobs(path: Path, topology: Topology) -> list[Job]:
         return _read(read_document(path), _Hosts(topology))
     except LineError as error:
         cause = str(error).replace("save the topology", "save the jobs")
-        raise JobsError(f"{path}:{error.line}: {_shorten(cause)}") from None
+        raise JobsError(f"{path}:{error.line}: {shorten(cause)}") from None
     except TopologyError:
         raise JobsError(f"{path}: a job file may have at most {MAX_BYTES >> 20} MiB") from None
     except OSError as error:
@@ -145,21 +145,13 @@ class _Hosts:
 
 
 def _read(document: Value, hosts: _Hosts) -> list[Job]:
-    if not isinstance(document.data, dict):
-        raise LineError(document.line, "expected a mapping with `jobs:`")
-    top = _keys(document, "the file")
-    version = top.get("version")
-    if version and version.data not in (None, str(VERSION), f"{VERSION}.0"):
-        given = f"version {version.data!r}" if isinstance(version.data, str) else "this version"
-        raise LineError(
-            version.line, f"cannot read {given}; this switchsum reads version {VERSION}"
-        )
-    _check_keys(top, ["version", "defaults", "jobs"], "the file")
+    top = top_keys(document, VERSION, "`jobs:`")
+    check_keys(top, ["version", "defaults", "jobs"], "the file")
     nothing = Value(None, document.line)
-    defaults = _keys(top.get("defaults", nothing), "defaults")
-    _validate(_Settings, defaults, document.line, "defaults")
+    defaults = keys_of(top.get("defaults", nothing), "defaults")
+    validated(_Settings, defaults, document.line, "defaults")
     jobs: dict[str, Job] = {}
-    for keys, line in _nodes(top.get("jobs", nothing), "jobs"):
+    for keys, line in named(top.get("jobs", nothing), "jobs"):
         job = _job(defaults | keys, line, hosts)
         if first := jobs.get(job.name):
             raise LineError(line, f"duplicate job {job.name!r}, first on line {first.line}")
@@ -173,9 +165,9 @@ def _read(document: Value, hosts: _Hosts) -> list[Job]:
 
 
 def _job(keys: dict[str, Value], line: int, hosts: _Hosts) -> Job:
-    _check_keys(keys, ["name", "hosts", "groups", "gradient", "priority", "server"], "a job")
+    check_keys(keys, ["name", "hosts", "groups", "gradient", "priority", "server"], "a job")
     lists = {key: keys.pop(key) for key in ("hosts", "groups") if key in keys}
-    entry = _validate(_JobEntry, keys, line, "a job")
+    entry = validated(_JobEntry, keys, line, "a job")
     if len(lists) != 1:
         raise LineError(line, f"job {entry.name} needs either the key 'hosts' or 'groups'")
     [(key, value)] = lists.items()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network
 
 from controlplane.topology.document import LineError
+from controlplane.topology.mappings import suggestion
 from controlplane.topology.model import (
     DEFAULT_SUBNET,
     MAX_HOSTS,
@@ -15,7 +16,7 @@ from controlplane.topology.model import (
     Switch,
     Topology,
 )
-from controlplane.topology.schema import Draft, HostEntry, SwitchEntry, suggestion
+from controlplane.topology.schema import Draft, HostEntry, SwitchEntry
 
 
 def complete(draft: Draft) -> Topology:

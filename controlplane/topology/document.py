@@ -37,6 +37,12 @@ class Value:
     """For a value in a mapping, the line of its key."""
 
 
+def shorten(cause: str) -> str:
+    """One line of bounded length, whatever the file had in the value that it quotes."""
+    cause = " ".join(cause.split())
+    return cause if len(cause) <= 300 else f"{cause[:100]} … {cause[-150:]}"
+
+
 def read_document(path: Path) -> Value:
     """Raises OSError, LineError, or TopologyError for a file that is too large."""
     with path.open("rb") as file:

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from controlplane.topology.complete import complete
-from controlplane.topology.document import LineError, read_document
+from controlplane.topology.document import LineError, read_document, shorten
 from controlplane.topology.generators import FORMS, generate
 from controlplane.topology.model import LOADED, Link, Switch, Topology, TopologyError
 from controlplane.topology.schema import VERSION, read_draft
@@ -31,7 +31,7 @@ def load_topology(spec: str | Path) -> Topology:
                 switch.pipeline = str(Path(spec).absolute().parent / folder)
         return complete(draft)
     except LineError as error:
-        raise TopologyError(f"{spec}:{error.line}: {_shorten(str(error))}") from None
+        raise TopologyError(f"{spec}:{error.line}: {shorten(str(error))}") from None
     except OSError as error:
         raise TopologyError(
             f"cannot read the topology {spec!r}: {error.strerror}; give {FORMS}"
@@ -63,9 +63,3 @@ def _link(link: Link) -> dict[str, object]:
     if link.delay:
         keys["delay"] = format_delay(link.delay)
     return keys
-
-
-def _shorten(cause: str) -> str:
-    """One line of bounded length, whatever the file had in the value that it quotes."""
-    cause = " ".join(cause.split())
-    return cause if len(cause) <= 300 else f"{cause[:100]} … {cause[-150:]}"

@@ -1,15 +1,22 @@
 """What a topology file may say, and its short forms."""
 
-import difflib
 import ipaddress
 import re
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from controlplane.api.address import split_address
 from controlplane.topology.document import LineError, Value
+from controlplane.topology.mappings import (
+    Entry,
+    Keys,
+    check_keys,
+    keys_of,
+    named,
+    top_keys,
+    validated,
+)
 from controlplane.topology.model import DEFAULT_SLOTS, LOADED, MAX_PORT
 from controlplane.topology.pipes import read_pipes
 from controlplane.topology.units import parse_delay, parse_rate
@@ -79,14 +86,6 @@ Rate = Annotated[float | None, BeforeValidator(_rate)]
 Delay = Annotated[float, BeforeValidator(parse_delay)]
 
 
-class Entry(BaseModel):
-    lines: dict[str, int] = {}
-    """The line of each key that the file gave, and under "" the entry's own."""
-
-    def line(self, key: str = "") -> int:
-        return self.lines.get(key, self.lines.get("", 0))
-
-
 class HostEntry(Entry):
     name: Name
     address: Address | None = None
@@ -127,44 +126,30 @@ class Draft(Entry):
     """A topology whose addresses, MACs and ports may still be missing."""
 
     subnet: Annotated[str, AfterValidator(_subnet)] | None = None
-    hosts: list[HostEntry] = []
-    switches: list[SwitchEntry] = []
-    links: list[LinkEntry] = []
+    hosts: list[HostEntry] = Field(default_factory=list)
+    switches: list[SwitchEntry] = Field(default_factory=list)
+    links: list[LinkEntry] = Field(default_factory=list)
 
 
 _E = TypeVar("_E", bound=Entry)
-_Keys = dict[str, Value]
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word[:100], list(known), n=1)
-    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def read_draft(document: Value) -> Draft:
     """Raises LineError."""
-    if not isinstance(document.data, dict):
-        raise LineError(document.line, "expected a mapping with hosts, switches and links")
-    top = _keys(document, "the file")
-    version = top.get("version")
-    if version and version.data not in (None, str(VERSION), f"{VERSION}.0"):
-        given = f"version {version.data!r}" if isinstance(version.data, str) else "this version"
-        raise LineError(
-            version.line, f"cannot read {given}; this switchsum reads version {VERSION}"
-        )
-    _check_keys(top, ["version", "subnet", "defaults", "hosts", "switches", "links"], "the file")
+    top = top_keys(document, VERSION, "hosts, switches and links")
+    check_keys(top, ["version", "subnet", "defaults", "hosts", "switches", "links"], "the file")
     nothing = Value(None, document.line)
-    defaults = _keys(top.get("defaults", nothing), "defaults")
-    _validate(_Defaults, defaults, document.line, "defaults")
+    defaults = keys_of(top.get("defaults", nothing), "defaults")
+    validated(_Defaults, defaults, document.line, "defaults")
 
-    def entry(model: type[_E], keys: _Keys, line: int, what: str) -> _E:
+    def entry(model: type[_E], keys: Keys, line: int, what: str) -> _E:
         inherited = {key: value for key, value in defaults.items() if key in model.model_fields}
-        return _validate(model, inherited | keys, line, what)
+        return validated(model, inherited | keys, line, what)
 
-    draft = _validate(Draft, {"subnet": top.get("subnet", nothing)}, document.line, "the file")
-    for keys, line in _nodes(top.get("hosts", nothing), "hosts"):
+    draft = validated(Draft, {"subnet": top.get("subnet", nothing)}, document.line, "the file")
+    for keys, line in named(top.get("hosts", nothing), "hosts"):
         draft.hosts.append(entry(HostEntry, keys, line, "a host"))
-    for keys, line in _nodes(top.get("switches", nothing), "switches"):
+    for keys, line in named(top.get("switches", nothing), "switches"):
         pipes = keys.pop("pipes", nothing)
         draft.switches.append(entry(SwitchEntry, keys, line, "a switch"))
         draft.switches[-1].pipes = read_pipes(pipes)
@@ -176,46 +161,14 @@ def read_draft(document: Value) -> Draft:
     return draft
 
 
-def _keys(value: Value, what: str) -> _Keys:
-    """A mapping's keys, whatever their letter case and with `-` for `_`."""
-    if not isinstance(value.data, dict | None):
-        raise LineError(value.line, f"expected `key: value` pairs for {what}")
-    keys: _Keys = {}
-    for written, item in (value.data or {}).items():
-        key = written.lower().replace("-", "_")
-        if key in keys:
-            raise LineError(item.line, f"duplicate key {key!r}, first on line {keys[key].line}")
-        keys[key] = item
-    return keys
-
-
-def _nodes(section: Value, what: str) -> Iterator[tuple[_Keys, int]]:
-    """Nodes from a mapping by name, or a list of `h1`, `{name: h1, ...}` or `h1: {...}`."""
-    if isinstance(section.data, str):
-        raise LineError(section.line, f"{what} must be a list of names, or a mapping by name")
-    items = section.data or []
-    if isinstance(items, dict):
-        items = [Value({name: value}, value.line) for name, value in items.items()]
-    for item in items:
-        if not isinstance(item.data, dict):
-            yield {"name": item}, item.line
-            continue
-        if len(item.data) == 1:
-            [(name, settings)] = item.data.items()
-            if isinstance(section.data, dict) or not isinstance(settings.data, str):
-                yield {"name": Value(name, item.line)} | _keys(settings, name), item.line
-                continue
-        yield _keys(item, what), item.line
-
-
-def _link(link: Value) -> _Keys:
+def _link(link: Value) -> Keys:
     """A link from `[h1, s1:2]`, `[h1, s1, {rate: 1gbit}]` or `{a: h1, b: s1, ...}`."""
     if isinstance(link.data, dict):
-        keys = _keys(link, "a link")
+        keys = keys_of(link, "a link")
     elif isinstance(link.data, list) and len(link.data) in (2, 3):
         a, b, *rest = link.data
-        settings = _keys(rest[0], "a link's third item, such as {rate: 1gbit}") if rest else {}
-        _check_keys(settings, ["a_port", "b_port", "rate", "delay"], "a link")
+        settings = keys_of(rest[0], "a link's third item, such as {rate: 1gbit}") if rest else {}
+        check_keys(settings, ["a_port", "b_port", "rate", "delay"], "a link")
         keys = {"a": a, "b": b} | settings
     else:
         raise LineError(link.line, "a link joins two nodes; write it as [h1, s1]")
@@ -227,33 +180,3 @@ def _link(link: Value) -> _Keys:
             name, _, port = end.data.partition(":")
             keys |= {side: Value(name, end.line), f"{side}_port": Value(port, end.line)}
     return keys
-
-
-def _check_keys(keys: _Keys, known: list[str], what: str) -> None:
-    for key, value in keys.items():
-        if key not in known:
-            hint = suggestion(key, known) or f"; the keys are {', '.join(known)}"
-            raise LineError(value.line, f"unknown key {key!r} in {what}{hint}")
-
-
-def _validate(model: type[_E], keys: _Keys, line: int, what: str) -> _E:
-    _check_keys(keys, [key for key in model.model_fields if key != "lines"], what)
-    lines = {"": line} | {key: value.line for key, value in keys.items()}
-    fields: dict[str, Any] = {"lines": lines}
-    for key, value in keys.items():
-        if isinstance(value.data, list | dict):
-            raise LineError(value.line, f"{key} takes a single value")
-        if value.data is not None:
-            fields[key] = value.data
-    try:
-        return model.model_validate(fields)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        key = str(error["loc"][0])
-        if error["type"] == "missing":
-            cause = f"{what} needs the key {key!r}"
-        elif error["type"] == "value_error":
-            cause = f"{key}: {error['ctx']['error']}"
-        else:
-            cause = f"{key}: {error['msg'].replace('Input', repr(error['input'])).split(', un')[0]}"
-        raise LineError(lines.get(key, line), cause) from None
