@@ -129,7 +129,7 @@ class ResMlp(nn.Module):
 
 
 def classifies(rank, world, backend, dataset, seed, sparsity, block=32):
-    """Masks the layers within patches, which have 92% of the weights."""
+    """Masks the layers within patches, which have 92% of the weights, after a dense quarter."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     pixels, labels = images.DATASETS[dataset](train=True)
@@ -138,7 +138,7 @@ def classifies(rank, world, backend, dataset, seed, sparsity, block=32):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total, pct_start=0.15)
     if sparsity:
         dense = ["embed", "across", "head"]
-        switchsum.BlockMasking(net, optimizer, sparsity, block, exclude=dense)
+        switchsum.BlockMasking(net, optimizer, sparsity, block, warmup=total // 4, exclude=dense)
     model = wrap(rank, backend, net, optimizer) if backend else net
     for x, y in images.batches(pixels, labels, BATCH, EPOCHS, seed, rank, world):
         optimizer.zero_grad()
@@ -155,13 +155,19 @@ def accuracy():
         def scores(backend, dataset, sparsity, env):
             calls = [(RANKS, backend, dataset, seed, sparsity) for seed in SEEDS]
             jobs = (crew.start(classifies, [1] * RANKS, *c, env=env, timeout=None) for c in calls)
-            return [results(ranks)[0] for ranks in jobs]
+            before, each = lab.sent("h1"), [results(ranks)[0] for ranks in jobs]
+            return each, (lab.sent("h1") - before) / len(SEEDS) / 1e6
 
         for dataset in ["Fashion-MNIST", *["CIFAR-10"] * ("CIFAR10" in os.environ)]:
-            dense = statistics.mean(scores("gloo", dataset, 0, {}))
+            each, dense_sent = scores("gloo", dataset, 0, {})
+            dense = statistics.mean(each)
             for name, setting in settings.items():
-                mean = statistics.mean(each := scores("switchsum", dataset, *setting))
-                detail = f"{mean:.2f}% ({', '.join(f'{s:.2f}' for s in each)}), dense {dense:.2f}%"
+                each, sent = scores("switchsum", dataset, *setting)
+                mean = statistics.mean(each)
+                detail = (
+                    f"{mean:.2f}% ({', '.join(f'{s:.2f}' for s in each)}) for {sent:.0f} MB; "
+                    f"dense on Gloo {dense:.2f}% for {dense_sent:.0f} MB"
+                )
                 figure(
                     f"accuracy lost: {dataset}, {name}", dense - mean, "pt", most=1, detail=detail
                 )
