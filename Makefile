@@ -20,7 +20,7 @@ demo: setup
 	$(BIN)/switchsum demo
 
 test: test-packages setup
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
 test-install: setup
 	TORCH='$(TORCH)' $(BIN)/pytest -m install tests/test_install.py

@@ -1,3 +1,11 @@
+import signal
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def pytest_addoption(parser):
     group = parser.getgroup("switch", "run tests/p4src/test_packets.py on your own switch")
     group.addoption("--p4runtime", metavar="HOST:PORT", help="its server. The suite resets it!")

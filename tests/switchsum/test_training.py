@@ -57,7 +57,8 @@ def test_the_example_learns_and_each_host_sends_its_gradients_once():
     weights("".join(rank.stdout for rank in job.ranks))
     summary = re.search(r"accuracy ([\d.]+)%.* (\d+) bytes of gradients", job.ranks[0].stdout)
     assert float(summary[1]) > 92
-    assert all(1 <= count / int(summary[2]) <= 1.15 for count in sent), sent
+    # Less than once, since the gradients of units that never fire are blocks of zeros.
+    assert all(0.7 <= count / int(summary[2]) <= 1.15 for count in sent), sent
 
 
 @needs_bmv2

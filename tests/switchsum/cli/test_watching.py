@@ -48,8 +48,8 @@ def test_top_shows_the_rate_and_the_rank_that_the_others_wait_for(crew):
 
     terminal, far_end = pty.openpty()
     command, env = [*SWITCHSUM, "top", "--lab", lab.name], machine.environment() | {"TERM": "xterm"}
-    with subprocess.Popen(command, stdout=far_end, env=env | {"COLUMNS": "200"}) as top:
-        screen = b""
+    top, screen = subprocess.Popen(command, stdout=far_end, env=env | {"COLUMNS": "200"}), b""
+    try:
         while screen.count(b"rank 0 (h1)") < 2:  # it has drawn twice
             assert select.select([terminal], [], [], 60)[0], screen
             screen += os.read(terminal, 1 << 16)
@@ -57,7 +57,9 @@ def test_top_shows_the_rate_and_the_rank_that_the_others_wait_for(crew):
         while top.poll() is None:
             if select.select([terminal], [], [], 0.1)[0]:
                 os.read(terminal, 1 << 16)
-    os.close(terminal), os.close(far_end)
+    finally:
+        top.kill()
+        os.close(terminal), os.close(far_end)
     assert top.returncode == 0
     assert b"job watched, group" in screen
     shown = json.loads(switchsum("top", "--lab", lab.name, "--json").stdout)
