@@ -23,6 +23,7 @@ from switchsum.bench.sizes import BARRIER
 
 _PERIOD = 262_139
 """A prime, so that no packet, block or chunk that lands in the wrong place still fits."""
+_POWERS = 5
 _WARM_UPS = 2
 _MOST_MPI_VALUES = 1 << 30  # its counts are C ints
 _SHORT_BYTES, _RUN = 4096, 50
@@ -36,8 +37,9 @@ class Values:
     takes neither much memory nor much time.
     """
 
-    def __init__(self, rank: int, world: int, unit: float = 2.0**-24) -> None:
-        """`unit` is the most by which one value below 1 is rounded."""
+    def __init__(self, rank: int, world: int, unit: float = 2.0**-24, block: int = 0) -> None:
+        """`unit` is the most by which a value is rounded, if those of its `block` are below 1."""
+        self._block = block
         self._sum = torch.zeros(_PERIOD, dtype=torch.float64)
         for other in range(world):
             values = torch.rand(_PERIOD, generator=torch.Generator().manual_seed(other)) * 2 - 1
@@ -56,7 +58,11 @@ class Values:
         """Describe the first element that is not the sum, if there is one."""
         for offset, part, factor in _parts(tensor, iteration):
             expected = self._sum[: len(part)] * factor
-            close = (part - expected).abs() <= self._tolerance * abs(factor)
+            error = (part - expected).abs()
+            close = error <= self._tolerance * abs(factor)
+            # At a stretch's ends, a block also holds values of the next one's magnitude.
+            for end in slice(self._block), slice(_PERIOD - self._block, None):
+                close[end] = error[end] <= self._tolerance * 2 ** (_POWERS - 1)
             if not close.all():
                 at = int((~close).nonzero()[0])
                 return f"element {offset + at} is {float(part[at])!r}, not {float(expected[at])!r}"
@@ -65,7 +71,7 @@ class Values:
 
 def _parts(tensor: torch.Tensor, iteration: int) -> Iterator[tuple[int, torch.Tensor, float]]:
     for index, offset in enumerate(range(0, len(tensor), _PERIOD)):
-        yield offset, tensor[offset : offset + _PERIOD], (-2.0) ** ((iteration + index) % 5)
+        yield offset, tensor[offset : offset + _PERIOD], (-2.0) ** ((iteration + index) % _POWERS)
 
 
 class _World(NamedTuple):
@@ -148,7 +154,7 @@ def main() -> None:
     dtype, narrow = getattr(torch, name), backend == "switchsum" and settings.precision() == 16
     unit = max(torch.finfo(dtype).eps / 2, 2.0**-13 * narrow)
     world = _join(backend)
-    values = Values(world.rank, world.size, unit)
+    values = Values(world.rank, world.size, unit, block=512 * narrow)
     for size in sizes:
         print(json.dumps(_measure(backend, world, dtype, int(size), int(iterations), values)))
     world.barrier()

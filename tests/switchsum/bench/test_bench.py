@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 
 from switchsum.bench import mpi, plots, report
-from switchsum.bench.measure import Comparison, Result, combine, compare
+from switchsum.bench.measure import Comparison, Result, combine, compare, measure
 from switchsum.bench.rank import Values
 from switchsum.bench.sizes import BARRIER, parse_sizes
 from switchsum.cli.bench import _sweep
@@ -93,3 +93,11 @@ def test_sums_are_right_under_loss_and_on_the_peer_path(fabric, path):
     console = Console(record=True, width=80)
     console.print(report.title(comparison), report.table(comparison))
     assert console.export_text().split("1048576")[1].split()[:2] == ["262144", path]
+
+
+@needs_mininet
+def test_16_bit_lanes_pass_the_check_where_magnitudes_meet():
+    env = {"SWITCHSUM_PRECISION": "16"}
+    (timing,) = measure("switchsum", Fabric("star:2"), [4 << 20], 5, env=env)
+    assert timing.path == "switch"
+    assert timing.bytes_per_host < 0.6 * (4 << 20)
