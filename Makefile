@@ -13,14 +13,17 @@ BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 C_INPUTS := setup.py $(shell find hostagent/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages
+.PHONY: demo test test-manual test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
 	$(BIN)/switchsum demo
 
 test: test-packages setup
-	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-manual: test-packages setup
+	$(BIN)/pytest -m manual $(PYTEST_FLAGS)
 
 test-install: setup
 	TORCH='$(TORCH)' $(BIN)/pytest -m install tests/test_install.py

@@ -37,7 +37,8 @@ def small() -> None:
 
 
 def sizes() -> None:
-    for result in compare(USUAL, [4, 4096, 4100, *(4**n for n in range(7, 15))], 3).results:
+    short, long = [4, 4096, 4100, *(4**n for n in range(7, 12))], [4**n for n in range(12, 15)]
+    for result in compare(USUAL, short, 9).results + compare(USUAL, long, 3).results:
         speedup("8 hosts, 500mbit", result, 1)
 
 

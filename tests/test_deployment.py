@@ -51,6 +51,7 @@ def end(process):
     process.wait()
 
 
+@pytest.mark.manual
 def test_the_guide_leads_to_a_job_on_the_switch(tmp_path):
     assert all(address in GUIDE for address in ADDRESSES.values())
     with contextlib.ExitStack() as stack:

@@ -10,6 +10,8 @@ import pytest
 from switchsum.lab import machine
 from tests.support.labs import TIMEOUT, switchsum
 
+pytestmark = pytest.mark.manual
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

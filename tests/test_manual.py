@@ -52,6 +52,7 @@ def test_the_readme_lists_every_page():
 
 @needs_mininet
 @pytest.mark.parametrize("page", IN_A_SHELL)
+@pytest.mark.manual
 def test_commands_run(page, tmp_path):
     text = TEXTS[page]
     if "tshark" in "".join(blocks(text, "sh")) and not shutil.which("tshark"):
@@ -89,6 +90,7 @@ def follows(rank, code):
     return total.unique().tolist()
 
 
+@pytest.mark.manual
 def test_training_code_runs():
     fragments = [block for page in IN_A_RANK for block in blocks(TEXTS[page], "python")]
     assert len(fragments) >= len(IN_A_RANK)

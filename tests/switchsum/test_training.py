@@ -49,6 +49,7 @@ def test_the_example_differs_from_a_gloo_script_in_two_lines():
 
 
 @needs_mininet
+@pytest.mark.manual
 def test_the_example_learns_and_each_host_sends_its_gradients_once():
     with start_lab(Fabric("star:4")) as lab:
         job = lab.run(["python", str(EXAMPLE), "--epochs=6"], timeout=TIMEOUT)
@@ -77,6 +78,7 @@ def test_loopback_says_so_and_gives_the_same_bits(native_weights):
     assert digest == native_weights
 
 
+@pytest.mark.manual
 def test_the_demo_reports_on_both_backends():
     done = switchsum("demo", "--epochs=2")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -71,6 +71,7 @@ def test_top_shows_the_rate_and_the_rank_that_the_others_wait_for(crew):
 
 
 @needs_mininet
+@pytest.mark.manual
 def test_p4runtime_shell_reads_the_native_switch_and_cannot_write(crew):
     lines = [
         "print('ROUTES', len(list(table_entry['routes'].read())))",
