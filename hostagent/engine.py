@@ -95,7 +95,7 @@ class Engine:
         )
 
     def meet(self, meetings: Meetings) -> None:
-        """Serve a rank's barriers; see `engine_meet`."""
+        """Serve a rank's barriers and small sums; see `engine_meet`."""
         lib.engine_meet(self._handle, ctypes.byref(self.stats), ctypes.byref(meetings))
 
     def run(self, blocks: int, milliseconds: int) -> bool:

@@ -37,12 +37,15 @@ class EngineStats(ctypes.Structure):
 class Meetings(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
+        ("kept", c_void_p),
         ("number", c_uint64),
         ("switch_bytes", c_uint64),
         ("peer_bytes", c_uint64),
         ("retransmits", c_uint64),
         ("host", c_uint32),
         ("hosts", c_uint32),
+        ("kept_bytes", c_uint32),
+        ("in_rank_order", c_uint32),
         ("rank", c_int32),
         ("ended", c_uint32),
         ("started", c_uint32),

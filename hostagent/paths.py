@@ -73,7 +73,7 @@ class Paths:
         self._mesh.forget(collective.number)
 
     def meet(self, rank: int) -> int:
-        """The short way for barriers, where the host's only rank is at that socket.
+        """The short way for barriers and small sums, if the host's only rank is at that socket.
 
         Returns how many have ended. If none, the next message is for `run`.
         """
@@ -82,7 +82,8 @@ class Paths:
         ended = self._switch.meet(rank, (self._bytes, self._mesh.sent, self._retransmits))
         if ended:
             self._roster.summed = time.monotonic()
-            self._rescue.keep(Collective(self._roster.collective + ended - 1, b""))
+            last = self._roster.collective + ended - 1
+            self._rescue.keep(Collective(last, b"", gathered=self._switch.last_gathered()))
             self._roster.advance(ended)
         return ended
 

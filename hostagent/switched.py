@@ -15,6 +15,7 @@ from hostagent.collective import Collective
 from hostagent.engine import Engine
 from hostagent.layout import Layout
 from hostagent.library import Meetings, lib
+from hostagent.messages import SMALL_BYTES
 from hostagent.peer import wait_for_input
 from hostagent.roster import Roster
 from hostagent.tensor import Blocks, Exponents, Tensor
@@ -47,13 +48,18 @@ class SwitchPath:
         self._layout, self._roster, self._objection = layout, roster, objection
         self._share = min(round(sum(tree.share for tree in plan.trees), 6), 1.0)
         self._first_rank = sum(map(len, layout.ranks[: layout.index]))
-        self._digests = np.zeros(len(layout.hosts) * _DIGEST_BYTES + BLOCK_BYTES, np.uint8)
+        room = len(layout.hosts) * (_DIGEST_BYTES + SMALL_BYTES) + BLOCK_BYTES
+        self._meeting, self._met = np.empty(room, np.uint8), np.empty(room, np.uint8)
         self._meetings = Meetings(
-            self._digests.ctypes.data, host=layout.index, hosts=len(layout.hosts)
+            self._meeting.ctypes.data,
+            self._met.ctypes.data,
+            host=layout.index,
+            hosts=len(layout.hosts),
+            in_rank_order=all(list(ranks) == [host] for host, ranks in enumerate(layout.ranks)),
         )
 
     def meet(self, rank: int, earlier: tuple[int, int, int]) -> int:
-        """Let the engine serve the barriers from that socket. Return how many it has ended.
+        """Let the engine serve barriers and small sums from that socket. Return how many ended.
 
         It may leave one under way, which `run` then takes over. `earlier` are the counters that
         the engine's own do not include.
@@ -65,6 +71,10 @@ class SwitchPath:
         meetings.switch_bytes, meetings.peer_bytes, meetings.retransmits = earlier
         self.engine.meet(meetings)
         return int(meetings.ended)
+
+    def last_gathered(self) -> bytes:
+        """All payloads of the last collective that `meet` has ended."""
+        return self._met.data[: self._meetings.kept_bytes].tobytes()
 
     def divide(self, blocks: Blocks) -> tuple[Blocks, Blocks]:
         """The blocks for the switches and those for the peers. One window's worth needs no help."""
@@ -142,7 +152,7 @@ class SwitchPath:
         value = lib.collective_digest(collective.number, collective.attempt, text, len(text))
         digest = value.to_bytes(_DIGEST_BYTES, sys.byteorder)
         if self._meetings.started:
-            self._meetings.started, data = 0, self._digests.data[:start]
+            self._meetings.started, data = 0, self._meeting.data[: start + total]
         else:
             data = self.engine.start_raw(start + total)
             data[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] = digest

@@ -50,16 +50,18 @@ EXPORT uint64_t collective_digest(uint64_t number, uint32_t attempt, const uint8
                                   uint32_t length);
 
 struct meetings {
-    uint8_t *data;   /* whole blocks, with room for every host's digest */
+    uint8_t *data;   /* whole blocks, with room for every host's digest and payload */
+    uint8_t *kept;   /* on return: the payloads of the last collective that has ended */
     uint64_t number; /* of the next collective */
     uint64_t switch_bytes, peer_bytes, retransmits; /* to add to the engine's own in answers */
-    uint32_t host, hosts;
+    uint32_t host, hosts, kept_bytes;
+    uint32_t in_rank_order; /* whether host i has rank i, and no other */
     int32_t rank;    /* the socket of the host's only rank */
     uint32_t ended;  /* on return: how many collectives have ended and been answered */
     uint32_t started; /* and whether the next one, still in the socket, is under way in `data` */
 };
 
-/* Serve the rank's collectives for as long as they carry no data and end without delay. */
+/* Serve the rank's collectives while they carry nothing or a small sum, and end without delay. */
 EXPORT void engine_meet(struct engine *e, const struct engine_stats *stats, struct meetings *m);
 
 /* Take one datagram from the network. */

@@ -130,23 +130,27 @@ class Channel:
         return operation.work
 
     def barrier(self, timeout: float) -> bool:
-        """Meet the other ranks with as little Python as can be. False if the channel is busy."""
+        """Meet the other ranks. False if the channel is busy."""
+        return self.ask("barrier()", _barrier_message(timeout)) is not None
+
+    def ask(self, description: str, message: bytes) -> bytes | None:
+        """The result of a collective with no buffer, with the least Python. None if busy."""
         with self._submitting:
             if self._pending or self._driver is not None or self._broken or self._closed:
-                return False
+                return None
             if profiler._is_profiler_enabled:
-                return False
+                return None
             self._driver = threading.get_ident()
             self._submitted += 1
             try:
-                self._connection.send(_barrier_message(timeout))
-                self._count(self._connection.receive())
+                self._connection.send(message)
+                self._count(answer := self._connection.receive())
             except BaseException as error:
-                raise self._break("barrier()", self._submitted, error) from None
+                raise self._break(description, self._submitted, error) from None
             finally:
                 self._driver = None
             self._pool.collective_ended(None)
-        return True
+        return answer[messages.COUNTERS.size :]
 
     def watch(self) -> None:
         """For an operation that waits on Gloo: raise if a rank's death means waiting for ever."""

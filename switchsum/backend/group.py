@@ -111,6 +111,10 @@ class ProcessGroupSwitchsum(InnerCollectives):
             self._channel.submit(Operation(description, []), self._timeout, wait=True).wait()
             native: dist.Work = self._gloo.allreduce(tensors, opts)
             return native
+        if not opts.asyncOp and len(tensors) == 1 and self.size() > 1:
+            timeout = self._timeout_of(opts)
+            if reductions.reduce_at_once(self._channel, tensors[0], op, description, timeout):
+                return self._finished
         operation = reductions.choose(tensors[0], op, description, self._precision, self.size())
         if operation is not None and len(tensors) == 1:
             if self.size() == 1:

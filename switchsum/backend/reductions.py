@@ -55,6 +55,22 @@ def choose(
     return None
 
 
+def reduce_at_once(
+    channel: Channel, tensor: torch.Tensor, op: str, description: str, timeout: float
+) -> bool:
+    """The short way for a small tensor that needs no copy. False if it is none, or has to queue."""
+    wide, dtype, operations = _SMALL.get(tensor.dtype, (None, b"", {}))
+    if tensor.layout != torch.strided or tensor.dtype != wide or op not in operations:
+        return False
+    if (size := tensor.nbytes) > messages.SMALL_BYTES or not (tensor.is_cpu and is_plain(tensor)):
+        return False
+    payload = ctypes.string_at(address := tensor.data_ptr(), size)
+    submit = Submit(description.encode(), timeout, 0, 0, operations[op], dtype, payload)
+    if result := channel.ask(description, submit.pack()):
+        ctypes.memmove(address, result, size)
+    return result is not None
+
+
 class SmallReduction(Operation):
     """Every rank's values reach every agent, in one round trip."""
 

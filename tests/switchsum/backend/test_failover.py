@@ -35,8 +35,8 @@ def obedient(rank):
 
 
 class Job:
-    def __init__(self, crew, function=obedient):
-        self.lab, self.ranks = crew.lab, crew.start(function, HOSTS)
+    def __init__(self, crew, function=obedient, hosts=HOSTS):
+        self.lab, self.ranks = crew.lab, crew.start(function, hosts)
         assert self.hear() == ["ready"] * len(self.ranks)
 
     def ask(self, count):
@@ -131,10 +131,13 @@ def finite(rank):
 
 
 @needs_nft
-@pytest.mark.parametrize(("count", "passing"), [(100, 0), (10_000, 2000), (LARGE, 6_150_000)])
-def test_some_ranks_already_have_their_result(slow_crew, count, passing):
+@pytest.mark.parametrize(
+    ("count", "passing", "hosts"),
+    [(100, 0, HOSTS), (100, 0, [1, 1, 1]), (10_000, 2000, HOSTS), (LARGE, 6_150_000, HOSTS)],
+)
+def test_some_ranks_already_have_their_result(slow_crew, count, passing, hosts):
     """h3 stops hearing the switch after `passing` bytes: too late to hold the others up."""
-    job, lab = Job(slow_crew, finite), slow_crew.lab
+    job, lab = Job(slow_crew, finite, hosts), slow_crew.lab
     bits, _ = job.sum(count)
     with nft(lab, "h3", "input", f"meta l4proto udp quota over {passing} bytes drop"):
         job.ask(count)

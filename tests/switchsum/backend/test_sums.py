@@ -1,6 +1,7 @@
 """All-reduce gives the right numbers, and the same bits on every rank and path."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -39,6 +40,24 @@ def test_bits_depend_on_neither_path_nor_hosts(crew):
             assert digests == expected
             assert stats["path"] == path
             assert (stats["bytes"]["switch"] > 0) == (path == "switch")
+
+
+def small_sums(rank):
+    """Of any bits at all. A late rank makes the others' agents leave their engine midway."""
+    draw, digests = torch.Generator().manual_seed(rank), []
+    special = torch.tensor([torch.nan, torch.inf * (-1) ** rank, -0.0, 1e-45, 3e38, 1e15**rank])
+    for step, count in enumerate([0, 1, 250, 1018] * 10):
+        bits = torch.randint(-(2**31), 2**31, (count,), generator=draw, dtype=torch.int32)
+        tensor = torch.cat([special, bits.view(torch.float32)])
+        time.sleep(0.06 * (rank == 1 and step < 4))
+        dist.all_reduce(tensor)
+        digests.append(digest(tensor))
+    return digests
+
+
+def test_the_engine_sums_small_tensors_to_the_same_bits_as_python(crew):
+    engine, python = (crew.run(small_sums, hosts) for hosts in ([1, 1, 1], [2, 1]))
+    assert engine == python == [python[0]] * 3
 
 
 @pytest.mark.parametrize("per_host", [[1], [1, 1, 1]])
