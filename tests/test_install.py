@@ -31,7 +31,8 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["*.whl", "*.tar.gz", "git"])
 def test_the_demo_runs_from(kind, folder):
-    source = f"git+{ROOT.as_uri()}" if kind == "git" else next(folder.glob(f"dist/{kind}")).as_uri()
+    git = f"git+file://localhost{ROOT}"  # beside a name, older pips refuse a URL with no host
+    source = git if kind == "git" else next(folder.glob(f"dist/{kind}")).as_uri()
     run(folder, "venv/bin/pip", "uninstall", "--yes", "switchsum")
     run(folder, "venv/bin/pip", "install", f"switchsum[demo] @ {source}")
     where = run(folder, "venv/bin/python", "-c", "import p4src; print(p4src.__path__[0])").strip()
