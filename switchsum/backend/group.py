@@ -27,16 +27,16 @@ from switchsum.backend.calls import (
     options_of,
 )
 from switchsum.backend.channel import Channel, Operation
+from switchsum.backend.coalesced import CoalescedCollectives
 from switchsum.backend.connection import Failure
 from switchsum.backend.delegated import Delegated, Stage
-from switchsum.backend.inner import InnerCollectives
 from switchsum.backend.reductions import operation_name
 from switchsum.backend.work import Work
 
 _EXIT_SECONDS = 2.0  # for collectives that are still pending when the script ends
 
 
-class ProcessGroupSwitchsum(InnerCollectives):
+class ProcessGroupSwitchsum(CoalescedCollectives):
     """After a collective has failed, every later one raises the same cause."""
 
     def __init__(
@@ -141,12 +141,6 @@ class ProcessGroupSwitchsum(InnerCollectives):
         operation = Delegated(describe("average_copies", [tensor]), stage, start)
         self._channel.submit(operation, self._timeout, wait=True).wait()
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
-        options = c10d.AllreduceOptions()
-        if opts is not None:
-            options.reduceOp, options.timeout = opts.reduceOp, opts.timeout
-        return self._all_of([self.allreduce([tensor], options) for tensor in tensors], tensors)
-
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
         if not isinstance(opts, c10d.BarrierOptions):
             opts = options_of(c10d.BarrierOptions, opts, "timeout", **named)
@@ -155,17 +149,3 @@ class ProcessGroupSwitchsum(InnerCollectives):
         if not opts.asyncOp and self._channel.barrier(self._timeout_of(opts)):
             return self._finished
         return self._submit(Operation("barrier()", []), opts)
-
-    @staticmethod
-    def _all_of(works: list[dist.Work], outputs: list[Tensor]) -> dist.Work:
-        def finish(collected: torch.futures.Future[Any]) -> None:
-            try:
-                collected.wait()
-            except RuntimeError as error:
-                whole.finish(error)
-            else:
-                whole.finish()
-
-        whole = Work(list(outputs))
-        torch.futures.collect_all([work.get_future() for work in works]).add_done_callback(finish)
-        return whole

@@ -7,6 +7,7 @@ Each host has one process that has imported torch, and that forks a new process 
 """
 
 import contextlib
+import faulthandler
 import gc
 import importlib.util
 import itertools
@@ -15,6 +16,7 @@ import secrets
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,6 +24,7 @@ from multiprocessing import connection
 from pathlib import Path
 
 PATIENCE = 120.0
+_SHOW_STACKS = signal.SIGUSR2
 _ROOT = Path(__file__).parents[2]
 _to_test = None
 
@@ -47,11 +50,12 @@ def hear():
 
 class Rank:
     def __init__(self, pipe, log, host):
-        self._pipe, self._log, self._host = pipe, log, host
+        self._pipe, self._log, self._host, self.pid = pipe, log, host, None
         self.pid = self.hear()
 
     def hear(self):
-        assert self._pipe.poll(PATIENCE), f"a rank says nothing\n{self.output}"
+        if not self._pipe.poll(PATIENCE):
+            raise AssertionError(f"a rank says nothing\n{self._output_with_stacks()}")
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -74,6 +78,12 @@ class Rank:
     @property
     def output(self):
         return self._log.read_text()
+
+    def _output_with_stacks(self):
+        if self.pid is not None:
+            self.signal(_SHOW_STACKS)
+            time.sleep(1)
+        return self.output
 
     def _ask(self, *request):
         self._host.send(request)
@@ -188,6 +198,7 @@ def _be_rank(address, variables, call, group):
     log = os.open(f"{address}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.register(_SHOW_STACKS)
     for name, value in variables.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     _to_test = connection.Client(address)

@@ -84,6 +84,36 @@ def test_functional_collectives(crew):
     assert min(crew.run(functional, [1, 1])) > 3 * 120_000
 
 
+def coalesced(rank):
+    """Every call keeps its place behind a broadcast that rank 0 has had to queue."""
+    import torch.distributed._functional_collectives as fc
+
+    world, group, token = dist.get_world_size(), dist.group.WORLD, torch.zeros(1)
+    inputs = [[values(r, 6 * count, count) for count in (1, 3000)] for r in range(world)]
+    columns, mine = list(zip(*inputs, strict=True)), list(map(strided, inputs[rank]))
+    if rank:
+        dist.recv(token, 0)
+    first = dist.broadcast(told := torch.full((10,), rank + 1.0), 0, async_op=True)
+    gathered = fc.all_gather_single_coalesced(mine, group)
+    scattered = fc.reduce_scatter_single_coalesced(mine, "avg", [0, 0], group)
+    lists = [[torch.empty_like(t) for t in inputs[r]] for r in range(world)]
+    future = dist.all_gather_coalesced(lists, mine, async_op=True)
+    if rank == 0:
+        for other in range(1, world):
+            dist.send(token, other)
+
+    assert first.wait() and told.eq(1).all()
+    for column, whole, part in zip(columns, gathered, scattered, strict=True):
+        assert torch.equal(whole + 0, torch.cat(column))
+        torch.testing.assert_close(part + 0, (sum(column) / world).chunk(world)[rank])
+    future.wait()
+    torch.testing.assert_close(lists, inputs, rtol=0, atol=0)
+
+
+def test_coalesced_collectives_keep_their_place_in_the_queue(crew):
+    crew.run(coalesced, [1, 2])
+
+
 def queued(rank):
     world, sizes = dist.get_world_size(), [300_000, 5, 2000, 0, 900_000, 70] * 5
     tensors = [values(rank, size, seed) for seed, size in enumerate(sizes)]

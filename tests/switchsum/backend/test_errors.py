@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 import switchsum
 from tests.support.faults import mid_collective
@@ -124,6 +125,12 @@ CALLS = {
     "all_reduce(float64[5000], SUM)": lambda: dist.all_reduce(torch.ones(5000).double()),
     "broadcast(float32[5000], from 0)": lambda: dist.broadcast(torch.ones(5000), 0),
     "barrier()": dist.barrier,
+    "all_gather(float32[6], into one tensor)": lambda: functional.all_gather_single(
+        torch.ones(6), 0, dist.group.WORLD
+    ).wait(),
+    "reduce_scatter(float32[2], float32[2], float32[2], SUM)": lambda: (
+        functional.reduce_scatter_single(torch.ones(6), "sum", 0, dist.group.WORLD).wait()
+    ),
 }
 NAMES = list(CALLS)
 
@@ -140,10 +147,11 @@ def disagree(rank, usual, odd):
         (3, 4, [1, 1, 1], {}),
         (1, 7, [1, 1, 1], {}),
         (5, 6, [1, 1, 1], {}),
+        (8, 9, [1, 1, 1], {}),
         (0, 3, [1, 1, 1], PEER),
         (0, 1, [1, 2], {}),
     ],
-    ids=["size", "operation", "type", "barrier", "gloo", "peer", "one-host"],
+    ids=["size", "operation", "type", "barrier", "gloo", "functional", "peer", "one-host"],
 )
 def test_ranks_that_disagree_see_both_sides(crew, usual, odd, per_host, env):
     for text in errors(crew.start(disagree, per_host, NAMES[usual], NAMES[odd], env=env)):
