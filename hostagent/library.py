@@ -45,7 +45,7 @@ class Meetings(ctypes.Structure):
         ("host", c_uint32),
         ("hosts", c_uint32),
         ("kept_bytes", c_uint32),
-        ("in_rank_order", c_uint32),
+        ("largest", c_uint32),
         ("rank", c_int32),
         ("ended", c_uint32),
         ("started", c_uint32),

@@ -50,12 +50,13 @@ class SwitchPath:
         self._first_rank = sum(map(len, layout.ranks[: layout.index]))
         room = len(layout.hosts) * (_DIGEST_BYTES + SMALL_BYTES) + BLOCK_BYTES
         self._meeting, self._met = np.empty(room, np.uint8), np.empty(room, np.uint8)
+        in_rank_order = all(list(ranks) == [host] for host, ranks in enumerate(layout.ranks))
         self._meetings = Meetings(
             self._meeting.ctypes.data,
             self._met.ctypes.data,
             host=layout.index,
             hosts=len(layout.hosts),
-            in_rank_order=all(list(ranks) == [host] for host, ranks in enumerate(layout.ranks)),
+            largest=SMALL_BYTES if in_rank_order else 0,
         )
 
     def meet(self, rank: int, earlier: tuple[int, int, int]) -> int:

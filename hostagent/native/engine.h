@@ -55,7 +55,7 @@ struct meetings {
     uint64_t number; /* of the next collective */
     uint64_t switch_bytes, peer_bytes, retransmits; /* to add to the engine's own in answers */
     uint32_t host, hosts, kept_bytes;
-    uint32_t in_rank_order; /* whether host i has rank i, and no other */
+    uint32_t largest; /* payload that may be summed here; 0 unless host i has rank i, and no other */
     int32_t rank;    /* the socket of the host's only rank */
     uint32_t ended;  /* on return: how many collectives have ended and been answered */
     uint32_t started; /* and whether the next one, still in the socket, is under way in `data` */

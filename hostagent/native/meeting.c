@@ -8,7 +8,7 @@
 
 #include "engine.h"
 
-enum { DIGEST_BYTES = 8, SMALL_BYTES = 4096, WAIT_MILLISECONDS = 25, MOST_IN_A_ROW = 32 };
+enum { DIGEST_BYTES = 8, RESULT_ROOM = 4096, WAIT_MILLISECONDS = 25, MOST_IN_A_ROW = 32 };
 
 /* SUBMIT and DONE, as in messages.py. */
 struct __attribute__((packed)) submit {
@@ -17,14 +17,14 @@ struct __attribute__((packed)) submit {
     uint32_t blocks, buffer;
     char operation, dtype[2];
     uint16_t described;
-    uint8_t description[512 + SMALL_BYTES]; /* and then the payload */
+    uint8_t description[512 + RESULT_ROOM]; /* and then the payload */
 };
 
 struct __attribute__((packed)) done {
     char kind;
     uint8_t path;
     uint64_t switch_bytes, peer_bytes, retransmits;
-    uint8_t result[SMALL_BYTES];
+    uint8_t result[RESULT_ROOM];
 };
 
 static uint64_t stir(uint64_t state, uint64_t value) {
@@ -45,7 +45,7 @@ static ssize_t payload_of(const struct submit *s, ssize_t length, const struct m
     const ssize_t size = length - head - s->described;
     if (!size) return 0;
     const int sum = s->operation == '+' && !memcmp(s->dtype, "f4", 2) && size % 4 == 0;
-    return sum && m->in_rank_order && size > 0 && size <= SMALL_BYTES ? size : -1;
+    return sum && size > 0 && size <= m->largest && size <= RESULT_ROOM ? size : -1;
 }
 
 /* With the same bits as reduce_rows in small.py. */

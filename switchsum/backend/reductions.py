@@ -46,8 +46,7 @@ def choose(
     if tensor.is_complex() and op in ("SUM", "AVG"):
         tensor = torch.view_as_real(tensor)
     if tensor.nbytes <= messages.SMALL_BYTES:
-        known = tensor.dtype in _SMALL and op in _SMALL[tensor.dtype][2]
-        return SmallReduction(description, outputs, tensor, op) if known else None
+        return SmallReduction(description, outputs, tensor, op) if _is_small(tensor, op) else None
     narrow = precision == 16 and tensor.dtype in (torch.float16, torch.bfloat16)
     if (narrow or tensor.dtype == torch.float32) and op in ("SUM", "AVG"):
         kind = CudaSum if tensor.is_cuda else ConvertedSum if narrow else Sum
@@ -59,15 +58,11 @@ def reduce_at_once(
     channel: Channel, tensor: torch.Tensor, op: str, description: str, timeout: float
 ) -> bool:
     """The short way for a small tensor that needs no copy. False if it is none, or has to queue."""
-    wide, dtype, operations = _SMALL.get(tensor.dtype, (None, b"", {}))
-    if tensor.layout != torch.strided or tensor.dtype != wide or op not in operations:
+    if not (_is_small(tensor, op) and _travels_as_it_is(tensor)):
         return False
-    if (size := tensor.nbytes) > messages.SMALL_BYTES or not (tensor.is_cpu and is_plain(tensor)):
-        return False
-    payload = ctypes.string_at(address := tensor.data_ptr(), size)
-    submit = Submit(description.encode(), timeout, 0, 0, operations[op], dtype, payload)
+    submit = _with_values(Submit(description.encode(), timeout), tensor, op)
     if result := channel.ask(description, submit.pack()):
-        ctypes.memmove(address, result, size)
+        _take_result(tensor, result)
     return result is not None
 
 
@@ -78,20 +73,36 @@ class SmallReduction(Operation):
         self, description: str, outputs: list[torch.Tensor], tensor: torch.Tensor, op: str
     ) -> None:
         super().__init__(description, outputs)
-        self._tensor = tensor
-        self._wide, self._dtype, operations = _SMALL[tensor.dtype]
-        self._operation = operations[op]
-        self._direct = tensor.is_cpu and tensor.dtype == self._wide and is_plain(tensor)
+        self._tensor, self._op = tensor, op
 
     def prepare(self, pool: Pool, submit: Submit) -> Submit:
-        source = self._tensor
-        if not self._direct:
-            source = source.detach().to("cpu", self._wide).resolve_neg().contiguous()
-        payload = ctypes.string_at(source.data_ptr(), source.nbytes)
-        return Submit(*submit[:4], self._operation, self._dtype, payload)
+        self._source = source = self._tensor
+        if not _travels_as_it_is(source):
+            wide = _SMALL[source.dtype][0]
+            self._source = source.detach().to("cpu", wide).resolve_neg().contiguous()
+        return _with_values(submit, self._source, self._op)
 
     def finish(self, result: bytes, channel: Channel) -> None:
-        if result and self._direct:
-            ctypes.memmove(self._tensor.data_ptr(), result, len(result))
-        elif result:
-            write_back(self._tensor, torch.frombuffer(bytearray(result), dtype=self._wide))
+        if result:
+            _take_result(self._source, result)
+            if self._source is not self._tensor:
+                write_back(self._tensor, self._source)
+
+
+def _is_small(tensor: torch.Tensor, op: str) -> bool:
+    known = tensor.dtype in _SMALL and op in _SMALL[tensor.dtype][2]
+    return known and tensor.layout == torch.strided and tensor.nbytes <= messages.SMALL_BYTES
+
+
+def _travels_as_it_is(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == _SMALL[tensor.dtype][0] and is_plain(tensor)
+
+
+def _with_values(submit: Submit, plain: torch.Tensor, op: str) -> Submit:
+    _, dtype, operations = _SMALL[plain.dtype]
+    payload = ctypes.string_at(plain.data_ptr(), plain.nbytes)
+    return Submit(*submit[:4], operations[op], dtype, payload)
+
+
+def _take_result(plain: torch.Tensor, result: bytes) -> None:
+    ctypes.memmove(plain.data_ptr(), result, len(result))

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import switchsum
+from hostagent.buffer import block_values
 from switchsum import settings
 from switchsum.bench import mpi
 from switchsum.bench.sizes import BARRIER
@@ -154,7 +155,7 @@ def main() -> None:
     dtype, narrow = getattr(torch, name), backend == "switchsum" and settings.precision() == 16
     unit = max(torch.finfo(dtype).eps / 2, 2.0**-13 * narrow)
     world = _join(backend)
-    values = Values(world.rank, world.size, unit, block=512 * narrow)
+    values = Values(world.rank, world.size, unit, block=block_values(16) * narrow)
     for size in sizes:
         print(json.dumps(_measure(backend, world, dtype, int(size), int(iterations), values)))
     world.barrier()
