@@ -1,9 +1,17 @@
+import compileall
 import signal
+from pathlib import Path
 
 
 def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart():
+    # Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile what it imports.
+    for package in Path(__file__).parents[1].glob("*/__init__.py"):
+        compileall.compile_dir(package.parent, quiet=2)
 
 
 def pytest_addoption(parser):

@@ -39,22 +39,34 @@ def test_the_checked_in_build_names_no_paths():
     assert re.findall(r'"[^"]*\.p4i?\b[^"]*"', text) == ['"switchsum.p4"']
 
 
+@pytest.fixture(scope="module")
+def rebuilt(tmp_path_factory):
+    """The default build and a small one, made side by side, each with the compiler's messages."""
+    builds = []
+    for flags in ["--words=256"], ["--words=32", "--slots=512"]:
+        folder = tmp_path_factory.mktemp("build")
+        command = [sys.executable, "-m", "p4src.build", f"--out={folder}", *flags]
+        builds.append((folder, subprocess.Popen(command, stderr=subprocess.PIPE, text=True)))
+    said = [process.communicate()[1] for _, process in builds]
+    assert not any(process.returncode for _, process in builds), said
+    return [(folder, text) for (folder, _), text in zip(builds, said, strict=True)]
+
+
 @needs_p4c
-def test_recompiling_gives_the_checked_in_build(tmp_path):
+def test_recompiling_gives_the_checked_in_build(rebuilt):
     ours = json.loads(pipeline.builtin().config.read_text())["__meta__"]["compiler_version"]
     if ours != build.compiler_version():
         pytest.skip(f"the checked-in build is from p4c {ours}, and other versions' output differs")
-    build.build(tmp_path)
     for name in (CONFIG_NAME, P4INFO_NAME, build.HASH_NAME):
-        assert (tmp_path / name).read_text() == (BUILTIN / name).read_text(), name
+        assert (rebuilt[0][0] / name).read_text() == (BUILTIN / name).read_text(), name
 
 
 @needs_p4c
-def test_a_build_tells_its_own_profile(tmp_path, capfd):
-    build.build(tmp_path, words=32, slots=512)
-    built = pipeline.load(tmp_path)
+def test_a_build_tells_its_own_profile(rebuilt):
+    folder, said = rebuilt[1]
+    built = pipeline.load(folder)
     assert (built.words, built.slots, built.fan_in) == (32, 512, 32)
-    assert "warning" not in capfd.readouterr().err
+    assert "warning" not in said
 
 
 def test_a_missing_compiler_is_one_line(tmp_path):

@@ -1,14 +1,14 @@
 """Runs a test's function as the ranks of a job in a lab, without importing torch each time.
 
-Each host has one process that has imported torch, and that forks a new process for every rank.
+Each host has one process with torch loaded, which forks a new process for every rank.
 
     def doubles(rank): ...                       # at the top level of the test's module
     assert crew.run(doubles, [2, 1]) == [...]    # two ranks on h1, one on h2
 """
 
+import atexit
 import contextlib
 import faulthandler
-import gc
 import importlib.util
 import itertools
 import os
@@ -23,9 +23,10 @@ from datetime import timedelta
 from multiprocessing import connection
 from pathlib import Path
 
+from tests.support.forks import fork_on
+
 PATIENCE = 120.0
 _SHOW_STACKS = signal.SIGUSR2
-_ROOT = Path(__file__).parents[2]
 _to_test = None
 
 
@@ -133,6 +134,7 @@ class Crew:
         """Call `function(rank, *arguments)` on each rank, once the default group exists.
 
         `per_host` counts the ranks on each host. With `timeout=None` no group is made.
+        With `destroy=False` a rank leaves its group standing, and exits as a script does.
         """
         names = [
             h for h, count in zip(self.lab.hosts, per_host, strict=False) for _ in range(count)
@@ -155,30 +157,22 @@ class Crew:
         return ranks
 
     def _wake(self, names):
-        with contextlib.ExitStack() as stack:
-            waiting = {}
-            for name in names:
-                if name not in self._hosts or self._hosts[name][1].status is not None:
-                    address = str(self._path / f"host-{next(self._serial)}")
-                    listener = stack.enter_context(connection.Listener(address))
-                    code = f"from tests.support.ranks import serve; serve({address!r})"
-                    env = {"PYTHONPATH": str(_ROOT), "OMP_NUM_THREADS": "1"}
-                    process = self.lab.execute(name, [sys.executable, "-c", code], env=env)
-                    waiting[name] = listener, process
-            for name, (listener, process) in waiting.items():
-                process.wait_for("serving", PATIENCE)
-                self._hosts[name] = listener.accept(), process
+        for name in names:
+            if name not in self._hosts or self._hosts[name][1].status is not None:
+                address = str(self._path / f"host-{next(self._serial)}")
+                with connection.Listener(address) as listener:
+                    placeholder = fork_on(self.lab, name, serve, address)
+                    self._hosts[name] = listener.accept(), placeholder
 
 
 def serve(address):
     """The process on a host."""
-    for module in "torch._dynamo", "switchsum.backend.group", "tests.support.faults":
-        importlib.import_module(module)
-    gc.freeze()  # or every rank would copy all these pages as it exits
-    print("serving", flush=True)
     pipe, children = connection.Client(address), set()
     while True:
-        request, *details = pipe.recv()
+        try:
+            request, *details = pipe.recv()
+        except (EOFError, ConnectionError):
+            os._exit(0)
         if request == "fork":
             if not (pid := os.fork()):
                 pipe.close()
@@ -220,3 +214,8 @@ def _be_rank(address, variables, call, group):
         tell(Raised(type(error).__name__, str(error), traceback.format_exc()))
         raise
     tell(result)
+    if destroy:
+        # Tearing torch down would take longer than most tests.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)

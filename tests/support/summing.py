@@ -1,11 +1,9 @@
-"""Jobs that sum and check, in any network namespaces, at the cost of importing torch once.
+"""Jobs that sum and check, in any network namespaces.
 
 A crew outside the network forks the ranks, and each enters its host's namespace.
 """
 
-import atexit
 import contextlib
-import ctypes
 import itertools
 import os
 import signal
@@ -14,6 +12,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+from tests.support.forks import enter
 from tests.support.labs import Fabric, eventually, start_lab
 from tests.support.ranks import Crew, results
 
@@ -31,17 +30,10 @@ class Outcome:
     retransmits: list[int]
 
 
-def _enter(pid):
-    for kind in ("user", "net"):
-        if os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
-            with open(f"/proc/{pid}/ns/{kind}") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-
-
 def _rank(rank, places, count, steps, folder):
     """Each input's first sum has to be within the bound, and every later one the same bits."""
     pid, variables = places[rank]
-    _enter(pid)
+    enter(pid, ("user", "net"))
     del os.environ["SWITCHSUM_AGENT"]
     os.environ.update(variables)
 
@@ -72,7 +64,6 @@ def _rank(rank, places, count, steps, folder):
             switchsum.report(1 / step)
             print(switchsum.stats()["path"], file=progress)
             if votes[1] or step == steps:
-                atexit.register(os._exit, 0)  # tearing torch down takes longer than the sums
                 return [digest(sums[seed]) for seed in sorted(sums)], step, switchsum.stats()
 
 
