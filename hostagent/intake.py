@@ -18,7 +18,7 @@ from hostagent.messages import Submit
 from hostagent.roster import Roster
 from hostagent.tensor import Part, Tensor
 
-_PROGRESS_BLOCKS = 1024
+_PROGRESS_BLOCKS = 512
 _MOST_FOLLOWERS = 31
 _MOST_JOINED_BLOCKS = 1 << 20
 
@@ -71,6 +71,7 @@ class Intake:
             )
             collective.followers = self._followers
             collective.progress = self._progress
+            collective.wake_ranks = lambda: self._tell(0)
         return collective
 
     def finish(self, collective: Collective) -> None:
@@ -150,6 +151,9 @@ class Intake:
             self._told = starts[self._answered]
         if finished >= self._told + _PROGRESS_BLOCKS:
             self._told = finished
-            message = messages.COUNT.pack(messages.PROGRESS, finished - starts[self._answered])
-            for link in self._links.values():
-                link.send(message, optional=True)
+            self._tell(finished - starts[self._answered])
+
+    def _tell(self, finished: int) -> None:
+        message = messages.COUNT.pack(messages.PROGRESS, finished)
+        for link in self._links.values():
+            link.send(message, optional=True)

@@ -18,7 +18,7 @@ from hostagent.collective import Collective
 from hostagent.layout import GroupError, Layout
 from hostagent.line import Tag
 from hostagent.mesh import Kind
-from hostagent.peer import PeerSum, wait_for_input
+from hostagent.peer import PeerSum
 from hostagent.rescue import Rescue, Statement, compare
 from hostagent.roster import Roster
 from hostagent.switched import PlanFailed, SwitchPath
@@ -184,6 +184,6 @@ class Paths:
         self, collective: Collective, kind: Kind, blocks: Blocks, progress: Callable[[Tensor], None]
     ) -> None:
         assert collective.tensor is not None
-        wait_for_input(collective.tensor, blocks, self._roster.check)
+        collective.wait_for_input(blocks, self._roster.check)
         tag = Tag(kind, collective.number, collective.attempt)
         PeerSum(self._layout, self._mesh, tag, collective.tensor).run(blocks, progress)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -19,15 +18,6 @@ _PIECE_BLOCKS = 128  # in one message of the ring
 _LEAST_PIECE_BLOCKS = 16
 _RINGS = 4  # under way at once, so that a link has a piece to carry while its host adds another
 _REDO_BLOCKS = 8192  # of raw values that one host reduces at a time
-
-
-def wait_for_input(tensor: Tensor, blocks: Blocks, check: Callable[[], None]) -> None:
-    """Ranks submit first and copy then, so that the copy overlaps with sending."""
-    pause = 50e-6
-    while len(blocks) and tensor.filled() <= blocks[-1]:
-        check()
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.01)
 
 
 class PeerSum:

@@ -16,14 +16,13 @@ from hostagent.engine import Engine
 from hostagent.layout import Layout
 from hostagent.library import Meetings, lib
 from hostagent.messages import SMALL_BYTES
-from hostagent.peer import wait_for_input
 from hostagent.roster import Roster
 from hostagent.tensor import Blocks, Exponents, Tensor
 from p4src.protocol import BLOCK_BYTES
 
 STALL_SECONDS = 1.0  # without a result, while every rank has given its part
 _SLICE_MILLISECONDS = 50  # between looks at anything but packets
-_SLICE_BLOCKS = 4096
+_SLICE_BLOCKS, _LAST_SLICE_BLOCKS = 4096, 512
 _DIGEST_BYTES = 8
 _LAST_ROUND = 1 << 31  # leaves room for the largest tensor
 
@@ -97,6 +96,7 @@ class SwitchPath:
             blocks, opening = self._open(collective, tensor, self._may_join(collective))
             assert collective.tensor is not None
             self.engine.start_sum(collective.tensor, blocks, opening)
+            collective.ask_for_input()
             self._finish(collective)
         self.proven = True
 
@@ -112,7 +112,7 @@ class SwitchPath:
         Return those, and the exponents of the first window of them.
         """
         blocks, cells = collective.blocks, self.engine.cells
-        wait_for_input(tensor, blocks[:cells], self._roster.check)
+        collective.wait_for_input(blocks[:cells], self._roster.check)
         followers = collective.followers() if may_join else []
         facts = np.array([len(followers), tensor.sparse()], np.uint16)
         rows = self._compare(collective, np.concatenate([tensor.exponents(blocks[:cells]), facts]))
@@ -128,7 +128,7 @@ class SwitchPath:
     def _leave_out_zeros(self, collective: Collective, tensor: Tensor) -> Blocks:
         """Return the blocks that are not zero on some host. The switch counts those hosts."""
         blocks, counter = collective.blocks, "u1" if len(self._layout.hosts) < 256 else ">u2"
-        wait_for_input(tensor, blocks, self._roster.check)
+        collective.wait_for_input(blocks, self._roster.check)
         own = (tensor.exponents(blocks) != 0).astype(counter).tobytes()
         needed = np.frombuffer(self._gather(collective, own, 0, len(own)), counter) != 0
         tensor.done[blocks[~needed]] = True
@@ -166,7 +166,7 @@ class SwitchPath:
     def _finish(self, collective: Collective) -> None:
         roster, stats = self._roster, self.engine.stats
         results, quiet_since = stats.results, time.monotonic()
-        while not self.engine.run(_SLICE_BLOCKS, _SLICE_MILLISECONDS):
+        while not self.engine.run(_slice(collective.tensor), _SLICE_MILLISECONDS):
             self._look_up()
             now = time.monotonic()
             if stats.results != results:
@@ -193,3 +193,11 @@ class SwitchPath:
             f"{host} has had no result from switch {switches} for {STALL_SECONDS:g} s, though "
             f"every rank has sent its part{cause}"
         )
+
+
+def _slice(tensor: Tensor | None) -> int:
+    """How many blocks to sum next. The last slice is short: no packets hide the copying of it."""
+    left = tensor.count - tensor.finished() if tensor else 0
+    if left <= 2 * _LAST_SLICE_BLOCKS:
+        return _SLICE_BLOCKS
+    return min(_SLICE_BLOCKS, left - _LAST_SLICE_BLOCKS)

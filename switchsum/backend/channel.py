@@ -20,6 +20,7 @@ from switchsum.backend.pool import IDLE_SECONDS, Pool, Staging
 from switchsum.backend.work import Work
 
 _GRACE_SECONDS = 2.0  # for Gloo to finish without a rank that had already done its part
+_OPENING_SECONDS = 0.02  # at most, until the agent asks for the rest of a tensor
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
@@ -32,6 +33,7 @@ class Operation:
     """A collective. This base only meets the other ranks, which makes it a barrier."""
 
     staging: Staging | None = None
+    unfed = False  # `feed` has values to copy
 
     def __init__(self, description: str, outputs: list[torch.Tensor]) -> None:
         self.description = description
@@ -112,6 +114,9 @@ class Channel:
             try:
                 staging = operation.staging
                 self._connection.send(submit.pack(), staging.descriptor if staging else None)
+                if drive and operation.unfed and self.counters.path == "switch":
+                    # On a busy host, copying on at once would keep the agent from starting.
+                    self._connection.await_message(_OPENING_SECONDS)
                 operation.feed()
             except BaseException as error:
                 self._connection.interrupt(f"this rank could not give its part: {error!r}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import select
 import socket
 import struct
 import subprocess
@@ -99,6 +100,12 @@ class Connection:
                     self.ended = f"this host's agent has not answered for {patience:g} s"
                     self.death = True
         raise Failure(self.ended)
+
+    def await_message(self, seconds: float) -> None:
+        """Return once there is something to read, or after that long."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        poll.poll(1000 * seconds)
 
     def receive_waiting(self) -> list[bytes]:
         """The answers that have already come."""

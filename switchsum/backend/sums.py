@@ -17,12 +17,13 @@ from switchsum.backend.pool import Pool, Staging
 from switchsum.backend.tensors import is_plain, write_back
 
 _CHUNK_VALUES = 1 << 18
+HEAD_BLOCKS = 2560  # what the agent starts on: the exponents of a usual lease, and a first window
 # Leaving blocks out costs two round trips and a byte for each block, which fewer would not repay.
 _LEAST_ZERO_BLOCKS, _LEAST_ZERO_PART = 8, 1 / 256
 
 
 class Sum(Operation):
-    """Both copies are made in chunks, while packets are flowing."""
+    """The head is copied before the agent is told; the rest and the result while packets flow."""
 
     staging: Staging
 
@@ -45,25 +46,33 @@ class Sum(Operation):
         self._blocks = blocks = -(-self._count // self._block)
         self.staging = pool.take(blocks)
         self.staging.buffer.filled[0] = 0
+        self._head = min(self._count, HEAD_BLOCKS * self._block)
+        self.unfed = self._head < self._count
+        self._start_copying()
         return submit._replace(blocks=blocks, buffer=self.staging.number, operation=self._operation)
 
     def feed(self) -> None:
         self.staging.handed_over()
-        self._copy_in()
+        if self.unfed:
+            self._copy_in(self._head, self._count)
 
     def progress(self, blocks: int) -> None:
-        end = min(blocks * self._block, self._count)
-        self._copy(self._dense, self.staging.values, self._copied, end)
-        self._copied = end
+        if (end := min(blocks * self._block, self._count)) > self._copied:
+            self._copy(self._dense, self.staging.values, self._copied, end)
+            self._copied = end
 
     def finish(self, result: bytes, channel: Channel) -> None:
         self.progress(self._blocks)
         if not self._plain:
             write_back(self._tensor, self._dense)
 
-    def _copy_in(self) -> None:
+    def _start_copying(self) -> None:
         self._look_for_zeros()
-        self.staging.buffer.fill(0, self._dense.data_ptr(), self._count)
+        self._copy_in(0, self._head)
+
+    def _copy_in(self, start: int, end: int) -> None:
+        source = self._dense.data_ptr() + 4 * start
+        self.staging.buffer.fill(start // self._block, source, end - start)
 
     def _look_for_zeros(self) -> None:
         enough = max(_LEAST_ZERO_BLOCKS, int(self._blocks * _LEAST_ZERO_PART))
@@ -82,17 +91,16 @@ class Sum(Operation):
 class ConvertedSum(Sum):
     """For a tensor that only torch can copy to and from the buffer's float32."""
 
-    def _copy_in(self) -> None:
-        self._look_for_zeros()
+    def _copy_in(self, start: int, end: int) -> None:
         values, ceiling = self.staging.values, math.inf
         if self._dense.element_size() < 4:
             # Rounding in lanes must not decide whether a sum overflows its type.
             terms = self._world if self._operation == b"+" else 1
             ceiling = 0.99 * torch.finfo(self._dense.dtype).max / terms
-        for start in range(0, self._count, _CHUNK_VALUES):
-            end, source = min(start + _CHUNK_VALUES, self._count), values[start:].data_ptr()
-            self._copy(values, self._dense, start, end)
-            self.staging.buffer.fill(start // self._block, source, end - start, ceiling)
+        for first in range(start, end, _CHUNK_VALUES):
+            last, source = min(first + _CHUNK_VALUES, end), values[first:].data_ptr()
+            self._copy(values, self._dense, first, last)
+            self.staging.buffer.fill(first // self._block, source, last - first, ceiling)
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
         with torch.inference_mode(target.is_inference()):
@@ -117,15 +125,15 @@ class CudaSum(ConvertedSum):
     read the result after `wait`.
     """
 
-    def prepare(self, pool: Pool, submit: Submit) -> Submit:
-        submit = super().prepare(pool, submit)
+    def _start_copying(self) -> None:
         self.staging.pin()
         self._produced = torch.cuda.current_stream(self._tensor.device).record_event()
-        return submit
+        self.unfed = False
+        _feeder().submit(self._copy_all)
 
-    def feed(self) -> None:
-        self.staging.handed_over()
-        _feeder().submit(self._copy_in)
+    def _copy_all(self) -> None:
+        self._look_for_zeros()
+        self._copy_in(0, self._count)
 
     def _has_zero_blocks(self, whole: int, enough: int) -> bool:
         with torch.cuda.stream(self._stream(inbound=False)):

@@ -9,7 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 import switchsum
+from hostagent.buffer import block_values
+from switchsum import settings
 from switchsum.backend import rendezvous
+from switchsum.backend.sums import HEAD_BLOCKS
 from tests.support.learning import same
 from tests.support.sums import assert_sum, digest, values
 
@@ -59,6 +62,22 @@ def test_the_bound_holds_and_the_bits_are_the_same_on_any_path_and_spread(crew):
     runs = [([1, 1, 1, 1], NARROW), ([3, 1], NARROW), ([2, 2], NARROW | PEER)]
     same([same(crew.run(narrow_sums, hosts, env=env)) for hosts, env in runs])
     same(crew.run(narrow_sums, [1, 1, 1], env=NARROW))
+
+
+def around_the_head(rank, dtype):
+    """Small whole numbers, whose sums are exact in any lanes."""
+    head = HEAD_BLOCKS * block_values(settings.precision())
+    for count, zeros in (head, 0), (head + 1, 0), (2 * head + 77, 0), (2 * head, head // 2):
+        numbers = (torch.arange(count) % 61 + 1).to(dtype)
+        numbers[:zeros] = 0
+        assert torch.equal(summed(numbers * (rank + 1))[0], numbers * 3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "env"), [(torch.float32, {}), (torch.float32, NARROW), (torch.float16, NARROW)]
+)
+def test_what_a_rank_copies_after_telling_its_agent_is_summed_too(crew, dtype, env):
+    crew.run(around_the_head, [1, 1], dtype, env=env)
 
 
 def errors(rank):
