@@ -17,8 +17,8 @@ MIB = 1 << 20
 
 
 def beside_tcp(rank, address):
-    """h1 sends a TCP stream to h2 while all hosts sum without a pause."""
-    tensor, over, moved = torch.zeros(4 * MIB), threading.Event(), [0]
+    """h1 sends a TCP stream to h2 while all hosts sum without a pause. Zeros would not be sent."""
+    tensor, over, moved = torch.ones(4 * MIB), threading.Event(), [0]
     server = socket.create_server((address, 5001)) if rank == 1 else None
     dist.barrier()
 
