@@ -78,6 +78,7 @@ class Channel:
         self._pending: deque[Operation] = deque()
         self._answers: deque[bytes] = deque()  # read while Gloo had the collective before them
         self._driver: int | None = None  # the thread that reads answers
+        self._asking = False  # `ask` waits for an answer, which no other call may take
         self._submitted = 0
         self._broken: str | None = None
         self._died_at: float | None = None
@@ -98,6 +99,11 @@ class Channel:
             if self._closed or self._broken:
                 cause = self._broken or self._connection.ended or "the process group was destroyed"
                 raise Failure(f"{operation.description} failed: {cause}")
+            if self._asking:
+                raise Failure(
+                    f"{operation.description} was called while this thread was inside another "
+                    "collective, from a signal handler or a finalizer"
+                )
             if profiler._is_profiler_enabled:
                 _trace(operation)
             submit = operation.prepare(self._pool, Submit(operation.description.encode(), timeout))
@@ -145,7 +151,7 @@ class Channel:
                 return None
             if profiler._is_profiler_enabled:
                 return None
-            self._driver = threading.get_ident()
+            self._driver, self._asking = threading.get_ident(), True
             self._submitted += 1
             try:
                 self._connection.send(message)
@@ -153,7 +159,7 @@ class Channel:
             except BaseException as error:
                 raise self._break(description, self._submitted, error) from None
             finally:
-                self._driver = None
+                self._driver, self._asking = None, False
             self._pool.collective_ended(None)
         return answer[messages.COUNTERS.size :]
 
