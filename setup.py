@@ -60,8 +60,8 @@ def libraries() -> list[Extension]:
         ),
         Extension(
             "hostagent._engine",
-            sources=files("hostagent/native", "*.c"),
-            depends=files("hostagent/native", "*.h"),
+            sources=files("hostagent/engine/native", "*.c"),
+            depends=files("hostagent/engine/native", "*.h"),
             libraries=["m"],
             extra_compile_args=["-O3", "-fno-math-errno", "-ffp-contract=off", *WARNINGS],
         ),

@@ -18,15 +18,15 @@ from pathlib import Path
 
 import pydantic
 
-from hostagent import address, messages
-from hostagent.cpu import Cpus
-from hostagent.gossip.memory import Copy
-from hostagent.gossip.signals import Attach, Signal, Word
-from hostagent.group import Group
-from hostagent.layout import GroupError
-from hostagent.link import Link, LinkClosed
-from hostagent.lobby import Lobby
-from hostagent.reports import Reports
+from hostagent.control.reports import Reports
+from hostagent.cpu.limits import Cpus
+from hostagent.group.layout import GroupError
+from hostagent.group.lobby import Lobby
+from hostagent.ipc import address, messages
+from hostagent.ipc.connection import Link, LinkClosed
+from hostagent.ipc.model import Copy
+from hostagent.ipc.signals import Attach, Signal, Word
+from hostagent.service import Group
 from p4src.protocol import VERSION
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from hostagent.gossip.memory import Copy
-from hostagent.mesh import Kind
+from hostagent.ipc.model import Copy
+from hostagent.transport.mesh import Kind
 
 PIECE_VALUES = 1 << 16
 _WINDOW_PIECES = 8

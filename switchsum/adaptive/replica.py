@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from hostagent.gossip.memory import Copy
+from hostagent.ipc.model import Copy
 from switchsum.masking.layers import Masked
 
 

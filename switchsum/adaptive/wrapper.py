@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from switchsum.adaptive.course import Course
+from switchsum.adaptive.modes import Course
 from switchsum.adaptive.steps import held_by
 from switchsum.backend.group import ProcessGroupSwitchsum
 

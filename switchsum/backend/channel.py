@@ -12,8 +12,8 @@ from collections import deque
 import torch
 from torch.autograd import profiler
 
-from hostagent import messages
-from hostagent.messages import Submit
+from hostagent.ipc import messages
+from hostagent.ipc.messages import Submit
 from switchsum._stats import Counters
 from switchsum.backend.connection import Connection, Failure
 from switchsum.backend.pool import IDLE_SECONDS, Pool, Staging

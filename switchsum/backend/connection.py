@@ -15,7 +15,7 @@ import time
 
 import torch.distributed as dist
 
-from hostagent import address, messages
+from hostagent.ipc import address, messages
 from switchsum import settings
 from switchsum.backend.losses import LossLine
 

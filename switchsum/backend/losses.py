@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from hostagent import address
-from hostagent.messages import Losses
+from hostagent.ipc import address
+from hostagent.ipc.messages import Losses
 from switchsum import _reports
 
 _SEND_SECONDS = 0.05

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from hostagent.buffer import Buffer
+from hostagent.ipc.buffer import Buffer
 
 IDLE_SECONDS = 5.0  # after which a buffer's memory is given back
 _SLACK_BLOCKS = 4096

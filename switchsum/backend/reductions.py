@@ -7,8 +7,8 @@ import ctypes
 import torch
 from torch.distributed import ReduceOp
 
-from hostagent import messages
-from hostagent.messages import Submit
+from hostagent.ipc import messages
+from hostagent.ipc.messages import Submit
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.pool import Pool
 from switchsum.backend.sums import ConvertedSum, CudaSum, Sum

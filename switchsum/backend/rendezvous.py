@@ -11,7 +11,7 @@ import pydantic
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from hostagent import messages
+from hostagent.ipc import messages
 from p4src.protocol import VERSION
 from switchsum import settings
 from switchsum.backend.connection import Connection, Failure

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from hostagent.buffer import block_values
-from hostagent.library import lib
-from hostagent.messages import Submit
+from hostagent.engine.library import lib
+from hostagent.ipc.buffer import block_values
+from hostagent.ipc.messages import Submit
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.pool import Pool, Staging
 from switchsum.backend.tensors import is_plain, write_back

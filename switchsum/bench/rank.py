@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import switchsum
-from hostagent.buffer import block_values
+from hostagent.ipc.buffer import block_values
 from switchsum import settings
 from switchsum.bench import mpi
 from switchsum.bench.sizes import BARRIER

@@ -8,8 +8,8 @@ import socket
 import struct
 from pathlib import Path
 
-from hostagent import address, messages
-from hostagent.engine import SOCKET_BYTES, open_socket
+from hostagent.engine.engine import SOCKET_BYTES, open_socket
+from hostagent.ipc import address, messages
 from p4src.protocol import VERSION
 from switchsum import settings
 from switchsum.doctor.finding import ADDRESS_CURE, Finding

@@ -71,7 +71,7 @@ def test_the_engine(tmp_path):
                     )
 
     seeds = [bytes([mode, 1]) + b"".join(results(8 >> mode % 4)) for mode in range(8)]
-    fuzz(tmp_path, ROOT / "hostagent/native", [HERE / "fuzz_engine.c"], seeds, "dequantize")
+    fuzz(tmp_path, ROOT / "hostagent/engine/native", [HERE / "fuzz_engine.c"], seeds, "dequantize")
 
 
 class Recorder(Datapath):

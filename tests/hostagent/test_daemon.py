@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from hostagent import address, messages, shared
-from hostagent.buffer import Buffer
-from hostagent.messages import Submit
+from hostagent.ipc import address, messages, shared
+from hostagent.ipc.buffer import Buffer
+from hostagent.ipc.messages import Submit
 from p4src.protocol import VERSION
 from tests.support.labs import SWITCHSUM, eventually, switchsum
 

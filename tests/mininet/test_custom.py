@@ -21,7 +21,7 @@ runpy.run_path({str(Path(sys.executable).with_name("mn"))!r}, run_name="__main__
 PROBE = """
 import os, socket
 from controlplane.api.client import Client, Endpoint
-from hostagent.address import connect
+from hostagent.ipc.address import connect
 env = os.environ
 ca = open(env["SWITCHSUM_CA"]).read()
 Client(Endpoint(env["SWITCHSUM_CONTROLLER"], env["SWITCHSUM_TOKEN"], ca)).ping()

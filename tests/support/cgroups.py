@@ -2,7 +2,7 @@
 
 import pytest
 
-from hostagent.cgroups import HEADROOM, Hierarchy, Made
+from hostagent.cpu.cgroups import HEADROOM, Hierarchy, Made
 
 
 def _obstacle():

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 import switchsum
-from hostagent import address
-from hostagent.cgroups import Hierarchy
-from hostagent.messages import Losses
+from hostagent.cpu.cgroups import Hierarchy
+from hostagent.ipc import address
+from hostagent.ipc.messages import Losses
 from switchsum import _reports
 from switchsum.backend import losses
 from tests.support.cgroups import limit_of, needs_cgroups

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import switchsum
-from switchsum.adaptive import line
+from switchsum.adaptive import client as line
 from tests.support import labs
 from tests.support.labs import Fabric, eventually, start_lab
 from tests.support.learning import fingerprint, loss_of, same, small_net

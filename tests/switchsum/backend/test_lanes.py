@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import switchsum
-from hostagent.buffer import block_values
+from hostagent.ipc.buffer import block_values
 from switchsum import settings
 from switchsum.backend import rendezvous
 from switchsum.backend.sums import HEAD_BLOCKS

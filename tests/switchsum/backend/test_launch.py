@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hostagent.address import connect
+from hostagent.ipc.address import connect
 from tests.support.labs import eventually
 
 SCRIPT = """

@@ -1,0 +1,1 @@
+"""The kinds of collective, the switch path, the peer path, and failover between them."""

@@ -1,0 +1,1 @@
+"""Plans from the controller; status and losses to it."""

@@ -1,0 +1,1 @@
+"""CPU limits for the jobs that share a host."""

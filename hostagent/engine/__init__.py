@@ -1,0 +1,1 @@
+"""The agent's C, its bindings, and the table of codecs."""

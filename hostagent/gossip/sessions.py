@@ -1,0 +1,47 @@
+"""Serves the gossip connections of one process group on this host."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from hostagent.collectives.tensor import Bytes
+from hostagent.gossip.session import Circle, route
+from hostagent.ipc.connection import Link, LinkClosed
+from hostagent.ipc.model import Copy
+from hostagent.ipc.signals import Attach, Signal, Word
+from hostagent.transport.connection import Tag
+from hostagent.transport.mesh import GOSSIP_KINDS, Mesh
+
+
+class Circles:
+    def __init__(self, mesh: Mesh, form: Callable[[Attach], Circle]) -> None:
+        self._form = form
+        self._lock = threading.Lock()
+        self._by_model: dict[int, Circle] = {}
+        mesh.handlers.update(dict.fromkeys(GOSSIP_KINDS, self._deliver))
+
+    def serve(self, link: Link, attach: Attach, copy: Copy) -> None:
+        """Return when the rank drops its model, or the group ends. Raises ValueError."""
+        with self._lock:
+            circle = self._by_model.get(attach.model) or self._form(attach)
+            if attach.rank in circle.members:
+                raise ValueError(f"two processes claim to be rank {attach.rank}")
+            self._by_model[attach.model] = circle
+            circle.admit(attach.rank, link, copy)
+        try:
+            link.send(Signal(Word.OK).pack())
+            with contextlib.suppress(LinkClosed):
+                while True:
+                    circle.obey(attach.rank, Signal.unpack(link.receive_any()))
+        finally:
+            with self._lock:
+                circle.dismiss(attach.rank)
+                if not circle.members:
+                    del self._by_model[attach.model]
+
+    def _deliver(self, host: int, tag: Tag, body: Bytes) -> bool:
+        if (circle := self._by_model.get(route(tag)[0])) is not None:
+            circle.deliver(tag, body)
+        return True

@@ -1,0 +1,59 @@
+"""Which ranks of a process group run on which host, and what to call them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hostagent.ipc.messages import MOST_16_BIT_RANKS, MOST_LOCAL_RANKS, Join
+
+
+class GroupError(Exception):
+    """The group cannot go on. The text is the cause, as every rank will show it."""
+
+
+class Layout:
+    def __init__(self, join: Join) -> None:
+        self.hosts = join.hosts
+        self.world = len(join.placement)
+        self._placement = join.placement
+        self._labels = join.labels
+        self.ranks = [
+            [rank for rank, host in enumerate(join.placement) if host == index]
+            for index in range(len(join.hosts))
+        ]
+        placed = sum(map(len, self.ranks))
+        if not (join.rank < self.world == len(join.labels) == placed and all(self.ranks)):
+            raise GroupError("the ranks and hosts of the group do not match up")
+        if (most := max(map(len, self.ranks))) > MOST_LOCAL_RANKS:
+            raise GroupError(f"{most} ranks share a host; the limit is {MOST_LOCAL_RANKS}")
+        if join.precision == 16 and self.world > MOST_16_BIT_RANKS:
+            raise GroupError(f"{self.world} ranks are too many for 16-bit lanes")
+        self.index = join.placement[join.rank]
+        self.here = join.hosts[self.index].name
+        self.local = self.ranks[self.index]
+        self.others = [host for host in range(len(self.hosts)) if host != self.index]
+
+    def host_of(self, rank: int) -> int:
+        return self._placement[rank]
+
+    def label(self, rank: int) -> int:
+        """The rank's number in the whole job, which is the one that people know."""
+        return self._labels[rank]
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """Such as "rank 2 (h3)"."""
+        names = [f"{self.label(r)} ({self.hosts[self._placement[r]].name})" for r in ranks]
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        return f"rank{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
+
+    def require_agreement(self, descriptions: Iterable[tuple[Iterable[int], bytes]]) -> None:
+        """Raise, showing every side, unless all these ranks describe the same collective."""
+        sides: dict[bytes, list[int]] = {}
+        for ranks, description in descriptions:
+            sides.setdefault(description, []).extend(ranks)
+        if len(sides) > 1:
+            shown = "; ".join(
+                f"{self.name(sorted(ranks))} called {description.decode(errors='replace')}"
+                for description, ranks in list(sides.items())[:8]
+            )
+            raise GroupError(f"the ranks disagree: {shown}")

@@ -1,0 +1,1 @@
+"""Ordered, authenticated messages between agents."""

@@ -1,0 +1,212 @@
+"""Ordered messages to one other agent, over whichever of the routes to it works.
+
+The fabric's route crosses the very switch that may fail, so hosts that share a second network
+keep a spare connection there. Messages are numbered. When the route changes, those that TCP has
+not acknowledged are sent again on the new one, and the receiver drops what it already has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import select
+import socket
+import struct
+import sys
+import termios
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hostagent.collectives.tensor import Bytes
+
+MOST_BYTES = 256 << 20
+DETOUR_SECONDS = 1.0  # by which a route must lag behind another in being heard, to be left
+
+_HEADER = struct.Struct("!QBQII")  # the number (0: none), the tag, and the body's length
+HEADER_BYTES = _HEADER.size
+_READ_BYTES = 64 << 10  # a sign of life at least this often, also on a slow link
+_TRIM_BYTES = 64 << 10
+
+
+class Tag(NamedTuple):
+    kind: int
+    collective: int
+    attempt: int = 0
+
+
+_Message = tuple[bytes, memoryview]
+
+
+class _Route:
+    """One TCP connection. Writing never blocks, and needs the line's lock."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        self.stream = stream
+        self.heard = time.monotonic()
+        self.open = True
+        self.backlog: deque[bytes | memoryview] = deque()
+        self._unconfirmed: deque[tuple[int, _Message]] = deque()  # with the offsets of their ends
+        self._queued = self._written = self._trimmed = 0
+
+    def put(self, message: _Message, keep: bool = True) -> None:
+        self.backlog.extend(part for part in message if part)
+        self._queued += sum(map(len, message))
+        if keep:
+            self._unconfirmed.append((self._queued, message))
+
+    def flush(self) -> None:
+        try:
+            while self.backlog:
+                flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
+                sent = self.stream.sendmsg(itertools.islice(self.backlog, 64), (), flags)
+                self._written += sent
+                while self.backlog and sent >= len(self.backlog[0]):
+                    sent -= len(self.backlog.popleft())
+                if sent:
+                    self.backlog[0] = self.backlog[0][sent:]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.backlog.clear()  # the reading thread reports it
+        if self._written > self._trimmed + _TRIM_BYTES:
+            self._trim()
+
+    def take_unconfirmed(self) -> list[_Message]:
+        self._trim()
+        taken, self._unconfirmed = self._unconfirmed, deque()
+        return [message for _, message in taken]
+
+    def read(self, view: memoryview) -> None:
+        while view:
+            size = self.stream.recv_into(view[:_READ_BYTES], 0, socket.MSG_WAITALL)
+            if not size:
+                raise EOFError
+            self.heard = time.monotonic()
+            view = view[size:]
+
+    def shutdown(self, how: int) -> None:
+        with contextlib.suppress(OSError):
+            self.stream.shutdown(how)
+
+    def _trim(self) -> None:
+        self._trimmed = self._written
+        with contextlib.suppress(OSError, ValueError):
+            flying = int.from_bytes(
+                fcntl.ioctl(self.stream, termios.TIOCOUTQ, bytes(4)), sys.byteorder
+            )
+            while self._unconfirmed and self._unconfirmed[0][0] <= self._written - flying:
+                self._unconfirmed.popleft()
+
+
+class Line:
+    """A thread for each route always reads, so two hosts that send to each other cannot jam."""
+
+    def __init__(self, streams: Sequence[socket.socket]) -> None:
+        """`streams` come in the order of preference."""
+        self._routes = [_Route(stream) for stream in streams]
+        self._route = self._routes[0]
+        self._lock, self._delivering = threading.Lock(), threading.Lock()
+        self._readers: list[threading.Thread] = []
+        self._numbered = self._delivered = 0
+        self._early: dict[int, tuple[Tag, Bytes]] = {}
+
+    @property
+    def heard(self) -> float:
+        return max(route.heard for route in self._routes)
+
+    def start(self, deliver: Callable[[Tag, Bytes], None], lost: Callable[[], None]) -> None:
+        for route in self._routes:
+            reader = threading.Thread(target=self._read, args=(route, deliver, lost), daemon=True)
+            reader.start()
+            self._readers.append(reader)
+
+    def send(self, tag: Tag, body: memoryview, wait: bool = True) -> None:
+        """The body must not change afterwards. Without `wait`, `pulse` sends what does not fit."""
+        with self._lock:
+            self._numbered += 1
+            header = _HEADER.pack(self._numbered, *tag, len(body))
+            self._route.put((header, body), keep=len(self._routes) > 1)
+            self._route.flush()
+        if wait:
+            self._drain()
+
+    def pulse(self, tag: Tag, body: memoryview) -> None:
+        """Send a message that may be lost on every route that is free, and choose the route."""
+        with self._lock:
+            for route in self._routes:
+                if not route.backlog:
+                    route.put((_HEADER.pack(0, *tag, len(body)), body), keep=False)
+                route.flush()
+            recent = self.heard - DETOUR_SECONDS
+            best = next((r for r in self._routes if r.open and r.heard >= recent), self._route)
+            if best is not self._route:
+                for message in self._route.take_unconfirmed():
+                    best.put(message)
+                self._route = best
+                threading.Thread(target=self._drain, daemon=True).start()
+
+    def cut(self) -> None:
+        """Threads that read or write return."""
+        for route in self._routes:
+            route.shutdown(socket.SHUT_RDWR)
+
+    def finish(self) -> None:
+        for route in self._routes:
+            route.shutdown(socket.SHUT_WR)
+
+    def close(self, deadline: float) -> None:
+        """Wait for the other end to close too: a reset would destroy what it has not read."""
+        for reader in self._readers:
+            reader.join(max(deadline - time.monotonic(), 0))
+        self.cut()
+        for reader in self._readers:
+            reader.join()
+        with self._lock:
+            for route in self._routes:
+                route.stream.close()
+
+    def _drain(self) -> None:
+        while (route := self._route).backlog and route.open:
+            writable = select.poll()
+            with contextlib.suppress(ValueError):  # closed meanwhile
+                writable.register(route.stream, select.POLLOUT)
+                writable.poll(100)
+            with self._lock:
+                route.flush()
+
+    def _read(
+        self, route: _Route, deliver: Callable[[Tag, Bytes], None], lost: Callable[[], None]
+    ) -> None:
+        header = bytearray(_HEADER.size)
+        try:
+            with contextlib.suppress(OSError, EOFError):
+                while True:
+                    route.read(memoryview(header))
+                    number, kind, collective, attempt, length = _HEADER.unpack(header)
+                    if length > MOST_BYTES:
+                        return self.cut()
+                    message = Tag(kind, collective, attempt), np.empty(length, np.uint8)
+                    route.read(message[1].data)
+                    if not number:
+                        deliver(*message)
+                        continue
+                    with self._delivering:
+                        if number > self._delivered:
+                            self._early[number] = message
+                        while self._delivered + 1 in self._early:
+                            self._delivered += 1
+                            deliver(*self._early.pop(self._delivered))
+        except BaseException:
+            self.cut()
+            raise
+        finally:
+            route.open = False
+            route.shutdown(socket.SHUT_RDWR)
+            if not any(each.open for each in self._routes):
+                lost()

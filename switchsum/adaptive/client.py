@@ -1,0 +1,124 @@
+"""A rank's connection to its agent for one model's gossip."""
+
+from __future__ import annotations
+
+import logging
+import os
+import select
+import socket
+import time
+import weakref
+from collections.abc import Callable
+
+from hostagent.ipc import address, messages
+from hostagent.ipc.model import Copy
+from hostagent.ipc.signals import Attach, Signal, Word
+from switchsum.backend.connection import Failure
+from switchsum.backend.group import ProcessGroupSwitchsum
+
+log = logging.getLogger("switchsum")
+
+LONGEST_WAIT_SECONDS = 30.0  # of the leaders, for a return to the switch
+_POLL_SECONDS = 0.001
+_SILENCE_SECONDS = 10.0
+
+
+class GossipLine:
+    """Its methods raise Failure once the group has ended."""
+
+    def __init__(self, group: ProcessGroupSwitchsum, capacity: int) -> None:
+        self._speaks, self._ended = group.rank() == 0, ""
+        self.spell = 0
+        self.called = 0  # the step at which to wait for a return to the switch
+        self._go = False
+        self._reply: Signal | None = None
+        if (connection := address.connect(group.connection.agent)) is None:
+            raise Failure("this host's agent was killed")
+        self._socket = connection
+        weakref.finalize(self, connection.close)
+        connection.settimeout(None)
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+        attach = Attach(
+            group=group.connection.group,
+            rank=group.rank(),
+            model=next(group.models),
+            timeout=group.timeout,
+            longest_wait=LONGEST_WAIT_SECONDS,
+        )
+        descriptor = Copy.allocate(capacity)
+        try:
+            self.copy = Copy(descriptor)
+            opening = messages.GOSSIP + attach.model_dump_json().encode()
+            socket.send_fds(connection, [opening], [descriptor])
+        finally:
+            os.close(descriptor)
+        self.wait(lambda: self._reply is not None)
+
+    def say(self, word: Word, number: int = 0) -> None:
+        """Only a wish for an exchange can be dropped, and only if the agent has many unread."""
+        flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if word == Word.STEPPED else 0)
+        try:
+            self._socket.send(Signal(word, self.spell, number).pack(), flags)
+        except OSError:
+            self.listen()
+
+    def ask(self, word: Word, number: int = 0) -> str:
+        self.listen()
+        self._reply = None
+        self.say(word, number)
+        self.wait(lambda: self._reply is not None)
+        assert self._reply is not None
+        return self._reply.text
+
+    def begin(self, count: int) -> None:
+        self.spell, self.called, self._go = self.spell + 1, 0, False
+        self.ask(Word.BEGIN, count)
+
+    def arrive(self) -> bool:
+        """Wait at the called step. Return whether all ranks have got there."""
+        step = self.called
+        self.say(Word.ARRIVED, step)
+        self.wait(lambda: self._go or self.called != step)
+        return self._go
+
+    def wait(self, over: Callable[[], bool]) -> None:
+        board, silent = self.copy.board, 0.0
+        ticks, last = board.ticks, time.monotonic()
+        while not over():
+            self._readable.poll(_POLL_SECONDS * 1000)
+            self.listen()
+            now = time.monotonic()
+            # A long gap is this process standing still, perhaps along with its agent.
+            silent = 0.0 if board.ticks != ticks else silent + min(now - last, 1.0)
+            ticks, last = board.ticks, now
+            if silent > _SILENCE_SECONDS:
+                self._ended = f"this host's agent has not answered for {_SILENCE_SECONDS:g} s"
+
+    def listen(self) -> None:
+        """Take what the agent has said."""
+        while not self._ended:
+            try:
+                message = self._socket.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                continue  # what the agent sent before it hung up is still there
+            if message:
+                self._take(Signal.unpack(message))
+            else:
+                self._ended = "this host's agent was killed"
+        if self._ended.endswith("has left the group"):
+            self._ended += "; to wait for slower ranks, train inside `with model.join():`"
+        raise Failure(f"gossip failed: {self._ended}")
+
+    def _take(self, signal: Signal) -> None:
+        if signal.word == Word.OK:
+            self._reply = signal
+        elif signal.word == Word.ENDED:
+            self._ended = signal.text
+        elif signal.spell == self.spell:
+            self.called = signal.number if signal.word == Word.CALL else 0
+            self._go = signal.word == Word.GO
+            if signal.text and self._speaks:
+                log.warning("switchsum: the job has leases, but keeps gossiping: %s", signal.text)

@@ -1,0 +1,208 @@
+"""Which path each step takes, agreed between the ranks.
+
+On the synchronous paths every step opens with a vote, which runs beside the forward pass and is
+acted on a step later. A rank that has run out of data keeps voting, and sends zeros for gradients.
+In gossip such a rank waits in the next vote, which the others enter when they finish or return.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import cast
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from hostagent.ipc.signals import Word
+from switchsum import settings
+from switchsum.adaptive import rates
+from switchsum.adaptive.client import GossipLine
+from switchsum.adaptive.phase import Spell
+from switchsum.adaptive.replica import Weights
+from switchsum.adaptive.steps import Pass, Steps
+from switchsum.adaptive.sync import Agreement
+from switchsum.adaptive.vote import Outcome, Vote
+from switchsum.backend.group import ProcessGroupSwitchsum
+
+log = logging.getLogger("switchsum")
+
+_STEP = "a step of AdaptiveDataParallel, or the end of its join()"
+_MEETING = "the end of AdaptiveDataParallel's join(), or its return to the switch"
+
+
+class Course:
+    def __init__(self, ddp: DistributedDataParallel, optimizer: Optimizer, fallback: str) -> None:
+        self.group = cast(ProcessGroupSwitchsum, ddp.process_group)
+        self._ddp, self._weights = ddp, Weights(ddp.module)
+        self.steps = Steps(self._weights.parameters, optimizer, self._stepping, self._stepped)
+        self._agreement = Agreement(self.group, self._weights, self.steps)
+        forced = settings.forced_path()
+        may_gossip = (forced or fallback) == "gossip" and self.group.size() > 1
+        self._line = GossipLine(self.group, self._weights.capacity()) if may_gossip else None
+        self._spell: Spell | None = None
+        self._vote: Vote | None = None  # of the last synchronous step
+        self.gossiping = False
+        self._take(self._cast(_STEP, True).wait().no_switch)
+
+    def before_forward(self) -> None:
+        match self.steps.open():
+            case Pass.FIRST:
+                self._open(working=True)
+                self.steps.start_clock()
+            case Pass.REPEATED if self._spell is None:
+                self._open_synchronous(working=True)
+
+    def finish(self) -> None:
+        """Take part until every rank has run out of data, and leave all with the same model."""
+        if self.steps.close() and self._spell is None:
+            self._send_zeros()  # the others may have finished the step that this rank began
+        while self._open(working=False):
+            self._send_zeros()
+        self._vote = None
+        self._linger(False)
+
+    def _open(self, working: bool) -> bool:
+        """Settle the next step's path. Return whether any rank takes that step."""
+        while True:
+            if self._spell is not None:
+                if working and not self._is_called_back():
+                    return True
+                if not self._meet(self._spell, working):
+                    return False
+                continue
+            last = (self._vote or self._cast(_STEP, working)).wait()
+            self._linger(last.finished)
+            if last.working and not last.no_switch:
+                self._take(False)
+            if working and last.no_switch:
+                outcome = self._cast(_STEP, working, leaving=True).wait()
+            elif (opened := self._open_synchronous(working)) is None or not opened.leaving:
+                return opened is None or opened.working
+            else:
+                outcome = opened
+            self._catch_up(outcome)
+            self._take(True)
+            self._begin()
+
+    def _open_synchronous(self, working: bool) -> Outcome | None:
+        """Vote, and copy the buffers as DDP does. None if there was no need to wait."""
+        self._vote = self._cast(_STEP, working)
+        if working and not self._weights.buffers():
+            return None
+        outcome = self._vote.wait()
+        if not outcome.leaving and (outcome.working or not self._catch_up(outcome)):
+            self._agreement.copy_buffers(outcome.leader)
+        return outcome
+
+    def _catch_up(self, outcome: Outcome) -> bool:
+        """Give the ranks that have missed steps the state of one that has not, if there are any."""
+        if behind := self._any(_STEP, self.steps.count < outcome.steps):
+            self._agreement.follow(outcome.leader)
+            self.steps.count = outcome.steps
+        return behind
+
+    def _begin(self) -> None:
+        assert self._line is not None
+        self._post_step()
+        self._ddp.reducer._reset_state()  # it may still expect a backward pass
+        self._spell, self._vote = Spell(self.group, self._line, self._weights), None
+        self._linger(True)
+        self._cast(f"the start of gossip over {self._spell.count} values", True).wait()
+
+    def _post_step(self) -> None:
+        assert self._line is not None
+        board, steps = self._line.copy.board, self.steps
+        board.step, board.stepped_at, board.pace = steps.count, steps.opened_at, steps.pace()
+
+    def _is_called_back(self) -> bool:
+        line = self._line
+        assert line is not None
+        self._post_step()
+        line.listen()
+        return bool(line.called) and line.called == self.steps.count and line.arrive()
+
+    def _meet(self, spell: Spell, working: bool) -> bool:
+        """End the spell with the others. Return whether any of them goes on."""
+        assert self._line is not None
+        if not working:
+            self._line.say(Word.FINISHED)
+        self._cast(_MEETING, working, timeout=math.inf).wait()  # the agents time this wait
+        spell.pause()
+        self._cast(_MEETING, working).wait()
+        spell.end()
+        self._spell = None
+        self._ddp.reducer._reset_state()  # it has noted the weights that gossip's passes used
+        failed = self._any(_MEETING, self.group.counters.path != "switch")  # those tried it
+        outcome = (vote := self._cast(_MEETING, working)).wait()
+        if outcome.working and (failed or outcome.no_switch):
+            self._begin()
+            return True
+        self._agreement.average(outcome.leader, gradients=outcome.working and outcome.pending)
+        self.steps.count, self._vote = outcome.steps, vote
+        if outcome.working:
+            self._take(False)
+        self.group.counters.distance = 0.0
+        return outcome.working
+
+    def _stepping(self) -> None:
+        if self._spell is None and self._vote is not None:
+            rates.adopt(self.steps.optimizers[0], self._vote.rates, self._vote.wait().rates)
+
+    def _stepped(self) -> None:
+        if self._spell is not None:
+            self._spell.stepped()
+
+    def _cast(
+        self, description: str, working: bool, leaving: bool = False, timeout: float = 0.0
+    ) -> Vote:
+        return Vote(
+            self.group,
+            description,
+            timeout or self.group.timeout,
+            self.steps.count,
+            working,
+            rates.read(self.steps.optimizers[0]),
+            no_switch=self._line is not None and not self._line.copy.board.leased,
+            leaving=leaving,
+            pending=self.steps.pending,
+        )
+
+    def _any(self, description: str, fact: bool) -> bool:
+        facts = torch.tensor([fact], device="cpu")
+        self.group.maximum(f"{description}, part 2", facts, self.group.timeout, wait=True).wait()
+        return bool(facts)
+
+    def _linger(self, needed: bool) -> None:
+        """Have `destroy_process_group` finish, while other ranks depend on this one's doing so."""
+        waiting = self.group.before_shutdown
+        if needed != (self.finish in waiting):
+            (waiting.append if needed else waiting.remove)(self.finish)
+
+    def _take(self, gossiping: bool) -> None:
+        if gossiping == self.gossiping or self._line is None:
+            return
+        why, counters = self._line.ask(Word.PATH, gossiping), self.group.counters
+        self.gossiping = counters.gossiping = gossiping
+        self._weights.freeze_masks(gossiping)
+        if self.group.rank() > 0:
+            return
+        if gossiping:
+            log.warning("switchsum: the job gossips after step %d: %s", self.steps.count, why)
+        else:
+            log.warning(
+                "switchsum: the job sums on the switch after step %d: it has leases again; "
+                "the copies were %.2f%% apart",
+                self.steps.count,
+                100 * self._line.copy.board.distance,
+            )
+
+    def _send_zeros(self) -> None:
+        """Match the collectives of a DDP step, as DDP's own join does."""
+        ddp = self._ddp
+        ddp.reducer._rebuild_buckets()
+        ddp._match_all_reduce_for_bwd_pass()
+        if ddp.find_unused_parameters:
+            ddp._match_unused_params_allreduce()
+        ddp.reducer._push_all_rebuilt_params()

@@ -1,0 +1,217 @@
+"""Seeded faults against the real C engine, the real failover and the real compiled pipeline.
+
+Five hosts under two leaves and a root, with two trees and a share for the peer path. Every hop
+loses, duplicates, delays and reorders; switches restart empty; leases change over the same slots.
+"""
+
+import heapq
+import itertools
+import random
+import select
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.entries import Identity, Lease, Neighbour, lease_entries, switch_entries
+from hostagent.collectives import switched
+from hostagent.collectives.collective import Collective
+from hostagent.collectives.paths import Paths
+from hostagent.collectives.tensor import Part, Tensor
+from hostagent.engine.engine import open_socket
+from hostagent.group import detector as roster_module
+from hostagent.group.detector import Roster
+from hostagent.group.layout import Layout
+from hostagent.ipc.buffer import Buffer
+from hostagent.ipc.messages import Host, Join, Submit
+from tests.support.inprocess import MAC, Switch, frame, unframe
+
+HOSTS, LEAF_OF, UPLINK, ROOT = 5, [0, 0, 0, 1, 1], 9, 2
+COLLECTIVES = 16
+
+
+class Fabric:
+    """The switches, the links and the controller. It stands in for every host's Attendance."""
+
+    def __init__(self, seed, hosts, stack, words):
+        self._random, self._hosts, self._words = random.Random(seed), hosts, words
+        self._sockets = [stack.enter_context(open_socket("127.0.0.1")) for _ in range(3)]
+        self._ends = [each.getsockname() for each in self._sockets]
+        self._identities = [Identity(MAC, *end) for end in self._ends]
+        self._switches = [Switch([*range(HOSTS), UPLINK], words) for _ in self._ends]
+        self._entries = [[], [], []]
+        for switch, identity in zip(self._switches, self._identities, strict=True):
+            stack.enter_context(switch.datapath)
+            switch.insert(switch_entries(identity, []))
+        self._flying, self._order, self._ids = [], itertools.count(), itertools.count(1)
+        self._abandoned, self.over = 0, False
+        self._grant()
+
+    def attendance(self, host):
+        fabric = self
+
+        class View:
+            plan = property(lambda _: fabric._plans[LEAF_OF[host]])
+
+            def abandon(self, version, reason):
+                fabric._abandoned = max(fabric._abandoned, version)
+
+        return View()
+
+    def _grant(self):
+        for switch, entries in zip(self._switches, self._entries, strict=True):
+            switch.delete(entries)
+            entries.clear()
+        share = self._random.choice([0.5, 0.5, 0.35])
+        plans, base = [pb.Plan(), pb.Plan()], self._random.randrange(3)
+        for group in 1, 2:
+            number, positions = next(self._ids), self._random.randint(1, 20) * 256 // self._words
+            root = Neighbour(UPLINK, MAC, *self._ends[ROOT])
+            for index, entries in enumerate(self._entries):
+                below = self._ends[:ROOT] if index == ROOT else self._hosts
+                children = tuple(
+                    Neighbour(port, MAC, *end)
+                    for port, end in enumerate(below)
+                    if index in (ROOT, LEAF_OF[port])
+                )
+                parent = None if index == ROOT else root
+                lease = Lease(number, base, 2 * positions, children, parent, group)
+                entries += lease_entries(self._identities[index], lease)
+            for plan, (address, port) in zip(plans, self._ends, strict=False):
+                plan.version = number
+                tree = pb.Tree(lease=number, positions=positions, words=self._words, share=share)
+                tree.address, tree.udp_port = address, port
+                plan.trees.append(tree)
+            base += 2 * positions
+        for switch, entries in zip(self._switches, self._entries, strict=True):
+            switch.insert(entries)
+        self._plans = plans
+
+    def _launch(self, source, destination, payload):
+        for _ in range(self._random.choices([0, 1, 2], [3, 92, 5])[0]):
+            delay = self._random.choices([0, 0.002, 0.1], [85, 13, 2])[0] * self._random.random()
+            packet = source, destination, payload
+            heapq.heappush(self._flying, (time.monotonic() + delay, next(self._order), packet))
+
+    def _land(self, source, destination, payload):
+        if destination in self._hosts:
+            self._sockets[self._ends.index(source)].sendto(payload, destination)
+            return
+        index = self._ends.index(destination)
+        senders = self._hosts if source in self._hosts else self._ends
+        port = UPLINK if source == self._ends[ROOT] else senders.index(source)
+        for output in self._switches[index].datapath.inject(
+            port, frame(source, destination, payload)
+        ):
+            self._launch(*unframe(output.frame))
+
+        fate = self._random.random() * 256 / self._words
+        if fate < 0.0004:
+            self._grant()
+        elif fate < 0.0008:  # back, empty, and with the entries of the same leases
+            self._switches[index].restart()
+            self._switches[index].insert(switch_entries(self._identities[index], []))
+            self._switches[index].insert(self._entries[index])
+
+    def run(self):
+        size = 16 + 4 * self._words
+        while not self.over:
+            for ready in select.select(self._sockets, [], [], 0.001)[0]:
+                batch, source = ready.recvfrom(1 << 16)
+                for start in range(0, len(batch), size):
+                    self._launch(source, ready.getsockname(), batch[start : start + size])
+            while self._flying and self._flying[0][0] <= time.monotonic():
+                self._land(*heapq.heappop(self._flying)[2])
+            if self._abandoned == self._plans[0].version:
+                self._grant()
+
+
+def inputs(seed, number, host):
+    """Whole numbers, times a scale for each block: lanes carry them exactly."""
+    shared = np.random.default_rng([seed, number])
+    scales = 2.0 ** shared.integers(-30, 30, (shared.integers(1, 120), 1))
+    whole = np.random.default_rng([seed, number, host]).integers(-999, 999, (len(scales), 256))
+    values = (whole * scales).astype(np.float32)
+    if number % 3 == 1:  # blocks that are zero on all hosts, and on some
+        values[shared.random(len(values)) < 0.5] = -0.0
+        values[host::7] = 0
+    if number % 5 == 0 and host == 1:
+        values[len(values) // 2, 7] = np.inf
+    return values
+
+
+def part(seed, number, host):
+    values = inputs(seed, number, host)
+    with open(Buffer.allocate(len(values))) as memory:
+        buffer = Buffer(memory.fileno())
+    buffer.sparse[0] = number % 3 == 1
+    buffer.fill(0, values.ctypes.data, values.size)
+    return Part(b"sum %d" % number, len(values), [buffer])
+
+
+def be_host(seed, host, udp, streams, attendance):
+    hosts = [Host(agent=str(n), name=f"h{n}", ends=[("a", 1)]) for n in range(HOSTS)]
+    order = list(range(HOSTS))
+    secrets = {"key": "k", "controller": None, "token": None, "ca": None}
+    layout = Layout(
+        Join(job="j", rank=host, hosts=hosts, placement=order, labels=order, timeout=9, **secrets)
+    )
+    roster = Roster(layout, {}, streams)
+    paths = Paths(layout, roster, attendance, udp, lambda path, reason: None)
+    roster.start(paths.release_result)
+    try:
+        while (number := roster.collective) < COLLECTIVES:
+            roster.submits = {host: Submit(b"", 600)}
+            if number % 4 == 3:
+                parts = [random.Random(f"{seed} {number} {n}").randbytes(700) for n in order]
+                paths.run(collective := Collective(number, b"gather", parts[host]))
+                assert collective.gathered == b"".join(parts)
+                roster.advance()
+                continue
+            # This host sees some of the sums up to the next gathering wait behind this one.
+            seen = max(
+                3 - number % 4 - (random.Random(f"{seed} {number} {host}").random() < 0.1), 1
+            )
+            first, *others = [part(seed, number + n, host) for n in range(seen)]
+            collective = Collective(number, first.description, followers=others.copy)
+            collective.take(Tensor([first], HOSTS, layout.local, False))
+            paths.run(collective)
+            for n, summed in enumerate(collective.tensor.parts):
+                expected = sum(inputs(seed, number + n, other) for other in order)
+                assert np.array_equal(summed.buffers[0].blocks, expected)
+            roster.advance(len(collective.tensor.parts))
+    finally:
+        roster.stop("the test is over")
+        roster.close()
+        paths.close()
+    return paths.counters()
+
+
+def run_schedule(seed, words):
+    with ExitStack() as stack:
+        udps = [stack.enter_context(open_socket("127.0.0.1")) for _ in range(HOSTS)]
+        fabric = Fabric(seed, [udp.getsockname() for udp in udps], stack, words)
+        streams = [{} for _ in udps]
+        for a, b in itertools.combinations(range(HOSTS), 2):
+            streams[a][b], streams[b][a] = ([end] for end in socket.socketpair())
+        network = threading.Thread(target=fabric.run)
+        network.start()
+        stack.callback(network.join)
+        stack.callback(setattr, fabric, "over", True)
+        pool = stack.enter_context(ThreadPoolExecutor(HOSTS))
+        attendances = map(fabric.attendance, range(HOSTS))
+        return list(pool.map(be_host, [seed] * HOSTS, range(HOSTS), udps, streams, attendances))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_sum_is_exact(seed, monkeypatch):
+    monkeypatch.setattr(switched, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(roster_module, "BEAT_SECONDS", 0.05)
+    for _, to_switch, _, retransmits in run_schedule(seed, 256):
+        assert to_switch > 0
+        assert retransmits > 0

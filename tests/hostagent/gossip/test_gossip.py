@@ -1,0 +1,177 @@
+"""Exchanges between real shared copies, and the referee's calls."""
+
+import contextlib
+import os
+import threading
+
+import networkx as nx
+import numpy as np
+import pytest
+
+from hostagent.gossip.exchange import PIECE_VALUES, Answerer, Caller, neighbours
+from hostagent.gossip.resync import Referee, Standing
+from hostagent.ipc.model import Copy
+from hostagent.ipc.signals import Word
+from hostagent.transport.mesh import Kind
+from tests.support.labs import eventually
+
+COUNT = 11 * PIECE_VALUES + 5
+
+
+@pytest.mark.parametrize("world", [2, 3, 4, 5, 8, 9, 33, 64, 127])
+def test_neighbours_are_mutual_bipartite_and_few_hops_apart(world):
+    edges = {(rank, other) for rank in range(world) for other in neighbours(rank, world)}
+    assert all((b, a) in edges and (a + b) % 2 for a, b in edges)
+    graph = nx.Graph(edges)
+    assert len(graph) == world
+    assert nx.diameter(graph) <= world.bit_length() + 1
+    assert max(degree for _, degree in graph.degree) <= world.bit_length() + 1
+
+
+@contextlib.contextmanager
+def traders(world, carry=lambda kind, number: True):
+    """`carry` sees each message, and says whether it arrives."""
+    copies, made = [], []
+    for rank in range(world):
+
+        def post(kind, to, number, body, rank=rank):
+            if carry(kind, number):
+                made[to].deliver(kind, rank, number, body)
+
+        copies.append(Copy(descriptor := Copy.allocate(COUNT)))
+        os.close(descriptor)
+        copies[rank].values[:] = np.random.default_rng(rank).normal(size=COUNT)
+        made.append((Answerer if rank % 2 else Caller)(rank, world, copies[rank], post))
+        made[rank].begin(1, COUNT)
+    threads = [threading.Thread(target=trader.run) for trader in made]
+    for thread in threads:
+        thread.start()
+    try:
+        yield copies, made
+    finally:
+        for trader, thread in zip(made, threads, strict=True):
+            trader.close()
+            thread.join()
+
+
+def total(copies):
+    return sum(copy.values.astype(np.float64) for copy in copies)
+
+
+@pytest.mark.parametrize("wisher", [0, 1])
+def test_an_exchange_leaves_both_with_the_mean(wisher):
+    with traders(2) as (copies, made):
+        mean, gap = total(copies) / 2, copies[0].values - copies[1].values
+        made[wisher].wish()
+        eventually(lambda: copies[0].board.exchanges)
+        for copy in copies:
+            np.testing.assert_allclose(copy.values, mean, atol=1e-6)
+            expected = np.linalg.norm(gap) / np.linalg.norm(mean)
+            assert copy.board.distance == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_sum_is_kept_when_both_sides_step_in_the_middle():
+    def step(kind, number):
+        if number == 3:
+            copies[kind == Kind.ANSWER].values[3 * PIECE_VALUES : 4 * PIECE_VALUES] += 10
+        return True
+
+    with traders(2, step) as (copies, made):
+        expected = total(copies)
+        expected[3 * PIECE_VALUES : 4 * PIECE_VALUES] += 20
+        made[0].wish()
+        eventually(lambda: copies[0].board.exchanges)
+        np.testing.assert_allclose(total(copies), expected, atol=1e-5)
+
+
+def test_many_exchanges_at_once_keep_the_sum_and_end_in_agreement():
+    with traders(5) as (copies, made):
+        before = total(copies)
+
+        def agreed():
+            for trader in made:
+                trader.wish()
+            return max(np.abs(copy.values - before / 5).max() for copy in copies) < 1e-3
+
+        eventually(agreed)
+        for trader in made:
+            trader.pause()
+        np.testing.assert_allclose(total(copies), before, atol=2e-5)
+
+
+def test_a_broken_exchange_leaves_each_value_its_own_or_the_mean():
+    with traders(2, lambda kind, number: kind != Kind.ANSWER or number < 2) as (copies, made):
+        before, mean = [copy.values.copy() for copy in copies], total(copies) / 2
+        made[0].wish()
+        eventually(lambda: copies[1].values[9 * PIECE_VALUES] != before[1][9 * PIECE_VALUES])
+    for copy, own in zip(copies, before, strict=True):
+        assert copy.board.exchanges == 0
+        assert ((copy.values == own) | np.isclose(copy.values, mean, atol=1e-6)).all()
+
+
+def test_what_is_not_finite_stays_where_it_is():
+    with traders(2) as (copies, made):
+        copies[0].values[:3], copies[1].values[:3] = [-np.inf, np.nan, 1], [-np.inf, 5, 3]
+        made[0].wish()
+        eventually(lambda: copies[0].board.exchanges)
+        np.testing.assert_array_equal(copies[0].values[:3], [-np.inf, np.nan, 2])
+        np.testing.assert_array_equal(copies[1].values[:3], [-np.inf, 5, 2])
+
+
+def refereed(*changes):
+    referee = Referee(len(changes), 30, lambda ranks: f"rank {list(ranks)}")
+    referee.standings = dict.fromkeys(range(len(changes)), Standing(1, 100, 0.1, 0, 0, False, 1, 0))
+    change(referee, *changes)
+    return referee
+
+
+def change(referee, *changes):
+    for rank, fields in enumerate(changes):
+        referee.standings[rank] = referee.standings[rank]._replace(**fields)
+
+
+def test_a_call_lies_ahead_of_every_rank_and_ends_once_all_have_arrived():
+    referee = refereed({}, {"step": 120}, {"finished": True, "step": 7})
+    call = referee.decide(0)
+    assert (call.word, call.number) == (Word.CALL, 123)
+    change(referee, {}, {"step": 123, "arrived": 123})
+    assert referee.decide(1) is None
+    change(referee, {"step": 123, "arrived": 123})
+    assert referee.decide(2).word == Word.GO
+    assert referee.decide(3) is None
+
+
+@pytest.mark.parametrize("fields", [{"leased": False}, {"pace": 0}, {"spell": 2}])
+def test_no_call_until_every_rank_is_ready(fields):
+    assert refereed({}, fields).decide(0) is None
+
+
+def test_a_call_that_came_too_late_is_made_again_further_ahead():
+    referee = refereed({}, {})
+    assert referee.decide(0).number == 103
+    change(referee, {"step": 104}, {"step": 103, "arrived": 103})
+    assert referee.decide(1).word == Word.OFF
+    assert referee.decide(1).number == 110
+
+
+def test_a_rank_that_began_its_next_step_unaware_ends_the_call_at_once():
+    referee = refereed({}, {})
+    step = referee.decide(0).number
+    change(referee, {"step": step, "idle": 0.5}, {"step": step, "arrived": step})
+    assert referee.decide(1).word == Word.OFF
+
+
+def test_a_long_wait_is_refused_and_said_once():
+    referee = refereed({"step": 1000}, {})
+    assert "rank [1] is 900 steps behind" in referee.decide(0).text
+    assert referee.decide(1) is None
+    assert "about 90 s" in referee.obstacle
+
+
+def test_leaders_are_let_go_at_the_bound():
+    referee = refereed({}, {})
+    step = referee.decide(0).number
+    change(referee, {"step": step, "arrived": step})
+    assert referee.decide(1) is referee.decide(30) is None
+    assert "rank [1] did not reach step 103" in referee.decide(32).text
+    assert referee.decide(60) is None
