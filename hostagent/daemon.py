@@ -23,7 +23,7 @@ from hostagent.cpu.limits import Cpus
 from hostagent.group.layout import GroupError
 from hostagent.group.lobby import Lobby
 from hostagent.ipc import address, messages
-from hostagent.ipc.connection import Link, LinkClosed
+from hostagent.ipc.connection import RankConnection, RankGone
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
 from hostagent.service import Group
@@ -91,7 +91,7 @@ class _Agent:
         return self._options.name or socket.gethostname()
 
     def _serve(self, connection: socket.socket) -> None:
-        link, lobby, name = Link(connection), None, ""
+        link, lobby, name = RankConnection(connection), None, ""
         failure: str | None = None
         try:
             if not address.peer_is_trusted(connection):
@@ -109,7 +109,7 @@ class _Agent:
             if not lobby.join(link, join):
                 return  # the thread of the last rank to join runs the group
             lobby.serve(join, self._options.controller, self.reports)
-        except LinkClosed:
+        except RankGone:
             failure = f"a rank on {self._name()} exited while the group was forming"
         except pydantic.ValidationError as error:
             first = error.errors()[0]
@@ -125,18 +125,18 @@ class _Agent:
             gc.collect()  # the group's threads and handlers refer to each other, and to its memory
         link.close()
 
-    def _take_losses(self, link: Link, message: bytes) -> None:
-        with contextlib.suppress(LinkClosed):
+    def _take_losses(self, link: RankConnection, message: bytes) -> None:
+        with contextlib.suppress(RankGone):
             while True:
                 self.reports.add(*messages.Losses.unpack(message))
                 message = link.receive_any()
         link.close()
 
-    def _gossip(self, link: Link, attach: Attach, copy: Copy) -> None:
+    def _gossip(self, link: RankConnection, attach: Attach, copy: Copy) -> None:
         try:
             if (lobby := self._lobbies.get(attach.group)) is None or lobby.group is None:
                 raise ValueError("the process group has ended")
-            lobby.group.circles.serve(link, attach, copy)
+            lobby.group.sessions.serve(link, attach, copy)
         except ValueError as error:
             link.send(Signal(Word.ENDED, text=str(error)).pack(), optional=True)
         link.close()

@@ -11,14 +11,14 @@ from controlplane.api.client import Endpoint
 from hostagent.collectives.collective import Collective
 from hostagent.collectives.paths import Paths
 from hostagent.control.activity import Activity
-from hostagent.control.plans import Attendance
-from hostagent.gossip.session import Circle
-from hostagent.gossip.sessions import Circles
-from hostagent.group.detector import Roster
+from hostagent.control.plans import PlanWatcher
+from hostagent.gossip.session import GossipSession
+from hostagent.gossip.sessions import GossipSessions
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import GroupError, Layout
-from hostagent.group.requests import Intake
+from hostagent.group.requests import RequestQueue
 from hostagent.ipc import messages
-from hostagent.ipc.connection import Link
+from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.messages import Join, Submit
 from hostagent.ipc.signals import Attach
 from hostagent.transport.handshake import connect_hosts
@@ -26,7 +26,7 @@ from p4src.protocol import VERSION
 
 log = logging.getLogger(__name__)
 
-_MEETING_SECONDS = 30.0
+_HANDSHAKE_SECONDS = 30.0
 _FIRST_PLAN_SECONDS = 5.0
 
 
@@ -35,7 +35,7 @@ class Group:
         self,
         name: str,
         join: Join,
-        links: dict[int, Link],
+        links: dict[int, RankConnection],
         listeners: list[socket.socket],
         udp: socket.socket,
         controller: Endpoint | None,
@@ -43,11 +43,11 @@ class Group:
         """Meet the other hosts. Raises GroupError."""
         self.name, self.job, self._links = name, join.job, links
         self._layout = layout = Layout(join)
-        patience = min(join.timeout, _MEETING_SECONDS)
+        patience = min(join.timeout, _HANDSHAKE_SECONDS)
         streams = connect_hosts(layout, listeners, join.key.encode(), patience)
         for listener in listeners:
             listener.close()
-        self._roster = Roster(layout, links, streams)
+        self._detector = FailureDetector(layout, links, streams)
         address, port = udp.getsockname()
         request = pb.AttendRequest(
             protocol=VERSION,
@@ -61,58 +61,56 @@ class Group:
             udp_port=port,
             declines=f"SWITCHSUM_PATH is {join.forced}" if join.forced else "",
         )
-        self._attendance = Attendance(controller, request)
-        self._paths = Paths(layout, self._roster, self._attendance, udp, self._announce)
-        self._intake = Intake(layout, links, self._roster, self._paths.counters)
-        self.activity = Activity(
-            layout, self._roster, self._paths, self._attendance.publish_activity
-        )
-        self.circles = Circles(self._roster.mesh, self._form_circle)
+        self._plans = PlanWatcher(controller, request)
+        self._paths = Paths(layout, self._detector, self._plans, udp, self._announce)
+        self._requests = RequestQueue(layout, links, self._detector, self._paths.counters)
+        self.activity = Activity(layout, self._detector, self._paths, self._plans.publish_activity)
+        self.sessions = GossipSessions(self._detector.mesh, self._form_session)
 
     def serve(self) -> None:
         """Return when the group has ended and the ranks have been told why."""
-        roster = self._roster
-        roster.start(self._on_beat)
+        detector = self._detector
+        detector.start(self._on_beat)
         try:
-            self._attendance.wait(_FIRST_PLAN_SECONDS)
+            self._plans.wait(_FIRST_PLAN_SECONDS)
             # A first collective, for all ranks, adopts the plan and shows whether it works.
-            first = Submit(b"init_process_group()", _MEETING_SECONDS)
-            roster.submits = dict.fromkeys(self._links, first)
-            self._paths.run(Collective(roster.collective, first.description))
-            roster.advance()
-            self._intake.answer(messages.READY)
+            first = Submit(b"init_process_group()", _HANDSHAKE_SECONDS)
+            detector.submits = dict.fromkeys(self._links, first)
+            self._paths.run(Collective(detector.collective, first.description))
+            detector.advance()
+            self._requests.answer(messages.READY)
             while True:
-                roster.check()
-                rank = self._intake.only_socket()
+                detector.check()
+                rank = self._requests.only_socket()
                 if rank is None or not self._paths.meet(rank):
-                    self._paths.run(collective := self._intake.next())
-                    self._intake.finish(collective)
+                    self._paths.run(collective := self._requests.next())
+                    self._requests.finish(collective)
                     del collective  # or its memory would stay until the next one
         except GroupError as error:
-            roster.stop(str(error))
+            detector.stop(str(error))
         except Exception as error:
             log.exception("job %s: a collective failed", self.job)
-            roster.stop(f"the agent on {self._layout.here} failed: {error!r}")
+            detector.stop(f"the agent on {self._layout.here} failed: {error!r}")
 
-        assert roster.end is not None
-        log.info("job %s: a group has ended: %s", self.job, roster.end.cause)
-        kind = messages.DEATH if roster.end.death else messages.ERROR
+        assert detector.end is not None
+        log.info("job %s: a group has ended: %s", self.job, detector.end.cause)
+        kind = messages.DEATH if detector.end.death else messages.ERROR
         for link in self._links.values():
-            link.send(kind + roster.end.cause.encode(), optional=True)
-        roster.close()
-        self._attendance.close()
+            link.send(kind + detector.end.cause.encode(), optional=True)
+        detector.close()
+        self._plans.close()
         self._paths.close()
 
     def stop(self, cause: str) -> None:
-        self._roster.stop(cause, death=True)
+        self._detector.stop(cause, death=True)
 
     def _on_beat(self) -> None:
         self._paths.release_result()
         if self._layout.index == 0:
             self.activity.tick()
 
-    def _form_circle(self, attach: Attach) -> Circle:
-        return Circle(attach, self._layout, self._roster, self._paths, self._attendance)
+    def _form_session(self, attach: Attach) -> GossipSession:
+        return GossipSession(attach, self._layout, self._detector, self._paths, self._plans)
 
     def _announce(self, path: messages.Path, reason: str) -> None:
         if path == "switch":

@@ -28,7 +28,7 @@ class Collective:
     progress: Callable[[Tensor], None] = lambda _: None  # called when more blocks have a result
     wake_ranks: Callable[[], None] = lambda: None  # they may pause after their tensor's head
 
-    attempt: int = 0  # goes up with every rescue
+    attempt: int = 0  # goes up with every failover
     blocks: Blocks = field(default_factory=lambda: _NO_BLOCKS)  # that this attempt is to sum
     gathered: bytes = b""  # all payloads, host by host
 

@@ -1,6 +1,6 @@
 """Finishes between the hosts what the switch left unfinished.
 
-A host either finishes an attempt on the switch or calls for a rescue, never both, and tells every
+A host either finishes an attempt on the switch or calls for a failover, never both, and tells every
 host that calls which it did. So all callers hear the same answers. If some host finished, they
 copy its result. Otherwise they copy each block that any of them has, and the rest is summed anew.
 """
@@ -58,14 +58,14 @@ def _unpack_bits(bits: bytes, count: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).view(np.bool_)
 
 
-class Rescue:
+class Failover:
     def __init__(self, layout: Layout, mesh: Mesh) -> None:
         self._layout, self._mesh = layout, mesh
         self._lock = threading.Lock()
         self._kept: Collective | None = None
         self._callers: list[tuple[int, Tag]] = []
         self.given_up = (0, "")  # the newest plan that some host has given up, and why
-        mesh.handlers.update({Kind.RESCUE: self._on_call, Kind.FETCH: self._on_fetch})
+        mesh.handlers.update({Kind.FAILOVER: self._on_call, Kind.FETCH: self._on_fetch})
 
     def keep(self, collective: Collective) -> None:
         """This host finished on the switch. It keeps the result until the others have it."""
@@ -73,7 +73,7 @@ class Rescue:
             self._kept = collective
             if not self._callers:
                 return
-            tag = Tag(Kind.RESCUE, collective.number, collective.attempt)
+            tag = Tag(Kind.FAILOVER, collective.number, collective.attempt)
             callers = self._take_callers(tag)
         for host in callers:
             self._mesh.send(host, tag, _FINISHED)
@@ -98,7 +98,7 @@ class Rescue:
         own = Statement(collective.description, version, reason, body)
         with self._lock:
             self._note(own)
-        tag = Tag(Kind.RESCUE, collective.number, collective.attempt)
+        tag = Tag(Kind.FAILOVER, collective.number, collective.attempt)
         answers = self._mesh.exchange(tag, own.pack())
         with self._lock:
             self._take_callers(tag)

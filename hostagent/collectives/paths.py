@@ -1,7 +1,7 @@
 """Takes each collective down the switch path or the peer path, the same one on every host.
 
 Hosts without a plan open each collective with a statement to all, which names the plan that they
-have been offered. When all name the same, they adopt it then and there. They leave it in a rescue.
+have been offered. When all name the same, they adopt it at once. They leave it in a failover.
 A new plan thus takes effect at the same block of the same collective everywhere.
 """
 
@@ -13,12 +13,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from hostagent.collectives.collective import Collective
-from hostagent.collectives.failover import Rescue, Statement, compare
+from hostagent.collectives.failover import Failover, Statement, compare
 from hostagent.collectives.peer import PeerSum
 from hostagent.collectives.switched import PlanFailed, SwitchPath
 from hostagent.collectives.tensor import Blocks, Tensor
-from hostagent.control.plans import Attendance
-from hostagent.group.detector import Roster
+from hostagent.control.plans import PlanWatcher
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc import messages
 from hostagent.transport.connection import Tag
@@ -33,16 +33,16 @@ class Paths:
     def __init__(
         self,
         layout: Layout,
-        roster: Roster,
-        attendance: Attendance,
+        detector: FailureDetector,
+        plans: PlanWatcher,
         udp: socket.socket,
         announce: Callable[[messages.Path, str], None],
     ) -> None:
         """`announce` hears of each change of path, with the reason."""
-        self._layout, self._roster, self._attendance, self._udp = layout, roster, attendance, udp
+        self._layout, self._detector, self._plans, self._udp = layout, detector, plans, udp
         self._announce = announce
-        self._mesh = roster.mesh
-        self._rescue = Rescue(layout, roster.mesh)
+        self._mesh = detector.mesh
+        self._failover = Failover(layout, detector.mesh)
         self._helper = ThreadPoolExecutor(1)
         self._switch: SwitchPath | None = None
         self._left = (0, "")  # the last plan that the hosts left, and why
@@ -81,31 +81,31 @@ class Paths:
             return 0
         ended = self._switch.meet(rank, (self._bytes, self._mesh.sent, self._retransmits))
         if ended:
-            self._roster.summed = time.monotonic()
-            last = self._roster.collective + ended - 1
-            self._rescue.keep(Collective(last, b"", gathered=self._switch.last_gathered()))
-            self._roster.advance(ended)
+            self._detector.summed = time.monotonic()
+            last = self._detector.collective + ended - 1
+            self._failover.keep(Collective(last, b"", gathered=self._switch.last_gathered()))
+            self._detector.advance(ended)
         return ended
 
     def leased(self) -> bool:
         """Whether this host has a plan that it would use."""
-        return self._attendance.plan.version > self._left[0] and time.monotonic() >= self._next_try
+        return self._plans.plan.version > self._left[0] and time.monotonic() >= self._next_try
 
     def why_no_switch(self) -> str:
-        plan = self._attendance.plan
+        plan = self._plans.plan
         if not plan.trees:
             return plan.reason
         return self._left[1] or "another host has no leases"
 
     def release_result(self) -> None:
-        if (kept := self._rescue.kept()) is not None and self._roster.all_have(kept):
-            self._rescue.release(kept)
+        if (kept := self._failover.kept()) is not None and self._detector.all_have(kept):
+            self._failover.release(kept)
 
     def close(self) -> None:
         self._helper.shutdown()
 
     def _open(self, collective: Collective) -> list[Statement]:
-        plan = self._attendance.plan
+        plan = self._plans.plan
         usable = plan.version > self._left[0] and self.leased()
         own = Statement(collective.description, plan.version * usable, body=collective.payload)
         tag = Tag(Kind.OPEN, collective.number, collective.attempt)
@@ -114,7 +114,7 @@ class Paths:
         if own.version and all(said.version == own.version for said in statements):
             try:
                 self._switch = SwitchPath(
-                    plan, self._udp, self._layout, self._roster, self._objection
+                    plan, self._udp, self._layout, self._detector, self._objection
                 )
             except ValueError as error:
                 raise GroupError(f"the controller's plan is unusable: {error}") from None
@@ -137,10 +137,10 @@ class Paths:
             if collective.tensor is None or collective.tensor.done[collective.blocks].all():
                 if share is not None:
                     share.result()
-                self._rescue.keep(collective)
+                self._failover.keep(collective)
                 return True
 
-        statements = self._rescue.call(collective, version, reason)
+        statements = self._failover.call(collective, version, reason)
         if share is not None:
             share.result()
         if statements is None:
@@ -155,7 +155,7 @@ class Paths:
     def _leave(self, switch: SwitchPath, reason: str) -> None:
         _, self._bytes, _, self._retransmits = self.counters()
         self._switch, self._left = None, (switch.plan.version, reason)
-        self._attendance.abandon(switch.plan.version, reason)
+        self._plans.abandon(switch.plan.version, reason)
         if reason.startswith(_REVOKED):
             return  # new leases may be here already; if not, the next attempt says why
         self._take("peer", reason)
@@ -164,9 +164,9 @@ class Paths:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
 
     def _objection(self, version: int) -> str | None:
-        if self._rescue.given_up[0] == version:
-            return self._rescue.given_up[1]
-        plan = self._attendance.plan
+        if self._failover.given_up[0] == version:
+            return self._failover.given_up[1]
+        plan = self._plans.plan
         return None if plan.version == version else f"{_REVOKED}: {plan.reason}"
 
     def _take(self, path: messages.Path, reason: str) -> None:
@@ -184,6 +184,6 @@ class Paths:
         self, collective: Collective, kind: Kind, blocks: Blocks, progress: Callable[[Tensor], None]
     ) -> None:
         assert collective.tensor is not None
-        collective.wait_for_input(blocks, self._roster.check)
+        collective.wait_for_input(blocks, self._detector.check)
         tag = Tag(kind, collective.number, collective.attempt)
         PeerSum(self._layout, self._mesh, tag, collective.tensor).run(blocks, progress)

@@ -15,7 +15,7 @@ from hostagent.collectives.collective import Collective
 from hostagent.collectives.tensor import Blocks, Exponents, Tensor
 from hostagent.engine.engine import Engine
 from hostagent.engine.library import Meetings, lib
-from hostagent.group.detector import Roster
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import Layout
 from hostagent.ipc.messages import SMALL_BYTES
 from p4src.protocol import BLOCK_BYTES
@@ -37,14 +37,14 @@ class SwitchPath:
         plan: pb.Plan,
         udp: socket.socket,
         layout: Layout,
-        roster: Roster,
+        detector: FailureDetector,
         objection: Callable[[int], str | None],
     ) -> None:
         """`objection` gives the reason, if there is one, to stop using a plan's version."""
         self.plan = plan
         self.engine = Engine(udp, plan.trees)
         self.proven = False  # it has carried a collective
-        self._layout, self._roster, self._objection = layout, roster, objection
+        self._layout, self._detector, self._objection = layout, detector, objection
         self._share = min(round(sum(tree.share for tree in plan.trees), 6), 1.0)
         self._first_rank = sum(map(len, layout.ranks[: layout.index]))
         room = len(layout.hosts) * (_DIGEST_BYTES + SMALL_BYTES) + BLOCK_BYTES
@@ -67,7 +67,7 @@ class SwitchPath:
         meetings, worn = self._meetings, self.engine.stats.round >= _LAST_ROUND
         if meetings.started or worn or self._objection(self.plan.version):
             return 0
-        meetings.rank, meetings.number = rank, self._roster.collective
+        meetings.rank, meetings.number = rank, self._detector.collective
         meetings.switch_bytes, meetings.peer_bytes, meetings.retransmits = earlier
         self.engine.meet(meetings)
         return int(meetings.ended)
@@ -112,7 +112,7 @@ class SwitchPath:
         Return those, and the exponents of the first window of them.
         """
         blocks, cells = collective.blocks, self.engine.cells
-        collective.wait_for_input(blocks[:cells], self._roster.check)
+        collective.wait_for_input(blocks[:cells], self._detector.check)
         followers = collective.followers() if may_join else []
         facts = np.array([len(followers), tensor.sparse()], np.uint16)
         rows = self._compare(collective, np.concatenate([tensor.exponents(blocks[:cells]), facts]))
@@ -128,7 +128,7 @@ class SwitchPath:
     def _leave_out_zeros(self, collective: Collective, tensor: Tensor) -> Blocks:
         """Return the blocks that are not zero on some host. The switch counts those hosts."""
         blocks, counter = collective.blocks, "u1" if len(self._layout.hosts) < 256 else ">u2"
-        collective.wait_for_input(blocks, self._roster.check)
+        collective.wait_for_input(blocks, self._detector.check)
         own = (tensor.exponents(blocks) != 0).astype(counter).tobytes()
         needed = np.frombuffer(self._gather(collective, own, 0, len(own)), counter) != 0
         tensor.done[blocks[~needed]] = True
@@ -164,24 +164,24 @@ class SwitchPath:
         return data[start:].tobytes()
 
     def _finish(self, collective: Collective) -> None:
-        roster, stats = self._roster, self.engine.stats
+        detector, stats = self._detector, self.engine.stats
         results, quiet_since = stats.results, time.monotonic()
         while not self.engine.run(_slice(collective.tensor), _SLICE_MILLISECONDS):
             self._look_up()
             now = time.monotonic()
             if stats.results != results:
                 results = stats.results
-                roster.summed = quiet_since = now
+                detector.summed = quiet_since = now
                 if collective.tensor is not None:
                     collective.progress(collective.tensor)
-            elif roster.absent():
+            elif detector.absent():
                 quiet_since = now
             elif now - quiet_since > STALL_SECONDS:
                 raise PlanFailed(self._describe_stall())
-        roster.summed = time.monotonic()
+        detector.summed = time.monotonic()
 
     def _look_up(self) -> None:
-        self._roster.check()
+        self._detector.check()
         if reason := self._objection(self.plan.version):
             raise PlanFailed(reason)
 

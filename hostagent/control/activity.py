@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from controlplane.api import controller_pb2 as pb
 from hostagent.collectives.paths import Paths
-from hostagent.group.detector import Roster
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import Layout
 
 _SECONDS = 1.0
@@ -17,9 +17,13 @@ _MOST_RANKS = 64
 
 class Activity:
     def __init__(
-        self, layout: Layout, roster: Roster, paths: Paths, publish: Callable[[pb.Activity], None]
+        self,
+        layout: Layout,
+        detector: FailureDetector,
+        paths: Paths,
+        publish: Callable[[pb.Activity], None],
     ) -> None:
-        self._layout, self._roster, self._paths, self._publish = layout, roster, paths, publish
+        self._layout, self._detector, self._paths, self._publish = layout, detector, paths, publish
         self._at, self._bytes = time.monotonic(), 0
         self._last, self._published = pb.Activity(), self._at
         self._absent: set[int] = set()
@@ -29,10 +33,10 @@ class Activity:
         _, to_switch, to_peers, retransmits = self._paths.counters()
         return pb.Activity(
             path=self._paths.path or "",
-            collectives=self._roster.collective,
+            collectives=self._detector.collective,
             switch_bytes=to_switch,
             peer_bytes=to_peers,
-            gossip_bytes=self._roster.mesh.gossiped,
+            gossip_bytes=self._detector.mesh.gossiped,
             retransmits=retransmits,
             reason=self._paths.reason if self._paths.path == "peer" else "",
         )
@@ -41,11 +45,11 @@ class Activity:
         """Call it often. Once a second it publishes the activity, if that has changed."""
         if (now := time.monotonic()) < self._at + _SECONDS:
             return
-        activity, roster = self.read(), self._roster
+        activity, detector = self.read(), self._detector
         sent = activity.switch_bytes + activity.peer_bytes + activity.gossip_bytes
         activity.rate = 8 * max(sent - self._bytes, 0) / (now - self._at)
         # While sums come back no heartbeats go, and what they last said is out of date.
-        absent = set(roster.absent()) if roster.summed < self._at else set()
+        absent = set(detector.absent()) if detector.summed < self._at else set()
         if len(absent) == self._layout.world:
             absent.clear()  # nobody has called the next collective
         if activity.collectives == self._last.collectives:

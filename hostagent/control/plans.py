@@ -13,7 +13,7 @@ _RETRY_SECONDS = 0.25
 _REFUSED_RETRY_SECONDS = 10.0
 
 
-class Attendance:
+class PlanWatcher:
     """`plan` is the controller's last word. It outlives the controller, as its leases do."""
 
     def __init__(self, endpoint: Endpoint | None, request: pb.AttendRequest) -> None:

@@ -69,12 +69,12 @@ class Trader:
         self._neighbours = neighbours(rank, world)
         self._random = random.Random(rank)
         self._inbox: queue.SimpleQueue[tuple[int, int, Values] | None] = queue.SimpleQueue()
-        self._spell = self._count = 0
+        self._phase = self._count = 0
 
-    def begin(self, spell: int, count: int) -> None:
+    def begin(self, phase: int, count: int) -> None:
         if count > len(self._copy.values):
             raise ValueError("the model does not fit its shared memory")
-        self._spell, self._count = spell, count
+        self._phase, self._count = phase, count
 
     def pause(self) -> None:
         """Return once no exchange that this rank has started is under way, or will be."""
@@ -112,13 +112,13 @@ class Caller(Trader):
 
     def pause(self) -> None:
         with self._changed:
-            self._spell = 0
+            self._phase = 0
             self._partners.clear()
             self._changed.wait_for(lambda: self._closed or not self._busy)
 
     def wish(self) -> None:
         if not self._partners:
-            self._queue(self._random.choice(self._neighbours), self._spell)
+            self._queue(self._random.choice(self._neighbours), self._phase)
 
     def deliver(self, kind: int, source: int, number: int, body: Values) -> None:
         if kind == Kind.INVITE:
@@ -143,9 +143,9 @@ class Caller(Trader):
             self._changed.notify_all()
         super().close()
 
-    def _queue(self, partner: int, spell: int) -> None:
+    def _queue(self, partner: int, phase: int) -> None:
         with self._changed:
-            if spell and spell == self._spell and partner not in self._partners:
+            if phase and phase == self._phase and partner not in self._partners:
                 self._partners.append(partner)
                 self._changed.notify_all()
 
@@ -175,7 +175,7 @@ class Answerer(Trader):
 
     def wish(self) -> None:
         self._copy.board.partner = partner = self._random.choice(self._neighbours)
-        self._post(Kind.INVITE, partner, self._spell, _NOTHING)
+        self._post(Kind.INVITE, partner, self._phase, _NOTHING)
 
     def run(self) -> None:
         gaps: dict[int, _Gap] = defaultdict(_Gap)

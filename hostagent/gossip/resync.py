@@ -19,7 +19,7 @@ _MOST_MARGIN_SECONDS = 10.0
 class Standing(NamedTuple):
     """What a rank's agent last said of it."""
 
-    spell: int
+    phase: int
     step: int
     pace: float
     idle: float  # seconds since its last step
@@ -29,12 +29,12 @@ class Standing(NamedTuple):
     distance: float
 
 
-class Referee:
+class ResyncCoordinator:
     def __init__(self, world: int, longest_wait: float, name: Callable[[Iterable[int]], str]):
         self._world, self._longest_wait, self._name = world, longest_wait, name
         self.standings: dict[int, Standing] = {}
         self.obstacle = ""  # why the job does not return although it has leases
-        self._spell = self._called = 0
+        self._phase = self._called = 0
         self._settled = self._said = False
         self._margin, self._next_try = _MARGIN_SECONDS, 0.0
         self._first_arrival: float | None = None
@@ -42,11 +42,11 @@ class Referee:
 
     def decide(self, now: float) -> Signal | None:
         """What to tell every rank, if anything."""
-        spells = {standing.spell for standing in self.standings.values()}
-        if len(self.standings) < self._world or len(spells) > 1:
+        phases = {standing.phase for standing in self.standings.values()}
+        if len(self.standings) < self._world or len(phases) > 1:
             return None
-        if (spell := spells.pop()) != self._spell:
-            self._spell, self._called, self._settled, self._said = spell, 0, False, False
+        if (phase := phases.pop()) != self._phase:
+            self._phase, self._called, self._settled, self._said = phase, 0, False, False
         working = self._working()
         if self._settled or not working:
             return None
@@ -63,7 +63,7 @@ class Referee:
         """The ranks that finished ones wait for, if none of them has stepped for that long."""
         working = self._working()
         waited_for = len(working) < len(self.standings) == self._world and not self._settled
-        idle = all(s.idle > timeout and s.spell == self._spell for s in working.values())
+        idle = all(s.idle > timeout and s.phase == self._phase for s in working.values())
         return sorted(working) if waited_for and idle else []
 
     def _working(self) -> dict[int, Standing]:
@@ -77,7 +77,7 @@ class Referee:
         if (wait := due[last] - min(due.values())) <= self._longest_wait:
             self._called = self._last_called = step
             self.obstacle, self._first_arrival = "", None
-            return Signal(Word.CALL, self._spell, step)
+            return Signal(Word.CALL, self._phase, step)
         behind = max(s.step for s in working.values()) - working[last].step
         self.obstacle = (
             f"{self._name([last])} is {behind} steps behind, so the others would wait about "
@@ -93,7 +93,7 @@ class Referee:
         late = [rank for rank, standing in working.items() if standing.arrived != self._called]
         if not late:
             self._settled, self._margin = True, max(self._margin / 2, _MARGIN_SECONDS)
-            return Signal(Word.GO, self._spell, self._called)
+            return Signal(Word.GO, self._phase, self._called)
         if len(late) < len(working) and self._first_arrival is None:
             self._first_arrival = now
         if self._first_arrival is None or now - self._first_arrival <= self._longest_wait:
@@ -112,4 +112,4 @@ class Referee:
 
     def _off(self, why: str) -> Signal:
         step, self._called = self._called, 0
-        return Signal(Word.OFF, self._spell, step, why)
+        return Signal(Word.OFF, self._phase, step, why)

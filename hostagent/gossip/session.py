@@ -15,12 +15,12 @@ import numpy as np
 from controlplane.api import controller_pb2 as pb
 from hostagent.collectives.paths import Paths
 from hostagent.collectives.tensor import Bytes
-from hostagent.control.plans import Attendance
+from hostagent.control.plans import PlanWatcher
 from hostagent.gossip.exchange import Answerer, Caller, Trader, Values
-from hostagent.gossip.resync import Referee, Standing
-from hostagent.group.detector import Roster
+from hostagent.gossip.resync import ResyncCoordinator, Standing
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import Layout
-from hostagent.ipc.connection import Link
+from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
 from hostagent.transport.connection import Tag
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _PUBLISH_SECONDS = 1.0
-_REFEREE = 0  # its host
+_COORDINATOR = 0  # its host
 
 
 def route(tag: Tag) -> tuple[int, int, int]:
@@ -40,29 +40,34 @@ def route(tag: Tag) -> tuple[int, int, int]:
 
 @dataclass
 class Member:
-    link: Link
+    link: RankConnection
     copy: Copy
     trader: Trader
-    spell: int = 0  # while it gossips
+    phase: int = 0  # while it gossips
     arrived: int = 0
     finished: bool = False
 
 
-class Circle:
+class GossipSession:
     def __init__(
-        self, attach: Attach, layout: Layout, roster: Roster, paths: Paths, attendance: Attendance
+        self,
+        attach: Attach,
+        layout: Layout,
+        detector: FailureDetector,
+        paths: Paths,
+        plans: PlanWatcher,
     ) -> None:
         self._model, self._timeout = attach.model, attach.timeout
-        self._layout, self._roster = layout, roster
-        self._paths, self._attendance = paths, attendance
-        self._referee = Referee(layout.world, attach.longest_wait, layout.name)
+        self._layout, self._detector = layout, detector
+        self._paths, self._plans = paths, plans
+        self._coordinator = ResyncCoordinator(layout.world, attach.longest_wait, layout.name)
         self._heard: dict[int, Standing] = {}
         self._gossiping, self._published = False, 0.0
         self._wake, self._closed = threading.Event(), False
         self.members: dict[int, Member] = {}
         self._start(self._tick)
 
-    def admit(self, rank: int, link: Link, copy: Copy) -> Member:
+    def admit(self, rank: int, link: RankConnection, copy: Copy) -> Member:
         post = functools.partial(self._post, rank)
         trader = (Answerer if rank % 2 else Caller)(rank, self._layout.world, copy, post)
         member = self.members[rank] = Member(link, copy, trader)
@@ -91,10 +96,10 @@ class Circle:
                 member.finished = True
                 return self._wake.set()
             case Word.BEGIN:
-                member.trader.begin(signal.spell, signal.number)
-                member.spell, member.arrived, member.finished = signal.spell, 0, False
+                member.trader.begin(signal.phase, signal.number)
+                member.phase, member.arrived, member.finished = signal.phase, 0, False
             case Word.PAUSE:
-                member.spell = 0
+                member.phase = 0
                 member.trader.pause()
             case Word.PATH:
                 why = self._paths.why_no_switch()
@@ -111,7 +116,7 @@ class Circle:
         if tag.kind == Kind.STANDINGS:
             for row in json.loads(body.tobytes()):
                 standing = self._heard[row[0]] = Standing(*row[1:])
-                if standing.arrived and self._layout.host_of(row[0]) != _REFEREE:
+                if standing.arrived and self._layout.host_of(row[0]) != _COORDINATOR:
                     self._wake.set()
         elif tag.kind == Kind.VERDICT:
             for member in list(self.members.values()):
@@ -126,7 +131,7 @@ class Circle:
                 work()
             except Exception as error:
                 log.exception("gossip failed")
-                self._roster.stop(f"the agent on {self._layout.here} failed: {error!r}")
+                self._detector.stop(f"the agent on {self._layout.here} failed: {error!r}")
 
         threading.Thread(target=guarded, daemon=True).start()
 
@@ -138,7 +143,7 @@ class Circle:
         if host == self._layout.index:
             self.deliver(tag, body)
         else:
-            self._roster.mesh.gossip(host, tag, body, wait=tag.kind in (Kind.OFFER, Kind.ANSWER))
+            self._detector.mesh.gossip(host, tag, body, wait=tag.kind in (Kind.OFFER, Kind.ANSWER))
 
     def _tell(self, host: int, kind: Kind, message: bytes) -> None:
         self._send(host, Tag(kind, self._model << 32), np.frombuffer(message, np.uint8))
@@ -146,14 +151,14 @@ class Circle:
     def _refresh(self, member: Member) -> None:
         board = member.copy.board
         board.ticks += 1
-        board.leased, board.sent = self._paths.leased(), self._roster.mesh.gossiped
+        board.leased, board.sent = self._paths.leased(), self._detector.mesh.gossiped
 
     def _tick(self) -> None:
         while not self._closed:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
             members, now = dict(self.members), time.monotonic()
-            if (end := self._roster.end) is not None and end.at <= self._roster.collective:
+            if (end := self._detector.end) is not None and end.at <= self._detector.collective:
                 for member in members.values():
                     member.link.send(Signal(Word.ENDED, text=end.cause).pack(), optional=True)
                     member.trader.close()
@@ -161,21 +166,21 @@ class Circle:
                 return
             for member in members.values():
                 self._refresh(member)
-            if rows := [(r, *_standing(m, now)) for r, m in members.items() if m.spell]:
-                self._tell(_REFEREE, Kind.STANDINGS, json.dumps(rows).encode())
-                if self._layout.index == _REFEREE:
+            if rows := [(r, *_standing(m, now)) for r, m in members.items() if m.phase]:
+                self._tell(_COORDINATOR, Kind.STANDINGS, json.dumps(rows).encode())
+                if self._layout.index == _COORDINATOR:
                     self._officiate(now)
             if self._gossiping and now > self._published + _PUBLISH_SECONDS:
                 self._set_path(True)
 
     def _officiate(self, now: float) -> None:
-        referee = self._referee
-        referee.standings = dict(self._heard)
-        if (verdict := referee.decide(now)) is not None:
+        coordinator = self._coordinator
+        coordinator.standings = dict(self._heard)
+        if (verdict := coordinator.decide(now)) is not None:
             for host in range(len(self._layout.hosts)):
                 self._tell(host, Kind.VERDICT, verdict.pack())
-        if stuck := referee.stuck(self._timeout):
-            self._roster.stop(
+        if stuck := coordinator.stuck(self._timeout):
+            self._detector.stop(
                 f"{self._layout.name(stuck)} took no step for {self._timeout:g} s while the others "
                 "waited at the end of model.join(); the process is stuck or slow"
             )
@@ -183,14 +188,14 @@ class Circle:
     def _set_path(self, gossiping: bool) -> None:
         self._gossiping, self._published = gossiping, time.monotonic()
         distance = max((standing.distance for standing in list(self._heard.values())), default=0.0)
-        reason = self._referee.obstacle or self._paths.why_no_switch()
-        self._attendance.publish(pb.Gossip(reason=reason, distance=distance) if gossiping else None)
+        reason = self._coordinator.obstacle or self._paths.why_no_switch()
+        self._plans.publish(pb.Gossip(reason=reason, distance=distance) if gossiping else None)
 
 
 def _standing(member: Member, now: float) -> Standing:
     board = member.copy.board
     return Standing(
-        member.spell,
+        member.phase,
         board.step,
         board.pace,
         now - board.stepped_at,

@@ -7,41 +7,41 @@ import threading
 from collections.abc import Callable
 
 from hostagent.collectives.tensor import Bytes
-from hostagent.gossip.session import Circle, route
-from hostagent.ipc.connection import Link, LinkClosed
+from hostagent.gossip.session import GossipSession, route
+from hostagent.ipc.connection import RankConnection, RankGone
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
 from hostagent.transport.connection import Tag
 from hostagent.transport.mesh import GOSSIP_KINDS, Mesh
 
 
-class Circles:
-    def __init__(self, mesh: Mesh, form: Callable[[Attach], Circle]) -> None:
+class GossipSessions:
+    def __init__(self, mesh: Mesh, form: Callable[[Attach], GossipSession]) -> None:
         self._form = form
         self._lock = threading.Lock()
-        self._by_model: dict[int, Circle] = {}
+        self._by_model: dict[int, GossipSession] = {}
         mesh.handlers.update(dict.fromkeys(GOSSIP_KINDS, self._deliver))
 
-    def serve(self, link: Link, attach: Attach, copy: Copy) -> None:
+    def serve(self, link: RankConnection, attach: Attach, copy: Copy) -> None:
         """Return when the rank drops its model, or the group ends. Raises ValueError."""
         with self._lock:
-            circle = self._by_model.get(attach.model) or self._form(attach)
-            if attach.rank in circle.members:
+            session = self._by_model.get(attach.model) or self._form(attach)
+            if attach.rank in session.members:
                 raise ValueError(f"two processes claim to be rank {attach.rank}")
-            self._by_model[attach.model] = circle
-            circle.admit(attach.rank, link, copy)
+            self._by_model[attach.model] = session
+            session.admit(attach.rank, link, copy)
         try:
             link.send(Signal(Word.OK).pack())
-            with contextlib.suppress(LinkClosed):
+            with contextlib.suppress(RankGone):
                 while True:
-                    circle.obey(attach.rank, Signal.unpack(link.receive_any()))
+                    session.obey(attach.rank, Signal.unpack(link.receive_any()))
         finally:
             with self._lock:
-                circle.dismiss(attach.rank)
-                if not circle.members:
+                session.dismiss(attach.rank)
+                if not session.members:
                     del self._by_model[attach.model]
 
     def _deliver(self, host: int, tag: Tag, body: Bytes) -> bool:
-        if (circle := self._by_model.get(route(tag)[0])) is not None:
-            circle.deliver(tag, body)
+        if (session := self._by_model.get(route(tag)[0])) is not None:
+            session.deliver(tag, body)
         return True

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from hostagent.collectives.tensor import Bytes
 from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc import messages
-from hostagent.ipc.connection import Link
+from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.messages import Submit
 from hostagent.transport.connection import Tag
 from hostagent.transport.mesh import Kind, Mesh, Streams
@@ -33,8 +33,8 @@ class End:
     death: bool  # somebody vanished, so what the ranks have left to Gloo may be stuck too
 
 
-class Roster:
-    def __init__(self, layout: Layout, links: dict[int, Link], streams: Streams) -> None:
+class FailureDetector:
+    def __init__(self, layout: Layout, links: dict[int, RankConnection], streams: Streams) -> None:
         self._layout, self._links = layout, links
         self.mesh = Mesh(streams, self.check)
         self.mesh.handlers.update({Kind.BEAT: self._on_beat, Kind.END: self._on_end})
@@ -109,7 +109,7 @@ class Roster:
 
     def _watch(self, on_beat: Callable[[], None]) -> None:
         awake = last = time.monotonic()
-        lines, told = self.mesh.lines, False
+        peers, told = self.mesh.peers, False
         while not told or self._unended:
             self._wake.clear()
             now = time.monotonic()
@@ -120,15 +120,15 @@ class Roster:
                 self._watch_ranks(now)
             elif not told:
                 body = memoryview(json.dumps([end.cause, end.death]).encode())
-                for line in lines.values():
-                    line.send(Tag(Kind.END, end.at), body, wait=False)
+                for peer in peers.values():
+                    peer.send(Tag(Kind.END, end.at), body, wait=False)
                 told = True
             tag, absent = Tag(Kind.BEAT, self.collective), self._absent_here()
             body = memoryview(json.dumps(absent).encode())
-            for host, line in lines.items() if told or now > self.summed + BEAT_SECONDS else ():
-                if now - max(line.heard, awake, self.summed) > SILENCE_SECONDS:
+            for host, peer in peers.items() if told or now > self.summed + BEAT_SECONDS else ():
+                if now - max(peer.heard, awake, self.summed) > SILENCE_SECONDS:
                     self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
-                line.pulse(tag, body)
+                peer.pulse(tag, body)
             on_beat()
             if not told or self._unended:
                 self._wake.wait(BEAT_SECONDS if self.submits else 2 * BEAT_SECONDS)
@@ -164,4 +164,4 @@ class Roster:
             self._unended.discard(host)
             name = self._layout.name(self._layout.ranks[host])
             self.stop(f"the agent of {name} {how}", death=True)
-        self.mesh.lines[host].cut()
+        self.mesh.peers[host].cut()

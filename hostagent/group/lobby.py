@@ -11,7 +11,7 @@ from hostagent.control.reports import Reports
 from hostagent.engine.engine import open_socket
 from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc import messages
-from hostagent.ipc.connection import Link
+from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.messages import Join
 from hostagent.service import Group
 
@@ -26,7 +26,7 @@ class Lobby:
     def __init__(self, name: str, address: str, spare: str | None) -> None:
         self._name = name
         self._lock = threading.Lock()
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, RankConnection] = {}
         self._failure: str | None = None
         self.group: Group | None = None
         with contextlib.ExitStack() as sockets:
@@ -44,7 +44,7 @@ class Lobby:
             self._sockets = sockets.pop_all()
         self.ends = tuple(listener.getsockname() for listener in self._listeners)
 
-    def join(self, link: Link, join: Join) -> bool:
+    def join(self, link: RankConnection, join: Join) -> bool:
         """Take the link over. Return whether the group's last rank on this host has come."""
         local, link.precision = Layout(join).local, join.precision
         with self._lock:

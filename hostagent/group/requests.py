@@ -13,10 +13,10 @@ import numpy as np
 from hostagent.collectives import small
 from hostagent.collectives.collective import Collective
 from hostagent.collectives.tensor import Part, Tensor
-from hostagent.group.detector import Roster
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc import messages
-from hostagent.ipc.connection import Link, LinkClosed
+from hostagent.ipc.connection import RankConnection, RankGone
 from hostagent.ipc.messages import Submit
 
 _PROGRESS_BLOCKS = 512
@@ -24,15 +24,20 @@ _MOST_FOLLOWERS = 31
 _MOST_JOINED_BLOCKS = 1 << 20
 
 
-class Intake:
+class RequestQueue:
     def __init__(
         self,
         layout: Layout,
-        links: dict[int, Link],
-        roster: Roster,
+        links: dict[int, RankConnection],
+        detector: FailureDetector,
         counters: Callable[[], tuple[int, int, int, int]],
     ) -> None:
-        self._layout, self._links, self._roster, self._counters = layout, links, roster, counters
+        self._layout, self._links, self._detector, self._counters = (
+            layout,
+            links,
+            detector,
+            counters,
+        )
         self._queues: dict[int, deque[Submit]] = {rank: deque() for rank in layout.local}
         # Gathered payloads come host by host; this is where each rank's lies.
         self._rank_order = np.argsort(np.concatenate(layout.ranks))
@@ -46,24 +51,26 @@ class Intake:
 
     def next(self) -> Collective:
         """Wait until every local rank has submitted its next collective."""
-        roster, queues = self._roster, self._queues
+        detector, queues = self._detector, self._queues
         while True:
-            if not roster.submits:
-                roster.since = time.monotonic()
-            roster.submits = {rank: queue[0] for rank, queue in queues.items() if queue}
-            roster.check()
-            if len(roster.submits) == len(queues):
+            if not detector.submits:
+                detector.since = time.monotonic()
+            detector.submits = {rank: queue[0] for rank, queue in queues.items() if queue}
+            detector.check()
+            if len(detector.submits) == len(queues):
                 break
             self._read([rank for rank, queue in queues.items() if not queue], wait=True)
 
-        submits = list(roster.submits.values())
+        submits = list(detector.submits.values())
         first = submits[0]
         if len(submits) > 1:
-            self._layout.require_agreement(([r], s.description) for r, s in roster.submits.items())
+            self._layout.require_agreement(
+                ([r], s.description) for r, s in detector.submits.items()
+            )
             if len({(s.blocks, len(s.payload)) for s in submits}) > 1:
                 raise GroupError("ranks on one host gave the same description of different sizes")
         payload = b"".join([submit.payload for submit in submits])
-        collective = Collective(roster.collective, first.description, payload)
+        collective = Collective(detector.collective, first.description, payload)
         self._answered = self._told = 0
         if first.blocks:
             average = first.operation == small.AVERAGE
@@ -76,7 +83,7 @@ class Intake:
         return collective
 
     def finish(self, collective: Collective) -> None:
-        first, result = self._roster.submits[self._layout.local[0]], b""
+        first, result = self._detector.submits[self._layout.local[0]], b""
         if first.payload:
             rows = np.frombuffer(collective.gathered, small.DTYPES[first.dtype])
             rows = rows.reshape(self._layout.world, -1)[self._rank_order]
@@ -85,7 +92,7 @@ class Intake:
         for queue in self._queues.values():
             for _ in range(count):
                 queue.popleft()
-        self._roster.advance(count)
+        self._detector.advance(count)
         while self._answered < count:
             self._answer_part(result)
 
@@ -109,9 +116,9 @@ class Intake:
             try:
                 if (submit := self._links[rank].receive_submit()) is not None:
                     self._queues[rank].append(submit)
-            except LinkClosed as closed:
-                self._roster.rank_left(rank, closed.said_goodbye)
-                self._roster.check()
+            except RankGone as closed:
+                self._detector.rank_left(rank, closed.said_goodbye)
+                self._detector.check()
             except ValueError as error:
                 raise GroupError(
                     f"the agent refused {self._layout.name([rank])}: {error}"

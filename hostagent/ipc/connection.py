@@ -19,14 +19,14 @@ _DESCRIPTOR_SPACE = socket.CMSG_LEN(4)
 _MOST_BUFFERS = 4096
 
 
-class LinkClosed(Exception):
+class RankGone(Exception):
     """The rank is gone."""
 
     def __init__(self, said_goodbye: bool) -> None:
         self.said_goodbye = said_goodbye
 
 
-class Link:
+class RankConnection:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._inbox = bytearray(messages.MESSAGE_BYTES)
@@ -107,11 +107,11 @@ class Link:
                 [self._inbox], _DESCRIPTOR_SPACE
             )
         except OSError:
-            raise LinkClosed(False) from None
+            raise RankGone(False) from None
         descriptors = list(array.array("i", control[0][2])) if control else []
         message = b"?" if flags & socket.MSG_TRUNC else bytes(memoryview(self._inbox)[:size])
         if message in (b"", messages.BYE):
-            raise LinkClosed(bool(message))
+            raise RankGone(bool(message))
         return message, descriptors
 
     def _validate(self, submit: Submit) -> None:

@@ -26,7 +26,7 @@ class Attach(BaseModel, frozen=True):
 class Word(enum.IntEnum):
     # From the rank. The first three are answered with OK.
     PATH = 1  # the job gossips (number 1) or sums (0) from now on; the answer's text says why
-    BEGIN = 2  # its copy holds `number` values. Each BEGIN opens a new spell.
+    BEGIN = 2  # its copy holds `number` values. Each BEGIN opens a new phase.
     PAUSE = 3  # start no more exchanges; answered when none is under way
     STEPPED = 4  # it wants an exchange
     ARRIVED = 5  # it waits at step `number`
@@ -41,7 +41,7 @@ class Word(enum.IntEnum):
 
 class Signal(NamedTuple):
     word: int
-    spell: int = 0  # of gossip; what is left over from an earlier one is ignored
+    phase: int = 0  # of gossip; what is left over from an earlier one is ignored
     number: int = 0
     text: str = ""
 
@@ -53,5 +53,5 @@ class Signal(NamedTuple):
         """Raises ValueError."""
         if len(message) < _HEAD.size:
             raise ValueError("a message about gossip is malformed")
-        word, spell, number = _HEAD.unpack_from(message)
-        return Signal(word, spell, number, message[_HEAD.size :].decode())
+        word, phase, number = _HEAD.unpack_from(message)
+        return Signal(word, phase, number, message[_HEAD.size :].decode())

@@ -104,7 +104,7 @@ class _Route:
                 self._unconfirmed.popleft()
 
 
-class Line:
+class PeerConnection:
     """A thread for each route always reads, so two hosts that send to each other cannot jam."""
 
     def __init__(self, streams: Sequence[socket.socket]) -> None:

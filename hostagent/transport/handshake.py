@@ -52,19 +52,19 @@ def _connect(
 ) -> dict[int, socket.socket]:
     """Call the hosts before this one, and answer those after it."""
     with selectors.DefaultSelector() as selector:
-        meeting = _Meeting(layout, route, key, selector)
+        handshakes = _Handshakes(layout, route, key, selector)
         try:
-            return meeting.hold(listener, timeout)
+            return handshakes.run(listener, timeout)
         except BaseException:
-            for connection in meeting.connected.values():
+            for connection in handshakes.connected.values():
                 connection.close()
             raise
         finally:
-            for connection in meeting.attempts:
+            for connection in handshakes.attempts:
                 connection.close()
 
 
-class _Meeting:
+class _Handshakes:
     def __init__(
         self, layout: Layout, route: int, key: bytes, selector: selectors.BaseSelector
     ) -> None:
@@ -73,7 +73,7 @@ class _Meeting:
         self.connected: dict[int, socket.socket] = {}
         self._refusals: dict[int, str] = {}
 
-    def hold(self, listener: socket.socket, timeout: float) -> dict[int, socket.socket]:
+    def run(self, listener: socket.socket, timeout: float) -> dict[int, socket.socket]:
         layout, deadline = self._layout, time.monotonic() + timeout
         self._selector.register(listener, selectors.EVENT_READ)
         for host in range(layout.index):

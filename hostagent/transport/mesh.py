@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hostagent.collectives.tensor import Bytes
-from hostagent.transport.connection import HEADER_BYTES, Line, Tag
+from hostagent.transport.connection import HEADER_BYTES, PeerConnection, Tag
 
 Body = bytes | NDArray[Any]
 Streams = Mapping[int, Sequence[socket.socket]]  # for each other host, the best route first
@@ -28,7 +28,7 @@ class Kind(enum.IntEnum):
     BEAT = 1
     END = 2
     OPEN = 3
-    RESCUE = 4
+    FAILOVER = 4
     FETCH = 5
     COPY = 6
     REST = 7  # the peer sum of whatever is left
@@ -48,7 +48,7 @@ class Mesh:
 
     def __init__(self, streams: Streams, check: Callable[[], None]) -> None:
         """`check` raises when waiting has become pointless."""
-        self.lines = {host: Line(routes) for host, routes in streams.items()}
+        self.peers = {host: PeerConnection(routes) for host, routes in streams.items()}
         self._check = check
         self._counting = threading.Lock()
         self.sent = self.gossiped = 0  # bytes, for collectives and for gossip
@@ -57,21 +57,21 @@ class Mesh:
         self.handlers: dict[int, Callable[[int, Tag, Bytes], bool]] = {}
 
     def start(self, lost: Callable[[int], None]) -> None:
-        for host, line in self.lines.items():
-            line.start(functools.partial(self._deliver, host), functools.partial(lost, host))
+        for host, peer in self.peers.items():
+            peer.start(functools.partial(self._deliver, host), functools.partial(lost, host))
 
     def send(self, host: int, tag: Tag, body: Body = b"") -> None:
         """The body must not change afterwards."""
         flat = body if isinstance(body, bytes) else body.reshape(-1).view(np.uint8).data
         with self._counting:
             self.sent += HEADER_BYTES + len(flat)
-        self.lines[host].send(tag, memoryview(flat))
+        self.peers[host].send(tag, memoryview(flat))
 
     def gossip(self, host: int, tag: Tag, body: Bytes, wait: bool) -> None:
         """The same for gossip, which is counted apart."""
         with self._counting:
             self.gossiped += HEADER_BYTES + len(body)
-        self.lines[host].send(tag, body.data, wait)
+        self.peers[host].send(tag, body.data, wait)
 
     def receive(self, host: int, tag: Tag) -> Bytes:
         box = self._box(host, tag)
@@ -82,9 +82,9 @@ class Mesh:
 
     def exchange(self, tag: Tag, body: Body) -> dict[int, Bytes]:
         """Send `body` to every other host, and return what each of them sent."""
-        for host in self.lines:
+        for host in self.peers:
             self.send(host, tag, body)
-        return {host: self.receive(host, tag) for host in self.lines}
+        return {host: self.receive(host, tag) for host in self.peers}
 
     def forget(self, before: int) -> None:
         """Drop the mailboxes of earlier collectives."""
@@ -93,10 +93,10 @@ class Mesh:
 
     def close(self, patience: float) -> None:
         deadline = time.monotonic() + patience
-        for line in self.lines.values():
-            line.finish()
-        for line in self.lines.values():
-            line.close(deadline)
+        for peer in self.peers.values():
+            peer.finish()
+        for peer in self.peers.values():
+            peer.close(deadline)
         self._mail.clear()
         self.handlers.clear()
 

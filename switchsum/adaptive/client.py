@@ -23,12 +23,12 @@ _POLL_SECONDS = 0.001
 _SILENCE_SECONDS = 10.0
 
 
-class GossipLine:
+class GossipClient:
     """Its methods raise Failure once the group has ended."""
 
     def __init__(self, group: ProcessGroupSwitchsum, capacity: int) -> None:
         self._speaks, self._ended = group.rank() == 0, ""
-        self.spell = 0
+        self.phase = 0
         self.called = 0  # the step at which to wait for a return to the switch
         self._go = False
         self._reply: Signal | None = None
@@ -59,7 +59,7 @@ class GossipLine:
         """Only a wish for an exchange can be dropped, and only if the agent has many unread."""
         flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if word == Word.STEPPED else 0)
         try:
-            self._socket.send(Signal(word, self.spell, number).pack(), flags)
+            self._socket.send(Signal(word, self.phase, number).pack(), flags)
         except OSError:
             self.listen()
 
@@ -72,7 +72,7 @@ class GossipLine:
         return self._reply.text
 
     def begin(self, count: int) -> None:
-        self.spell, self.called, self._go = self.spell + 1, 0, False
+        self.phase, self.called, self._go = self.phase + 1, 0, False
         self.ask(Word.BEGIN, count)
 
     def arrive(self) -> bool:
@@ -117,7 +117,7 @@ class GossipLine:
             self._reply = signal
         elif signal.word == Word.ENDED:
             self._ended = signal.text
-        elif signal.spell == self.spell:
+        elif signal.phase == self.phase:
             self.called = signal.number if signal.word == Word.CALL else 0
             self._go = signal.word == Word.GO
             if signal.text and self._speaks:

@@ -18,30 +18,30 @@ from torch.optim import Optimizer
 from hostagent.ipc.signals import Word
 from switchsum import settings
 from switchsum.adaptive import rates
-from switchsum.adaptive.client import GossipLine
-from switchsum.adaptive.phase import Spell
+from switchsum.adaptive.client import GossipClient
+from switchsum.adaptive.phase import GossipPhase
 from switchsum.adaptive.replica import Weights
 from switchsum.adaptive.steps import Pass, Steps
-from switchsum.adaptive.sync import Agreement
+from switchsum.adaptive.sync import StateSync
 from switchsum.adaptive.vote import Outcome, Vote
 from switchsum.backend.group import ProcessGroupSwitchsum
 
 log = logging.getLogger("switchsum")
 
 _STEP = "a step of AdaptiveDataParallel, or the end of its join()"
-_MEETING = "the end of AdaptiveDataParallel's join(), or its return to the switch"
+_RESYNC = "the end of AdaptiveDataParallel's join(), or its return to the switch"
 
 
-class Course:
+class ModeController:
     def __init__(self, ddp: DistributedDataParallel, optimizer: Optimizer, fallback: str) -> None:
         self.group = cast(ProcessGroupSwitchsum, ddp.process_group)
         self._ddp, self._weights = ddp, Weights(ddp.module)
         self.steps = Steps(self._weights.parameters, optimizer, self._stepping, self._stepped)
-        self._agreement = Agreement(self.group, self._weights, self.steps)
+        self._sync = StateSync(self.group, self._weights, self.steps)
         forced = settings.forced_path()
         may_gossip = (forced or fallback) == "gossip" and self.group.size() > 1
-        self._line = GossipLine(self.group, self._weights.capacity()) if may_gossip else None
-        self._spell: Spell | None = None
+        self._client = GossipClient(self.group, self._weights.capacity()) if may_gossip else None
+        self._phase: GossipPhase | None = None
         self._vote: Vote | None = None  # of the last synchronous step
         self.gossiping = False
         self._take(self._cast(_STEP, True).wait().no_switch)
@@ -51,12 +51,12 @@ class Course:
             case Pass.FIRST:
                 self._open(working=True)
                 self.steps.start_clock()
-            case Pass.REPEATED if self._spell is None:
+            case Pass.REPEATED if self._phase is None:
                 self._open_synchronous(working=True)
 
     def finish(self) -> None:
         """Take part until every rank has run out of data, and leave all with the same model."""
-        if self.steps.close() and self._spell is None:
+        if self.steps.close() and self._phase is None:
             self._send_zeros()  # the others may have finished the step that this rank began
         while self._open(working=False):
             self._send_zeros()
@@ -66,10 +66,10 @@ class Course:
     def _open(self, working: bool) -> bool:
         """Settle the next step's path. Return whether any rank takes that step."""
         while True:
-            if self._spell is not None:
+            if self._phase is not None:
                 if working and not self._is_called_back():
                     return True
-                if not self._meet(self._spell, working):
+                if not self._resync(self._phase, working):
                     return False
                 continue
             last = (self._vote or self._cast(_STEP, working)).wait()
@@ -93,53 +93,53 @@ class Course:
             return None
         outcome = self._vote.wait()
         if not outcome.leaving and (outcome.working or not self._catch_up(outcome)):
-            self._agreement.copy_buffers(outcome.leader)
+            self._sync.copy_buffers(outcome.leader)
         return outcome
 
     def _catch_up(self, outcome: Outcome) -> bool:
         """Give the ranks that have missed steps the state of one that has not, if there are any."""
         if behind := self._any(_STEP, self.steps.count < outcome.steps):
-            self._agreement.follow(outcome.leader)
+            self._sync.follow(outcome.leader)
             self.steps.count = outcome.steps
         return behind
 
     def _begin(self) -> None:
-        assert self._line is not None
+        assert self._client is not None
         self._post_step()
         self._ddp.reducer._reset_state()  # it may still expect a backward pass
-        self._spell, self._vote = Spell(self.group, self._line, self._weights), None
+        self._phase, self._vote = GossipPhase(self.group, self._client, self._weights), None
         self._linger(True)
-        self._cast(f"the start of gossip over {self._spell.count} values", True).wait()
+        self._cast(f"the start of gossip over {self._phase.count} values", True).wait()
 
     def _post_step(self) -> None:
-        assert self._line is not None
-        board, steps = self._line.copy.board, self.steps
+        assert self._client is not None
+        board, steps = self._client.copy.board, self.steps
         board.step, board.stepped_at, board.pace = steps.count, steps.opened_at, steps.pace()
 
     def _is_called_back(self) -> bool:
-        line = self._line
-        assert line is not None
+        client = self._client
+        assert client is not None
         self._post_step()
-        line.listen()
-        return bool(line.called) and line.called == self.steps.count and line.arrive()
+        client.listen()
+        return bool(client.called) and client.called == self.steps.count and client.arrive()
 
-    def _meet(self, spell: Spell, working: bool) -> bool:
-        """End the spell with the others. Return whether any of them goes on."""
-        assert self._line is not None
+    def _resync(self, phase: GossipPhase, working: bool) -> bool:
+        """End the phase with the others. Return whether any of them goes on."""
+        assert self._client is not None
         if not working:
-            self._line.say(Word.FINISHED)
-        self._cast(_MEETING, working, timeout=math.inf).wait()  # the agents time this wait
-        spell.pause()
-        self._cast(_MEETING, working).wait()
-        spell.end()
-        self._spell = None
+            self._client.say(Word.FINISHED)
+        self._cast(_RESYNC, working, timeout=math.inf).wait()  # the agents time this wait
+        phase.pause()
+        self._cast(_RESYNC, working).wait()
+        phase.end()
+        self._phase = None
         self._ddp.reducer._reset_state()  # it has noted the weights that gossip's passes used
-        failed = self._any(_MEETING, self.group.counters.path != "switch")  # those tried it
-        outcome = (vote := self._cast(_MEETING, working)).wait()
+        failed = self._any(_RESYNC, self.group.counters.path != "switch")  # those tried it
+        outcome = (vote := self._cast(_RESYNC, working)).wait()
         if outcome.working and (failed or outcome.no_switch):
             self._begin()
             return True
-        self._agreement.average(outcome.leader, gradients=outcome.working and outcome.pending)
+        self._sync.average(outcome.leader, gradients=outcome.working and outcome.pending)
         self.steps.count, self._vote = outcome.steps, vote
         if outcome.working:
             self._take(False)
@@ -147,12 +147,12 @@ class Course:
         return outcome.working
 
     def _stepping(self) -> None:
-        if self._spell is None and self._vote is not None:
+        if self._phase is None and self._vote is not None:
             rates.adopt(self.steps.optimizers[0], self._vote.rates, self._vote.wait().rates)
 
     def _stepped(self) -> None:
-        if self._spell is not None:
-            self._spell.stepped()
+        if self._phase is not None:
+            self._phase.stepped()
 
     def _cast(
         self, description: str, working: bool, leaving: bool = False, timeout: float = 0.0
@@ -164,7 +164,7 @@ class Course:
             self.steps.count,
             working,
             rates.read(self.steps.optimizers[0]),
-            no_switch=self._line is not None and not self._line.copy.board.leased,
+            no_switch=self._client is not None and not self._client.copy.board.leased,
             leaving=leaving,
             pending=self.steps.pending,
         )
@@ -181,9 +181,9 @@ class Course:
             (waiting.append if needed else waiting.remove)(self.finish)
 
     def _take(self, gossiping: bool) -> None:
-        if gossiping == self.gossiping or self._line is None:
+        if gossiping == self.gossiping or self._client is None:
             return
-        why, counters = self._line.ask(Word.PATH, gossiping), self.group.counters
+        why, counters = self._client.ask(Word.PATH, gossiping), self.group.counters
         self.gossiping = counters.gossiping = gossiping
         self._weights.freeze_masks(gossiping)
         if self.group.rank() > 0:
@@ -195,7 +195,7 @@ class Course:
                 "switchsum: the job sums on the switch after step %d: it has leases again; "
                 "the copies were %.2f%% apart",
                 self.steps.count,
-                100 * self._line.copy.board.distance,
+                100 * self._client.copy.board.distance,
             )
 
     def _send_zeros(self) -> None:

@@ -17,7 +17,7 @@ from switchsum.backend.group import ProcessGroupSwitchsum
 _BUCKET_VALUES = 1 << 20
 
 
-class Agreement:
+class StateSync:
     """Every method is a collective. The `leader` is a rank that has taken the most steps."""
 
     def __init__(self, group: ProcessGroupSwitchsum, weights: Weights, steps: Steps) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from switchsum.adaptive.modes import Course
+from switchsum.adaptive.modes import ModeController
 from switchsum.adaptive.steps import held_by
 from switchsum.backend.group import ProcessGroupSwitchsum
 
@@ -44,10 +44,10 @@ class AdaptiveDataParallel(nn.Module):
             process_group=group,
             find_unused_parameters=find_unused_parameters,
             bucket_cap_mb=bucket_cap_mb,
-            forward_sync_buffers=False,  # the course does, from a rank that still has data
+            forward_sync_buffers=False,  # the modes does, from a rank that still has data
         )
         self.__dict__["_ddp"] = ddp  # as a submodule it would list every weight twice
-        self._course = Course(ddp, optimizer, fallback)
+        self._modes = ModeController(ddp, optimizer, fallback)
         self.register_load_state_dict_pre_hook(_accept_bare_names)  # type: ignore[no-untyped-call]
 
     _ddp: DistributedDataParallel
@@ -55,18 +55,18 @@ class AdaptiveDataParallel(nn.Module):
     @property
     def path(self) -> str:
         """The path of the current step: "switch", "peer" or "gossip"."""
-        return "gossip" if self._course.gossiping else self._course.group.counters.path
+        return "gossip" if self._modes.gossiping else self._modes.group.counters.path
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.module(*inputs, **keywords)
         self._begin_pass()
-        return (self.module if self._course.gossiping else self._ddp)(*inputs, **keywords)
+        return (self.module if self._modes.gossiping else self._ddp)(*inputs, **keywords)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin_pass(self) -> None:
-        self._course.before_forward()
-        self._course.steps.syncing = self._ddp.require_backward_grad_sync
+        self._modes.before_forward()
+        self._modes.steps.syncing = self._ddp.require_backward_grad_sync
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Accumulate gradients without summing them, as with DDP."""
@@ -79,7 +79,7 @@ class AdaptiveDataParallel(nn.Module):
         An exception passes through at once, without waiting for the other ranks.
         """
         yield
-        self._course.finish()
+        self._modes.finish()
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         """The bare module's, without a prefix."""

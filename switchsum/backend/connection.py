@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from hostagent.ipc import address, messages
 from switchsum import settings
-from switchsum.backend.losses import LossLine
+from switchsum.backend.losses import LossReporter
 
 log = logging.getLogger("switchsum")
 
@@ -74,7 +74,7 @@ class Connection:
         self._inbox = memoryview(bytearray(messages.MESSAGE_BYTES))
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
-        self._losses = LossLine(name, group)
+        self._losses = LossReporter(name, group)
 
     def send(self, message: bytes, descriptor: int | None = None) -> None:
         """If the agent has hung up, the next `receive` says why."""

@@ -46,7 +46,7 @@ class DeviceLosses:
         return values
 
 
-class LossLine:
+class LossReporter:
     """Takes `switchsum.report`'s losses for one group. Those that cannot go yet are averaged."""
 
     def __init__(self, agent: str | None, group: str) -> None:

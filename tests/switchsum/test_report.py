@@ -33,7 +33,7 @@ def agent(monkeypatch):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address.socket_address(name))
         listener.listen()
-        line = losses.LossLine(name, "group")
+        line = losses.LossReporter(name, "group")
         yield listener
         line.close()
 

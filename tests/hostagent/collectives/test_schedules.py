@@ -24,8 +24,8 @@ from hostagent.collectives.collective import Collective
 from hostagent.collectives.paths import Paths
 from hostagent.collectives.tensor import Part, Tensor
 from hostagent.engine.engine import open_socket
-from hostagent.group import detector as roster_module
-from hostagent.group.detector import Roster
+from hostagent.group import detector as detector_module
+from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import Layout
 from hostagent.ipc.buffer import Buffer
 from hostagent.ipc.messages import Host, Join, Submit
@@ -36,7 +36,7 @@ COLLECTIVES = 16
 
 
 class Fabric:
-    """The switches, the links and the controller. It stands in for every host's Attendance."""
+    """The switches, the links and the controller. It stands in for every host's PlanWatcher."""
 
     def __init__(self, seed, hosts, stack, words):
         self._random, self._hosts, self._words = random.Random(seed), hosts, words
@@ -52,7 +52,7 @@ class Fabric:
         self._abandoned, self.over = 0, False
         self._grant()
 
-    def attendance(self, host):
+    def watcher(self, host):
         fabric = self
 
         class View:
@@ -154,24 +154,24 @@ def part(seed, number, host):
     return Part(b"sum %d" % number, len(values), [buffer])
 
 
-def be_host(seed, host, udp, streams, attendance):
+def be_host(seed, host, udp, streams, watcher):
     hosts = [Host(agent=str(n), name=f"h{n}", ends=[("a", 1)]) for n in range(HOSTS)]
     order = list(range(HOSTS))
     secrets = {"key": "k", "controller": None, "token": None, "ca": None}
     layout = Layout(
         Join(job="j", rank=host, hosts=hosts, placement=order, labels=order, timeout=9, **secrets)
     )
-    roster = Roster(layout, {}, streams)
-    paths = Paths(layout, roster, attendance, udp, lambda path, reason: None)
-    roster.start(paths.release_result)
+    detector = FailureDetector(layout, {}, streams)
+    paths = Paths(layout, detector, watcher, udp, lambda path, reason: None)
+    detector.start(paths.release_result)
     try:
-        while (number := roster.collective) < COLLECTIVES:
-            roster.submits = {host: Submit(b"", 600)}
+        while (number := detector.collective) < COLLECTIVES:
+            detector.submits = {host: Submit(b"", 600)}
             if number % 4 == 3:
                 parts = [random.Random(f"{seed} {number} {n}").randbytes(700) for n in order]
                 paths.run(collective := Collective(number, b"gather", parts[host]))
                 assert collective.gathered == b"".join(parts)
-                roster.advance()
+                detector.advance()
                 continue
             # This host sees some of the sums up to the next gathering wait behind this one.
             seen = max(
@@ -184,10 +184,10 @@ def be_host(seed, host, udp, streams, attendance):
             for n, summed in enumerate(collective.tensor.parts):
                 expected = sum(inputs(seed, number + n, other) for other in order)
                 assert np.array_equal(summed.buffers[0].blocks, expected)
-            roster.advance(len(collective.tensor.parts))
+            detector.advance(len(collective.tensor.parts))
     finally:
-        roster.stop("the test is over")
-        roster.close()
+        detector.stop("the test is over")
+        detector.close()
         paths.close()
     return paths.counters()
 
@@ -204,14 +204,14 @@ def run_schedule(seed, words):
         stack.callback(network.join)
         stack.callback(setattr, fabric, "over", True)
         pool = stack.enter_context(ThreadPoolExecutor(HOSTS))
-        attendances = map(fabric.attendance, range(HOSTS))
-        return list(pool.map(be_host, [seed] * HOSTS, range(HOSTS), udps, streams, attendances))
+        watchers = map(fabric.watcher, range(HOSTS))
+        return list(pool.map(be_host, [seed] * HOSTS, range(HOSTS), udps, streams, watchers))
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_every_sum_is_exact(seed, monkeypatch):
     monkeypatch.setattr(switched, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(roster_module, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(detector_module, "BEAT_SECONDS", 0.05)
     for _, to_switch, _, retransmits in run_schedule(seed, 256):
         assert to_switch > 0
         assert retransmits > 0

@@ -1,4 +1,4 @@
-"""Exchanges between real shared copies, and the referee's calls."""
+"""Exchanges between real shared copies, and the coordinator's calls."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hostagent.gossip.exchange import PIECE_VALUES, Answerer, Caller, neighbours
-from hostagent.gossip.resync import Referee, Standing
+from hostagent.gossip.resync import ResyncCoordinator, Standing
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Word
 from hostagent.transport.mesh import Kind
@@ -119,59 +119,61 @@ def test_what_is_not_finite_stays_where_it_is():
 
 
 def refereed(*changes):
-    referee = Referee(len(changes), 30, lambda ranks: f"rank {list(ranks)}")
-    referee.standings = dict.fromkeys(range(len(changes)), Standing(1, 100, 0.1, 0, 0, False, 1, 0))
-    change(referee, *changes)
-    return referee
+    coordinator = ResyncCoordinator(len(changes), 30, lambda ranks: f"rank {list(ranks)}")
+    coordinator.standings = dict.fromkeys(
+        range(len(changes)), Standing(1, 100, 0.1, 0, 0, False, 1, 0)
+    )
+    change(coordinator, *changes)
+    return coordinator
 
 
-def change(referee, *changes):
+def change(coordinator, *changes):
     for rank, fields in enumerate(changes):
-        referee.standings[rank] = referee.standings[rank]._replace(**fields)
+        coordinator.standings[rank] = coordinator.standings[rank]._replace(**fields)
 
 
 def test_a_call_lies_ahead_of_every_rank_and_ends_once_all_have_arrived():
-    referee = refereed({}, {"step": 120}, {"finished": True, "step": 7})
-    call = referee.decide(0)
+    coordinator = refereed({}, {"step": 120}, {"finished": True, "step": 7})
+    call = coordinator.decide(0)
     assert (call.word, call.number) == (Word.CALL, 123)
-    change(referee, {}, {"step": 123, "arrived": 123})
-    assert referee.decide(1) is None
-    change(referee, {"step": 123, "arrived": 123})
-    assert referee.decide(2).word == Word.GO
-    assert referee.decide(3) is None
+    change(coordinator, {}, {"step": 123, "arrived": 123})
+    assert coordinator.decide(1) is None
+    change(coordinator, {"step": 123, "arrived": 123})
+    assert coordinator.decide(2).word == Word.GO
+    assert coordinator.decide(3) is None
 
 
-@pytest.mark.parametrize("fields", [{"leased": False}, {"pace": 0}, {"spell": 2}])
+@pytest.mark.parametrize("fields", [{"leased": False}, {"pace": 0}, {"phase": 2}])
 def test_no_call_until_every_rank_is_ready(fields):
     assert refereed({}, fields).decide(0) is None
 
 
 def test_a_call_that_came_too_late_is_made_again_further_ahead():
-    referee = refereed({}, {})
-    assert referee.decide(0).number == 103
-    change(referee, {"step": 104}, {"step": 103, "arrived": 103})
-    assert referee.decide(1).word == Word.OFF
-    assert referee.decide(1).number == 110
+    coordinator = refereed({}, {})
+    assert coordinator.decide(0).number == 103
+    change(coordinator, {"step": 104}, {"step": 103, "arrived": 103})
+    assert coordinator.decide(1).word == Word.OFF
+    assert coordinator.decide(1).number == 110
 
 
 def test_a_rank_that_began_its_next_step_unaware_ends_the_call_at_once():
-    referee = refereed({}, {})
-    step = referee.decide(0).number
-    change(referee, {"step": step, "idle": 0.5}, {"step": step, "arrived": step})
-    assert referee.decide(1).word == Word.OFF
+    coordinator = refereed({}, {})
+    step = coordinator.decide(0).number
+    change(coordinator, {"step": step, "idle": 0.5}, {"step": step, "arrived": step})
+    assert coordinator.decide(1).word == Word.OFF
 
 
 def test_a_long_wait_is_refused_and_said_once():
-    referee = refereed({"step": 1000}, {})
-    assert "rank [1] is 900 steps behind" in referee.decide(0).text
-    assert referee.decide(1) is None
-    assert "about 90 s" in referee.obstacle
+    coordinator = refereed({"step": 1000}, {})
+    assert "rank [1] is 900 steps behind" in coordinator.decide(0).text
+    assert coordinator.decide(1) is None
+    assert "about 90 s" in coordinator.obstacle
 
 
 def test_leaders_are_let_go_at_the_bound():
-    referee = refereed({}, {})
-    step = referee.decide(0).number
-    change(referee, {"step": step, "arrived": step})
-    assert referee.decide(1) is referee.decide(30) is None
-    assert "rank [1] did not reach step 103" in referee.decide(32).text
-    assert referee.decide(60) is None
+    coordinator = refereed({}, {})
+    step = coordinator.decide(0).number
+    change(coordinator, {"step": step, "arrived": step})
+    assert coordinator.decide(1) is coordinator.decide(30) is None
+    assert "rank [1] did not reach step 103" in coordinator.decide(32).text
+    assert coordinator.decide(60) is None

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 
 from hostagent.transport import connection as line
-from hostagent.transport.connection import Line, Tag
+from hostagent.transport.connection import PeerConnection, Tag
 from tests.support.labs import eventually
 
 
@@ -41,7 +41,9 @@ def test_routes_fail_and_come_back(monkeypatch):
     draw, received = random.Random(1), queue.SimpleQueue()
     with ExitStack() as stack:
         fabric, spare = Cable(stack), Cable(stack)
-        sender, receiver = (Line(ends) for ends in zip(fabric.ends, spare.ends, strict=True))
+        sender, receiver = (
+            PeerConnection(ends) for ends in zip(fabric.ends, spare.ends, strict=True)
+        )
         sender.start(lambda tag, body: None, lambda: None)
         receiver.start(lambda tag, body: tag.kind and received.put((tag, body)), lambda: None)
         over = threading.Event()
