@@ -98,10 +98,6 @@ class Trader:
     def _piece(self, index: int) -> Values:
         return self._copy.values[: self._count][index * PIECE_VALUES :][:PIECE_VALUES]
 
-    def _exchanged(self, gap: _Gap) -> None:
-        self._copy.board.distance = gap.distance
-        self._copy.board.exchanges += 1
-
 
 class Caller(Trader):
     def __init__(self, rank: int, world: int, copy: Copy, post: Post) -> None:
@@ -167,7 +163,8 @@ class Caller(Trader):
                 piece = self._piece(index)
                 piece -= moved
             gap.add(_squares(moved), piece)
-        self._exchanged(gap)
+        self._copy.board.distance = gap.distance
+        self._copy.board.exchanges += 1
 
 
 class Answerer(Trader):
@@ -190,6 +187,8 @@ class Answerer(Trader):
                     squares = _squares(moved)
                 piece += moved
             gaps[source].add(squares, piece)
-            if index + 1 == self._pieces():
-                self._exchanged(gaps.pop(source))
+            if last := index + 1 == self._pieces():
+                self._copy.board.distance = gaps.pop(source).distance
             self._post(Kind.ANSWER, source, index, moved)
+            if last:
+                self._copy.board.exchanges += 1  # only now, when all its bytes are counted

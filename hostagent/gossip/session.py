@@ -64,11 +64,12 @@ class GossipSession:
         self._heard: dict[int, Standing] = {}
         self._gossiping, self._published = False, 0.0
         self._wake, self._closed = threading.Event(), False
+        self._reporting = threading.Lock()  # so that no thread writes an older byte count
         self.members: dict[int, Member] = {}
         self._start(self._tick)
 
     def admit(self, rank: int, link: RankConnection, copy: Copy) -> Member:
-        post = functools.partial(self._post, rank)
+        post = functools.partial(self._post, rank, copy)
         trader = (Answerer if rank % 2 else Caller)(rank, self._layout.world, copy, post)
         member = self.members[rank] = Member(link, copy, trader)
         self._refresh(member)
@@ -135,9 +136,12 @@ class GossipSession:
 
         threading.Thread(target=guarded, daemon=True).start()
 
-    def _post(self, source: int, kind: Kind, rank: int, number: int, body: Values) -> None:
+    def _post(
+        self, source: int, copy: Copy, kind: Kind, rank: int, number: int, body: Values
+    ) -> None:
         tag = Tag(kind, self._model << 32 | rank << 16 | source, number)
         self._send(self._layout.host_of(rank), tag, body.view(np.uint8))
+        self._report_bytes(copy)
 
     def _send(self, host: int, tag: Tag, body: Bytes) -> None:
         if host == self._layout.index:
@@ -151,7 +155,12 @@ class GossipSession:
     def _refresh(self, member: Member) -> None:
         board = member.copy.board
         board.ticks += 1
-        board.leased, board.sent = self._paths.leased(), self._detector.mesh.gossiped
+        board.leased = self._paths.leased()
+        self._report_bytes(member.copy)
+
+    def _report_bytes(self, copy: Copy) -> None:
+        with self._reporting:
+            copy.board.sent = self._detector.mesh.gossiped
 
     def _tick(self) -> None:
         while not self._closed:
