@@ -16,6 +16,9 @@ from tests.support.faults import nft
 from tests.support.labs import eventually, needs_mininet
 from tests.support.learning import GOSSIP, accuracy, fingerprint, same, small_net, take_step
 from tests.support.ranks import Raised, hear, results, tell
+from tests.support.turns import Turns, round_robin, shared_status, take_turns
+
+WORLDS = [[1, 1], [1, 1, 1], [2, 1, 2], [3]]
 
 
 def wrapped(rank):
@@ -24,11 +27,17 @@ def wrapped(rank):
     return switchsum.AdaptiveDataParallel(net, optimizer), optimizer
 
 
-def learns(rank):
+def steps_of(rank):
+    return 60 + 20 * rank
+
+
+def learns(rank, address, pause):
     model, optimizer = wrapped(rank)
+    take_turns(address, rank, model, optimizer)
     with model.join():
-        for step in range(60 + 20 * rank):
+        for step in range(steps_of(rank)):
             take_step(model, optimizer, rank, step)
+            time.sleep(pause * (rank == 1))
         stats = switchsum.stats()
         torch.save(model.state_dict(), checkpoint := io.BytesIO())
     assert stats["path"] == model.path == "gossip"
@@ -41,13 +50,54 @@ def learns(rank):
     return ends, accuracy(bare), stats["bytes"]["gossip"]
 
 
-@pytest.mark.parametrize("hosts", [[1, 1], [1, 1, 1], [2, 1, 2], [3]])
+def learn_in_turns(crew, hosts, pause=0):
+    with Turns() as turns:
+        turns.connect(ranks := crew.start(learns, hosts, turns.address, pause, env=GOSSIP))
+        turns.play(round_robin([steps_of(rank) for rank in range(len(ranks))]))
+        return zip(*results(ranks), strict=True)
+
+
+@pytest.mark.parametrize("hosts", WORLDS)
 def test_any_world_learns_and_ends_with_one_model(crew, hosts):
-    ends, checkpoints, sent = zip(*crew.run(learns, hosts, env=GOSSIP), strict=True)
-    # Timing decides who averages when, which moves these by some points. Guessing gives 0.25.
-    assert same(ends)[1] > 0.75
-    assert min(checkpoints) > 0.7
-    assert (min(sent) > 50_000) if len(hosts) > 1 else (max(sent) == 0)
+    ends, checkpoints, sent = learn_in_turns(crew, hosts)
+    assert same(ends)[1] > 0.9
+    assert min(checkpoints) > 0.8
+    assert (min(sent) > 500_000) if len(hosts) > 1 else (max(sent) == 0)
+
+
+def test_the_order_of_steps_decides_every_bit(crew):
+    """Neither the ranks' speeds nor their hosts do."""
+    *together, _ = learn_in_turns(crew, [3])
+    *apart_and_slow, _ = learn_in_turns(crew, [1, 1, 1], pause=0.01)
+    assert together == apart_and_slow
+
+
+def runs_free(rank):
+    """Gives the exchanges that had ended before each step, and the bytes reported after it."""
+    model, optimizer = wrapped(rank)
+    exchanges, sent = [], []
+    with model.join():
+        for step in range(steps_of(rank)):
+            exchanges.append(shared_status(model).exchanges)
+            take_step(model, optimizer, rank, step)
+            sent.append(switchsum.stats()["bytes"]["gossip"])
+    return fingerprint([model.state_dict(), optimizer.state_dict()]), exchanges, sent
+
+
+@pytest.mark.parametrize("hosts", WORLDS)
+def test_free_running_ranks_keep_exchanging_and_end_with_one_model(crew, hosts):
+    ends, exchanges, _ = zip(*crew.run(runs_free, hosts, env=GOSSIP), strict=True)
+    same(ends)
+    for counts in exchanges:
+        later = counts[MOST_STEPS_ALONE:]
+        assert all(before < after for before, after in zip(counts, later, strict=False))
+
+
+def test_stats_count_the_bytes_of_every_exchange_that_has_ended(crew):
+    size = sum(t.nbytes for t in small_net().state_dict().values() if t.is_floating_point())
+    for _, exchanges, sent in crew.run(runs_free, [1, 1], env=GOSSIP):
+        for count, reported in zip(exchanges, sent, strict=True):
+            assert reported >= count * size
 
 
 class Odd(nn.Module):
@@ -114,32 +164,25 @@ def test_a_slow_ranks_variances_stay_positive(crew):
     assert all(0 < least < 0.1 for least in crew.run(lags, [1, 1], env=GOSSIP))
 
 
-def one_sleeps(rank):
+def one_sleeps(rank, address):
     model, optimizer = wrapped(rank)
+    take_turns(address, rank, model, optimizer)
     with model.join():
         for step in range(2 if rank == 0 else 60):
             take_step(model, optimizer, rank, step)
-            if step == 0:
-                tell()
-                hear()
-        tell()
     return accuracy(model.module)
 
 
 def test_a_frozen_rank_and_a_dead_controller_hold_nobody_up(slow_crew):
-    sleeper, *others = ranks = slow_crew.start(one_sleeps, [1, 1, 1], env=GOSSIP)
-    for rank in ranks:
-        rank.hear()
-    slow_crew.lab.kill("controller")
-    sleeper.signal(signal.SIGSTOP)
-    for rank in others:
-        rank.tell()
-    for rank in others:
-        rank.hear()
-    sleeper.signal(signal.SIGCONT)
-    sleeper.tell()
-    sleeper.hear()
-    assert same(results(ranks)) > 0.7
+    with Turns() as turns:
+        turns.connect(ranks := slow_crew.start(one_sleeps, [1, 1, 1], turns.address, env=GOSSIP))
+        turns.play([0, 1, 2])
+        slow_crew.lab.kill("controller")
+        ranks[0].signal(signal.SIGSTOP)
+        turns.play([1, 2] * 59)
+        ranks[0].signal(signal.SIGCONT)
+        turns.play([0])
+        assert same(results(ranks)) > 0.8
 
 
 def counts_steps(rank):
