@@ -24,7 +24,7 @@ PIECE_VALUES = 1 << 16
 _WINDOW_PIECES = 8
 
 Values = NDArray[np.float32]
-Post = Callable[[Kind, int, int, Values], None]  # the kind, the other rank, a number, the body
+Send = Callable[[Kind, int, int, Values], None]  # the kind, the other rank, a number, the body
 _NOTHING = np.empty(0, np.float32)
 
 
@@ -45,7 +45,7 @@ def _squares(values: Values) -> float:
     return float(np.einsum("i,i", values, values))  # `dot` would start BLAS's threads
 
 
-class _Gap:
+class _Distance:
     """The distance between two copies, relative to their size."""
 
     def __init__(self) -> None:
@@ -57,15 +57,15 @@ class _Gap:
             self.size += size
 
     @property
-    def distance(self) -> float:
+    def value(self) -> float:
         return 2 * math.sqrt(self.moved / self.size) if self.size else 0.0
 
 
-class Trader:
+class Exchanger:
     """Exchanges for one rank. `run` takes a thread, and the other methods return at once."""
 
-    def __init__(self, rank: int, world: int, copy: Copy, post: Post) -> None:
-        self._copy, self._post = copy, post
+    def __init__(self, rank: int, world: int, copy: Copy, send: Send) -> None:
+        self._copy, self._send = copy, send
         self._neighbours = neighbours(rank, world)
         self._random = random.Random(rank)
         self._inbox: queue.SimpleQueue[tuple[int, int, Values] | None] = queue.SimpleQueue()
@@ -79,7 +79,7 @@ class Trader:
     def pause(self) -> None:
         """Return once no exchange that this rank has started is under way, or will be."""
 
-    def wish(self) -> None:
+    def request_exchange(self) -> None:
         """Have an exchange soon."""
         raise NotImplementedError
 
@@ -99,9 +99,9 @@ class Trader:
         return self._copy.values[: self._count][index * PIECE_VALUES :][:PIECE_VALUES]
 
 
-class Caller(Trader):
-    def __init__(self, rank: int, world: int, copy: Copy, post: Post) -> None:
-        super().__init__(rank, world, copy, post)
+class Caller(Exchanger):
+    def __init__(self, rank: int, world: int, copy: Copy, send: Send) -> None:
+        super().__init__(rank, world, copy, send)
         self._changed = threading.Condition()
         self._partners: deque[int] = deque()
         self._busy = self._closed = False
@@ -112,7 +112,7 @@ class Caller(Trader):
             self._partners.clear()
             self._changed.wait_for(lambda: self._closed or not self._busy)
 
-    def wish(self) -> None:
+    def request_exchange(self) -> None:
         if not self._partners:
             self._queue(self._random.choice(self._neighbours), self._phase)
 
@@ -146,13 +146,13 @@ class Caller(Trader):
                 self._changed.notify_all()
 
     def _exchange(self, partner: int) -> None:
-        self._copy.board.partner = partner
-        pieces, offered, gap = self._pieces(), 0, _Gap()
+        self._copy.status.partner = partner
+        pieces, offered, distance = self._pieces(), 0, _Distance()
         for index in range(pieces):
             while offered < min(index + _WINDOW_PIECES, pieces):
                 with self._copy.locked():
                     offer = self._piece(offered).copy()
-                self._post(Kind.OFFER, partner, offered, offer)
+                self._send(Kind.OFFER, partner, offered, offer)
                 offered += 1
             if (answer := self._inbox.get()) is None:
                 return
@@ -162,20 +162,20 @@ class Caller(Trader):
             with self._copy.locked():
                 piece = self._piece(index)
                 piece -= moved
-            gap.add(_squares(moved), piece)
-        self._copy.board.distance = gap.distance
-        self._copy.board.exchanges += 1
+            distance.add(_squares(moved), piece)
+        self._copy.status.distance = distance.value
+        self._copy.status.exchanges += 1
 
 
-class Answerer(Trader):
+class Answerer(Exchanger):
     """Each piece is averaged whole, so the pieces of several callers may come in any mix."""
 
-    def wish(self) -> None:
-        self._copy.board.partner = partner = self._random.choice(self._neighbours)
-        self._post(Kind.INVITE, partner, self._phase, _NOTHING)
+    def request_exchange(self) -> None:
+        self._copy.status.partner = partner = self._random.choice(self._neighbours)
+        self._send(Kind.INVITE, partner, self._phase, _NOTHING)
 
     def run(self) -> None:
-        gaps: dict[int, _Gap] = defaultdict(_Gap)
+        distances: dict[int, _Distance] = defaultdict(_Distance)
         while (offer := self._inbox.get()) is not None:
             source, index, moved = offer
             with self._copy.locked(), np.errstate(all="ignore"):
@@ -186,9 +186,9 @@ class Answerer(Trader):
                     moved[~np.isfinite(moved)] = 0  # an infinity in a buffer stays where it is
                     squares = _squares(moved)
                 piece += moved
-            gaps[source].add(squares, piece)
+            distances[source].add(squares, piece)
             if last := index + 1 == self._pieces():
-                self._copy.board.distance = gaps.pop(source).distance
-            self._post(Kind.ANSWER, source, index, moved)
+                self._copy.status.distance = distances.pop(source).value
+            self._send(Kind.ANSWER, source, index, moved)
             if last:
-                self._copy.board.exchanges += 1  # only now, when all its bytes are counted
+                self._copy.status.exchanges += 1  # only now, when all its bytes are counted

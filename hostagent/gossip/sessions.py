@@ -16,28 +16,28 @@ from hostagent.transport.mesh import GOSSIP_KINDS, Mesh
 
 
 class GossipSessions:
-    def __init__(self, mesh: Mesh, form: Callable[[Attach], GossipSession]) -> None:
-        self._form = form
+    def __init__(self, mesh: Mesh, create: Callable[[Attach], GossipSession]) -> None:
+        self._create = create
         self._lock = threading.Lock()
         self._by_model: dict[int, GossipSession] = {}
         mesh.handlers.update(dict.fromkeys(GOSSIP_KINDS, self._deliver))
 
-    def serve(self, link: RankConnection, attach: Attach, copy: Copy) -> None:
+    def serve(self, connection: RankConnection, attach: Attach, copy: Copy) -> None:
         """Return when the rank drops its model, or the group ends. Raises ValueError."""
         with self._lock:
-            session = self._by_model.get(attach.model) or self._form(attach)
+            session = self._by_model.get(attach.model) or self._create(attach)
             if attach.rank in session.members:
                 raise ValueError(f"two processes claim to be rank {attach.rank}")
             self._by_model[attach.model] = session
-            session.admit(attach.rank, link, copy)
+            session.add_rank(attach.rank, connection, copy)
         try:
-            link.send(Signal(Word.OK).pack())
+            connection.send(Signal(Word.OK).pack())
             with contextlib.suppress(RankGone):
                 while True:
-                    session.obey(attach.rank, Signal.unpack(link.receive_any()))
+                    session.handle(attach.rank, Signal.unpack(connection.receive_any()))
         finally:
             with self._lock:
-                session.dismiss(attach.rank)
+                session.remove_rank(attach.rank)
                 if not session.members:
                     del self._by_model[attach.model]
 

@@ -16,16 +16,16 @@ import numpy as np
 from hostagent.ipc import shared
 
 
-class Board(ctypes.Structure):
+class SharedStatus(ctypes.Structure):
     """Facts that either side reads without asking. Each has one writer."""
 
     _fields_ = (
         # From the rank.
         ("step", c_int64),
         ("stepped_at", c_double),
-        ("pace", c_double),  # seconds a step; 0 until it is known
+        ("step_seconds", c_double),  # seconds a step; 0 until it is known
         # From the agent.
-        ("ticks", c_int64),  # goes up for as long as it lives
+        ("heartbeat", c_int64),  # goes up for as long as it lives
         ("leased", c_int64),  # whether this host could sum on the switches
         ("exchanges", c_int64),
         ("partner", c_int64),  # the rank that it last turned to
@@ -39,7 +39,7 @@ class Copy:
         self._memory = shared.attach(descriptor)
         self._descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor)
-        self.board = Board.from_buffer(self._memory)
+        self.status = SharedStatus.from_buffer(self._memory)
         self.values = np.frombuffer(self._memory, np.float32, offset=mmap.PAGESIZE)
 
     @staticmethod

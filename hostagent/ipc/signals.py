@@ -28,14 +28,14 @@ class Word(enum.IntEnum):
     PATH = 1  # the job gossips (number 1) or sums (0) from now on; the answer's text says why
     BEGIN = 2  # its copy holds `number` values. Each BEGIN opens a new phase.
     PAUSE = 3  # start no more exchanges; answered when none is under way
-    STEPPED = 4  # it wants an exchange
+    EXCHANGE = 4  # it wants an exchange
     ARRIVED = 5  # it waits at step `number`
     FINISHED = 6  # it takes no more steps
     # From the agent.
     OK = 7
-    CALL = 8  # wait at step `number`
-    GO = 9  # all have arrived there
-    OFF = 10  # go on gossiping; with a text, that is for the log
+    PROPOSE = 8  # wait at step `number`
+    COMMIT = 9  # all have arrived there
+    ABORT = 10  # go on gossiping; with a text, that is for the log
     ENDED = 11  # the group has, and the text says why
 
 

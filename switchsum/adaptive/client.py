@@ -27,10 +27,10 @@ class GossipClient:
     """Its methods raise Failure once the group has ended."""
 
     def __init__(self, group: ProcessGroupSwitchsum, capacity: int) -> None:
-        self._speaks, self._ended = group.rank() == 0, ""
+        self._logs, self._ended = group.rank() == 0, ""
         self.phase = 0
-        self.called = 0  # the step at which to wait for a return to the switch
-        self._go = False
+        self.resync_step = 0  # the step at which to wait for a return to the switch
+        self._committed = False
         self._reply: Signal | None = None
         if (connection := address.connect(group.connection.agent)) is None:
             raise Failure("this host's agent was killed")
@@ -55,47 +55,47 @@ class GossipClient:
             os.close(descriptor)
         self.wait(lambda: self._reply is not None)
 
-    def say(self, word: Word, number: int = 0) -> None:
+    def send(self, word: Word, number: int = 0) -> None:
         """Only a wish for an exchange can be dropped, and only if the agent has many unread."""
-        flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if word == Word.STEPPED else 0)
+        flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if word == Word.EXCHANGE else 0)
         try:
             self._socket.send(Signal(word, self.phase, number).pack(), flags)
         except OSError:
-            self.listen()
+            self.receive()
 
-    def ask(self, word: Word, number: int = 0) -> str:
-        self.listen()
+    def request(self, word: Word, number: int = 0) -> str:
+        self.receive()
         self._reply = None
-        self.say(word, number)
+        self.send(word, number)
         self.wait(lambda: self._reply is not None)
         assert self._reply is not None
         return self._reply.text
 
     def begin(self, count: int) -> None:
-        self.phase, self.called, self._go = self.phase + 1, 0, False
-        self.ask(Word.BEGIN, count)
+        self.phase, self.resync_step, self._committed = self.phase + 1, 0, False
+        self.request(Word.BEGIN, count)
 
-    def arrive(self) -> bool:
+    def wait_for_resync(self) -> bool:
         """Wait at the called step. Return whether all ranks have got there."""
-        step = self.called
-        self.say(Word.ARRIVED, step)
-        self.wait(lambda: self._go or self.called != step)
-        return self._go
+        step = self.resync_step
+        self.send(Word.ARRIVED, step)
+        self.wait(lambda: self._committed or self.resync_step != step)
+        return self._committed
 
-    def wait(self, over: Callable[[], bool]) -> None:
-        board, silent = self.copy.board, 0.0
-        ticks, last = board.ticks, time.monotonic()
-        while not over():
+    def wait(self, done: Callable[[], bool]) -> None:
+        status, silent = self.copy.status, 0.0
+        heartbeat, last = status.heartbeat, time.monotonic()
+        while not done():
             self._readable.poll(_POLL_SECONDS * 1000)
-            self.listen()
+            self.receive()
             now = time.monotonic()
             # A long gap is this process standing still, perhaps along with its agent.
-            silent = 0.0 if board.ticks != ticks else silent + min(now - last, 1.0)
-            ticks, last = board.ticks, now
+            silent = 0.0 if status.heartbeat != heartbeat else silent + min(now - last, 1.0)
+            heartbeat, last = status.heartbeat, now
             if silent > _SILENCE_SECONDS:
                 self._ended = f"this host's agent has not answered for {_SILENCE_SECONDS:g} s"
 
-    def listen(self) -> None:
+    def receive(self) -> None:
         """Take what the agent has said."""
         while not self._ended:
             try:
@@ -105,20 +105,20 @@ class GossipClient:
             except ConnectionResetError:
                 continue  # what the agent sent before it hung up is still there
             if message:
-                self._take(Signal.unpack(message))
+                self._handle(Signal.unpack(message))
             else:
                 self._ended = "this host's agent was killed"
         if self._ended.endswith("has left the group"):
             self._ended += "; to wait for slower ranks, train inside `with model.join():`"
         raise Failure(f"gossip failed: {self._ended}")
 
-    def _take(self, signal: Signal) -> None:
+    def _handle(self, signal: Signal) -> None:
         if signal.word == Word.OK:
             self._reply = signal
         elif signal.word == Word.ENDED:
             self._ended = signal.text
         elif signal.phase == self.phase:
-            self.called = signal.number if signal.word == Word.CALL else 0
-            self._go = signal.word == Word.GO
-            if signal.text and self._speaks:
+            self.resync_step = signal.number if signal.word == Word.PROPOSE else 0
+            self._committed = signal.word == Word.COMMIT
+            if signal.text and self._logs:
                 log.warning("switchsum: the job has leases, but keeps gossiping: %s", signal.text)

@@ -44,12 +44,12 @@ class ModeController:
         self._phase: GossipPhase | None = None
         self._vote: Vote | None = None  # of the last synchronous step
         self.gossiping = False
-        self._take(self._cast(_STEP, True).wait().no_switch)
+        self._set_gossiping(self._cast_vote(_STEP, True).wait().no_switch)
 
     def before_forward(self) -> None:
         match self.steps.open():
             case Pass.FIRST:
-                self._open(working=True)
+                self._open_step(working=True)
                 self.steps.start_clock()
             case Pass.REPEATED if self._phase is None:
                 self._open_synchronous(working=True)
@@ -58,37 +58,37 @@ class ModeController:
         """Take part until every rank has run out of data, and leave all with the same model."""
         if self.steps.close() and self._phase is None:
             self._send_zeros()  # the others may have finished the step that this rank began
-        while self._open(working=False):
+        while self._open_step(working=False):
             self._send_zeros()
         self._vote = None
-        self._linger(False)
+        self._finish_at_shutdown(False)
 
-    def _open(self, working: bool) -> bool:
+    def _open_step(self, working: bool) -> bool:
         """Settle the next step's path. Return whether any rank takes that step."""
         while True:
             if self._phase is not None:
-                if working and not self._is_called_back():
+                if working and not self._resync_is_due():
                     return True
                 if not self._resync(self._phase, working):
                     return False
                 continue
-            last = (self._vote or self._cast(_STEP, working)).wait()
-            self._linger(last.finished)
+            last = (self._vote or self._cast_vote(_STEP, working)).wait()
+            self._finish_at_shutdown(last.finished)
             if last.working and not last.no_switch:
-                self._take(False)
+                self._set_gossiping(False)
             if working and last.no_switch:
-                outcome = self._cast(_STEP, working, leaving=True).wait()
+                outcome = self._cast_vote(_STEP, working, leaving=True).wait()
             elif (opened := self._open_synchronous(working)) is None or not opened.leaving:
                 return opened is None or opened.working
             else:
                 outcome = opened
             self._catch_up(outcome)
-            self._take(True)
-            self._begin()
+            self._set_gossiping(True)
+            self._begin_gossip()
 
     def _open_synchronous(self, working: bool) -> Outcome | None:
         """Vote, and copy the buffers as DDP does. None if there was no need to wait."""
-        self._vote = self._cast(_STEP, working)
+        self._vote = self._cast_vote(_STEP, working)
         if working and not self._weights.buffers():
             return None
         outcome = self._vote.wait()
@@ -98,51 +98,59 @@ class ModeController:
 
     def _catch_up(self, outcome: Outcome) -> bool:
         """Give the ranks that have missed steps the state of one that has not, if there are any."""
-        if behind := self._any(_STEP, self.steps.count < outcome.steps):
+        if behind := self._on_any_rank(_STEP, self.steps.count < outcome.steps):
             self._sync.follow(outcome.leader)
             self.steps.count = outcome.steps
         return behind
 
-    def _begin(self) -> None:
+    def _begin_gossip(self) -> None:
         assert self._client is not None
-        self._post_step()
+        self._report_progress()
         self._ddp.reducer._reset_state()  # it may still expect a backward pass
         self._phase, self._vote = GossipPhase(self.group, self._client, self._weights), None
-        self._linger(True)
-        self._cast(f"the start of gossip over {self._phase.count} values", True).wait()
+        self._finish_at_shutdown(True)
+        self._cast_vote(f"the start of gossip over {self._phase.count} values", True).wait()
 
-    def _post_step(self) -> None:
+    def _report_progress(self) -> None:
         assert self._client is not None
-        board, steps = self._client.copy.board, self.steps
-        board.step, board.stepped_at, board.pace = steps.count, steps.opened_at, steps.pace()
+        status, steps = self._client.copy.status, self.steps
+        status.step, status.stepped_at, status.step_seconds = (
+            steps.count,
+            steps.opened_at,
+            steps.step_seconds(),
+        )
 
-    def _is_called_back(self) -> bool:
+    def _resync_is_due(self) -> bool:
         client = self._client
         assert client is not None
-        self._post_step()
-        client.listen()
-        return bool(client.called) and client.called == self.steps.count and client.arrive()
+        self._report_progress()
+        client.receive()
+        return (
+            bool(client.resync_step)
+            and client.resync_step == self.steps.count
+            and client.wait_for_resync()
+        )
 
     def _resync(self, phase: GossipPhase, working: bool) -> bool:
         """End the phase with the others. Return whether any of them goes on."""
         assert self._client is not None
         if not working:
-            self._client.say(Word.FINISHED)
-        self._cast(_RESYNC, working, timeout=math.inf).wait()  # the agents time this wait
+            self._client.send(Word.FINISHED)
+        self._cast_vote(_RESYNC, working, timeout=math.inf).wait()  # the agents time this wait
         phase.pause()
-        self._cast(_RESYNC, working).wait()
+        self._cast_vote(_RESYNC, working).wait()
         phase.end()
         self._phase = None
         self._ddp.reducer._reset_state()  # it has noted the weights that gossip's passes used
-        failed = self._any(_RESYNC, self.group.counters.path != "switch")  # those tried it
-        outcome = (vote := self._cast(_RESYNC, working)).wait()
+        failed = self._on_any_rank(_RESYNC, self.group.counters.path != "switch")  # those tried it
+        outcome = (vote := self._cast_vote(_RESYNC, working)).wait()
         if outcome.working and (failed or outcome.no_switch):
-            self._begin()
+            self._begin_gossip()
             return True
         self._sync.average(outcome.leader, gradients=outcome.working and outcome.pending)
         self.steps.count, self._vote = outcome.steps, vote
         if outcome.working:
-            self._take(False)
+            self._set_gossiping(False)
         self.group.counters.distance = 0.0
         return outcome.working
 
@@ -154,7 +162,7 @@ class ModeController:
         if self._phase is not None:
             self._phase.stepped()
 
-    def _cast(
+    def _cast_vote(
         self, description: str, working: bool, leaving: bool = False, timeout: float = 0.0
     ) -> Vote:
         return Vote(
@@ -164,26 +172,26 @@ class ModeController:
             self.steps.count,
             working,
             rates.read(self.steps.optimizers[0]),
-            no_switch=self._client is not None and not self._client.copy.board.leased,
+            no_switch=self._client is not None and not self._client.copy.status.leased,
             leaving=leaving,
             pending=self.steps.pending,
         )
 
-    def _any(self, description: str, fact: bool) -> bool:
-        facts = torch.tensor([fact], device="cpu")
-        self.group.maximum(f"{description}, part 2", facts, self.group.timeout, wait=True).wait()
-        return bool(facts)
+    def _on_any_rank(self, description: str, flag: bool) -> bool:
+        flags = torch.tensor([flag], device="cpu")
+        self.group.maximum(f"{description}, part 2", flags, self.group.timeout, wait=True).wait()
+        return bool(flags)
 
-    def _linger(self, needed: bool) -> None:
+    def _finish_at_shutdown(self, needed: bool) -> None:
         """Have `destroy_process_group` finish, while other ranks depend on this one's doing so."""
-        waiting = self.group.before_shutdown
-        if needed != (self.finish in waiting):
-            (waiting.append if needed else waiting.remove)(self.finish)
+        hooks = self.group.before_shutdown
+        if needed != (self.finish in hooks):
+            (hooks.append if needed else hooks.remove)(self.finish)
 
-    def _take(self, gossiping: bool) -> None:
+    def _set_gossiping(self, gossiping: bool) -> None:
         if gossiping == self.gossiping or self._client is None:
             return
-        why, counters = self._client.ask(Word.PATH, gossiping), self.group.counters
+        why, counters = self._client.request(Word.PATH, gossiping), self.group.counters
         self.gossiping = counters.gossiping = gossiping
         self._weights.freeze_masks(gossiping)
         if self.group.rank() > 0:
@@ -195,7 +203,7 @@ class ModeController:
                 "switchsum: the job sums on the switch after step %d: it has leases again; "
                 "the copies were %.2f%% apart",
                 self.steps.count,
-                100 * self._client.copy.board.distance,
+                100 * self._client.copy.status.distance,
             )
 
     def _send_zeros(self) -> None:

@@ -15,7 +15,7 @@ _MOST_GROUPS = 64
 _KEYS = "lr", "momentum", "betas"  # what torch's schedules set; of the betas, the first
 
 
-def _places(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], str]]:
+def _settings(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], str]]:
     groups = optimizer.param_groups[:_MOST_GROUPS]
     return ((group, key) for group in groups for key in _KEYS if key in group)
 
@@ -26,11 +26,11 @@ def _value(group: dict[str, Any], key: str) -> float:
 
 
 def read(optimizer: Optimizer) -> list[float]:
-    return [_value(group, key) for group, key in _places(optimizer)]
+    return [_value(group, key) for group, key in _settings(optimizer)]
 
 
 def adopt(optimizer: Optimizer, voted: Sequence[float], agreed: Sequence[float]) -> None:
     """Replace what this rank has `voted`, unless its script has set something else since."""
-    for (group, key), own, value in zip(_places(optimizer), voted, agreed, strict=False):
+    for (group, key), own, value in zip(_settings(optimizer), voted, agreed, strict=False):
         if own != value and _value(group, key) == own:
             group[key] = (value, *group[key][1:]) if key == "betas" else value

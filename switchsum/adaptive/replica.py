@@ -37,8 +37,8 @@ class Weights:
         chosen = []
         for owner, name in self._buffers:
             buffer = real(getattr(owner, name))
-            stated = name not in owner._non_persistent_buffers_set
-            if averaged in (None, stated and buffer.is_floating_point()):
+            persistent = name not in owner._non_persistent_buffers_set
+            if averaged in (None, persistent and buffer.is_floating_point()):
                 chosen.append(buffer)
         return chosen
 
@@ -90,7 +90,7 @@ class Replica:
                 if index < len(trained):
                     shared.sub_(merged)
                 else:
-                    _keep_statistic_sound(shared, merged, tensor.cpu())
+                    _isolate_buffer_change(shared, merged, tensor.cpu())
                 if tensor.dtype == torch.float64:
                     shared.copy_(tensor.add_(shared.to(tensor.device)))
                 else:
@@ -98,7 +98,7 @@ class Replica:
                 merged.copy_(shared)
 
 
-def _keep_statistic_sound(shared: Tensor, merged: Tensor, own: Tensor) -> None:
+def _isolate_buffer_change(shared: Tensor, merged: Tensor, own: Tensor) -> None:
     """Leave in `shared` what exchanges have added to a buffer, as far as the buffer can take it."""
     averaged = shared.clone()
     shared.sub_(merged).nan_to_num_(0.0, 0.0, 0.0)  # it may hold infinities

@@ -85,7 +85,7 @@ class Steps:
         self._open = self._complete = False
         return unfinished
 
-    def pace(self) -> float:
+    def step_seconds(self) -> float:
         """Seconds a step, or 0 if not known. Until the optimizer has run, nor is its scaler."""
         return statistics.median(self._durations) if self._durations and self._has_run else 0.0
 

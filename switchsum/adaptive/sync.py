@@ -56,14 +56,16 @@ class StateSync:
             "scaler": self._steps.scaler.state_dict() if self._steps.scaler else {},
             "gradients": [p.grad is not None and not p.grad.is_sparse for p in parameters],
         }
-        said = self._gather(own)
-        order = sorted(range(len(said)), key=lambda rank: rank != leader)[: None if average else 1]
+        gathered = self._gather(own)
+        order = sorted(range(len(gathered)), key=lambda rank: rank != leader)[
+            : None if average else 1
+        ]
 
         copied: dict[int, list[Tensor]] = {}
         averaged: dict[int, list[Tensor]] = {}
         for index, (state, parameter) in enumerate(zip(states, parameters, strict=True)):
             # A rank has no state for a weight that it has never had a gradient for.
-            outlines = {rank: said[rank]["state"][index] for rank in order}
+            outlines = {rank: gathered[rank]["state"][index] for rank in order}
             holders = [rank for rank, outline in outlines.items() if outline["dict"]]
             if not holders:
                 state.get(parameter, {}).clear()
@@ -86,16 +88,16 @@ class StateSync:
         for count, tensors in averaged.items():
             self._average(tensors, count)
 
-        factor = self._agree_on_scale([said[rank]["scaler"] for rank in order])
+        factor = self._agree_on_scale([gathered[rank]["scaler"] for rank in order])
         if gradients:
-            some = map(any, zip(*(each["gradients"] for each in said), strict=True))
+            some = map(any, zip(*(each["gradients"] for each in gathered), strict=True))
             pending = [p for p, has in zip(parameters, some, strict=True) if has]
             for parameter in pending:
                 gradient = parameter.grad
                 parameter.grad = (
                     torch.zeros_like(parameter) if gradient is None else gradient.mul_(factor)
                 )
-            self._average([live(p, p.grad) for p in pending if p.grad is not None], len(said))
+            self._average([live(p, p.grad) for p in pending if p.grad is not None], len(gathered))
 
     def _agree_on_scale(self, scalers: list[dict[str, Any]]) -> float:
         """Gradients can be summed only under one loss scale. Return by how much this one moved."""
@@ -186,8 +188,10 @@ def _filled(outline: Any, own: Any, device: torch.device) -> Any:
     if kind == "tensor":
         if isinstance(own, Tensor) and _outline(own, device) == outline:
             return own
-        dtype, shape, beside = content
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device if beside else "cpu")
+        dtype, shape, on_device = content
+        return torch.zeros(
+            shape, dtype=getattr(torch, dtype), device=device if on_device else "cpu"
+        )
     if kind == "dict":
         own = own if isinstance(own, dict) else {}
         return {key: _filled(item, own.get(key), device) for key, item in content}

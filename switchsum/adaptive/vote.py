@@ -36,10 +36,10 @@ class Vote:
     ) -> None:
         """Errors show `description` beside whatever another rank has called."""
         self._world = world = group.size()
-        standing = steps * world + world - 1 - group.rank()
-        facts = [working, not working, no_switch, leaving, pending]
+        key = steps * world + world - 1 - group.rank()
+        flags = [working, not working, no_switch, leaving, pending]
         self.rates = rates
-        values = [standing if working else -1, standing, *facts, *(r * working for r in rates)]
+        values = [key if working else -1, key, *flags, *(r * working for r in rates)]
         self._values = torch.tensor(values, dtype=torch.float64, device="cpu")
         self._work = group.maximum(description, self._values, timeout, wait=False)
 

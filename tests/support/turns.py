@@ -26,7 +26,7 @@ from tests.support.ranks import PATIENCE
 
 def shared_status(model):
     """In a rank: the counters that it shares with its agent."""
-    return model._modes._client.copy.board
+    return model._modes._client.copy.status
 
 
 def take_turns(address, rank, model, optimizer):
@@ -34,21 +34,21 @@ def take_turns(address, rank, model, optimizer):
     client, pipe, words = model._modes._client, connection.Client(address), []
     pipe.send(rank)
     reduction.send_handle(pipe, client.copy._descriptor, None)
-    say = client.say
+    send = client.send
 
     def record(word, number=0):
         words.append(word)
-        say(word, number)
+        send(word, number)
 
     def before_step(*_):
         pipe.recv()
         words.clear()
 
     def after_step(*_):
-        pipe.send(words.count(Word.STEPPED))
+        pipe.send(words.count(Word.EXCHANGE))
         pipe.recv()  # or the last step's exchange would race with the end of gossip
 
-    client.say = record
+    client.send = record
     optimizer.register_step_pre_hook(before_step)
     optimizer.register_step_post_hook(after_step)
 
@@ -99,7 +99,7 @@ class Turns:
     def _await_exchanges(self):
         deadline = time.monotonic() + PATIENCE
         # Both sides count an exchange.
-        while sum(copy.board.exchanges for copy in self._copies) != 2 * self._requested:
+        while sum(copy.status.exchanges for copy in self._copies) != 2 * self._requested:
             assert time.monotonic() < deadline, f"an exchange does not end\n{self._outputs()}"
             time.sleep(0.0002)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hostagent.gossip.exchange import PIECE_VALUES, Answerer, Caller, neighbours
-from hostagent.gossip.resync import ResyncCoordinator, Standing
+from hostagent.gossip.resync import Progress, ResyncCoordinator
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Word
 from hostagent.transport.mesh import Kind
@@ -29,28 +29,28 @@ def test_neighbours_are_mutual_bipartite_and_few_hops_apart(world):
 
 
 @contextlib.contextmanager
-def traders(world, carry=lambda kind, number: True):
+def exchangers(world, carry=lambda kind, number: True):
     """`carry` sees each message, and says whether it arrives."""
     copies, made = [], []
     for rank in range(world):
 
-        def post(kind, to, number, body, rank=rank):
+        def send(kind, to, number, body, rank=rank):
             if carry(kind, number):
                 made[to].deliver(kind, rank, number, body)
 
         copies.append(Copy(descriptor := Copy.allocate(COUNT)))
         os.close(descriptor)
         copies[rank].values[:] = np.random.default_rng(rank).normal(size=COUNT)
-        made.append((Answerer if rank % 2 else Caller)(rank, world, copies[rank], post))
+        made.append((Answerer if rank % 2 else Caller)(rank, world, copies[rank], send))
         made[rank].begin(1, COUNT)
-    threads = [threading.Thread(target=trader.run) for trader in made]
+    threads = [threading.Thread(target=exchanger.run) for exchanger in made]
     for thread in threads:
         thread.start()
     try:
         yield copies, made
     finally:
-        for trader, thread in zip(made, threads, strict=True):
-            trader.close()
+        for exchanger, thread in zip(made, threads, strict=True):
+            exchanger.close()
             thread.join()
 
 
@@ -58,16 +58,16 @@ def total(copies):
     return sum(copy.values.astype(np.float64) for copy in copies)
 
 
-@pytest.mark.parametrize("wisher", [0, 1])
-def test_an_exchange_leaves_both_with_the_mean(wisher):
-    with traders(2) as (copies, made):
+@pytest.mark.parametrize("requester", [0, 1])
+def test_an_exchange_leaves_both_with_the_mean(requester):
+    with exchangers(2) as (copies, made):
         mean, gap = total(copies) / 2, copies[0].values - copies[1].values
-        made[wisher].wish()
-        eventually(lambda: copies[0].board.exchanges)
+        made[requester].request_exchange()
+        eventually(lambda: copies[0].status.exchanges)
         for copy in copies:
             np.testing.assert_allclose(copy.values, mean, atol=1e-6)
             expected = np.linalg.norm(gap) / np.linalg.norm(mean)
-            assert copy.board.distance == pytest.approx(expected, rel=1e-3)
+            assert copy.status.distance == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_sum_is_kept_when_both_sides_step_in_the_middle():
@@ -76,52 +76,52 @@ def test_the_sum_is_kept_when_both_sides_step_in_the_middle():
             copies[kind == Kind.ANSWER].values[3 * PIECE_VALUES : 4 * PIECE_VALUES] += 10
         return True
 
-    with traders(2, step) as (copies, made):
+    with exchangers(2, step) as (copies, made):
         expected = total(copies)
         expected[3 * PIECE_VALUES : 4 * PIECE_VALUES] += 20
-        made[0].wish()
-        eventually(lambda: copies[0].board.exchanges)
+        made[0].request_exchange()
+        eventually(lambda: copies[0].status.exchanges)
         np.testing.assert_allclose(total(copies), expected, atol=1e-5)
 
 
 def test_many_exchanges_at_once_keep_the_sum_and_end_in_agreement():
-    with traders(5) as (copies, made):
+    with exchangers(5) as (copies, made):
         before = total(copies)
 
         def agreed():
-            for trader in made:
-                trader.wish()
+            for exchanger in made:
+                exchanger.request_exchange()
             return max(np.abs(copy.values - before / 5).max() for copy in copies) < 1e-3
 
         eventually(agreed)
-        for trader in made:
-            trader.pause()
+        for exchanger in made:
+            exchanger.pause()
         np.testing.assert_allclose(total(copies), before, atol=2e-5)
 
 
 def test_a_broken_exchange_leaves_each_value_its_own_or_the_mean():
-    with traders(2, lambda kind, number: kind != Kind.ANSWER or number < 2) as (copies, made):
+    with exchangers(2, lambda kind, number: kind != Kind.ANSWER or number < 2) as (copies, made):
         before, mean = [copy.values.copy() for copy in copies], total(copies) / 2
-        made[0].wish()
+        made[0].request_exchange()
         eventually(lambda: copies[1].values[9 * PIECE_VALUES] != before[1][9 * PIECE_VALUES])
     for copy, own in zip(copies, before, strict=True):
-        assert copy.board.exchanges == 0
+        assert copy.status.exchanges == 0
         assert ((copy.values == own) | np.isclose(copy.values, mean, atol=1e-6)).all()
 
 
 def test_what_is_not_finite_stays_where_it_is():
-    with traders(2) as (copies, made):
+    with exchangers(2) as (copies, made):
         copies[0].values[:3], copies[1].values[:3] = [-np.inf, np.nan, 1], [-np.inf, 5, 3]
-        made[0].wish()
-        eventually(lambda: copies[0].board.exchanges)
+        made[0].request_exchange()
+        eventually(lambda: copies[0].status.exchanges)
         np.testing.assert_array_equal(copies[0].values[:3], [-np.inf, np.nan, 2])
         np.testing.assert_array_equal(copies[1].values[:3], [-np.inf, 5, 2])
 
 
-def refereed(*changes):
+def coordinator_with(*changes):
     coordinator = ResyncCoordinator(len(changes), 30, lambda ranks: f"rank {list(ranks)}")
-    coordinator.standings = dict.fromkeys(
-        range(len(changes)), Standing(1, 100, 0.1, 0, 0, False, 1, 0)
+    coordinator.progress = dict.fromkeys(
+        range(len(changes)), Progress(1, 100, 0.1, 0, 0, False, 1, 0)
     )
     change(coordinator, *changes)
     return coordinator
@@ -129,49 +129,49 @@ def refereed(*changes):
 
 def change(coordinator, *changes):
     for rank, fields in enumerate(changes):
-        coordinator.standings[rank] = coordinator.standings[rank]._replace(**fields)
+        coordinator.progress[rank] = coordinator.progress[rank]._replace(**fields)
 
 
-def test_a_call_lies_ahead_of_every_rank_and_ends_once_all_have_arrived():
-    coordinator = refereed({}, {"step": 120}, {"finished": True, "step": 7})
-    call = coordinator.decide(0)
-    assert (call.word, call.number) == (Word.CALL, 123)
+def test_a_proposal_lies_ahead_of_every_rank_and_ends_once_all_have_arrived():
+    coordinator = coordinator_with({}, {"step": 120}, {"finished": True, "step": 7})
+    proposal = coordinator.decide(0)
+    assert (proposal.word, proposal.number) == (Word.PROPOSE, 123)
     change(coordinator, {}, {"step": 123, "arrived": 123})
     assert coordinator.decide(1) is None
     change(coordinator, {"step": 123, "arrived": 123})
-    assert coordinator.decide(2).word == Word.GO
+    assert coordinator.decide(2).word == Word.COMMIT
     assert coordinator.decide(3) is None
 
 
-@pytest.mark.parametrize("fields", [{"leased": False}, {"pace": 0}, {"phase": 2}])
-def test_no_call_until_every_rank_is_ready(fields):
-    assert refereed({}, fields).decide(0) is None
+@pytest.mark.parametrize("fields", [{"leased": False}, {"step_seconds": 0}, {"phase": 2}])
+def test_no_proposal_until_every_rank_is_ready(fields):
+    assert coordinator_with({}, fields).decide(0) is None
 
 
-def test_a_call_that_came_too_late_is_made_again_further_ahead():
-    coordinator = refereed({}, {})
+def test_a_proposal_that_came_too_late_is_made_again_further_ahead():
+    coordinator = coordinator_with({}, {})
     assert coordinator.decide(0).number == 103
     change(coordinator, {"step": 104}, {"step": 103, "arrived": 103})
-    assert coordinator.decide(1).word == Word.OFF
+    assert coordinator.decide(1).word == Word.ABORT
     assert coordinator.decide(1).number == 110
 
 
-def test_a_rank_that_began_its_next_step_unaware_ends_the_call_at_once():
-    coordinator = refereed({}, {})
+def test_a_rank_that_began_its_next_step_unaware_aborts_the_proposal_at_once():
+    coordinator = coordinator_with({}, {})
     step = coordinator.decide(0).number
     change(coordinator, {"step": step, "idle": 0.5}, {"step": step, "arrived": step})
-    assert coordinator.decide(1).word == Word.OFF
+    assert coordinator.decide(1).word == Word.ABORT
 
 
-def test_a_long_wait_is_refused_and_said_once():
-    coordinator = refereed({"step": 1000}, {})
+def test_a_long_wait_is_refused_and_logged_once():
+    coordinator = coordinator_with({"step": 1000}, {})
     assert "rank [1] is 900 steps behind" in coordinator.decide(0).text
     assert coordinator.decide(1) is None
     assert "about 90 s" in coordinator.obstacle
 
 
 def test_leaders_are_let_go_at_the_bound():
-    coordinator = refereed({}, {})
+    coordinator = coordinator_with({}, {})
     step = coordinator.decide(0).number
     change(coordinator, {"step": step, "arrived": step})
     assert coordinator.decide(1) is coordinator.decide(30) is None

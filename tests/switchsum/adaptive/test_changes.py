@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import switchsum
-from switchsum.adaptive import client as line
+from switchsum.adaptive import client
 from tests.support import labs
 from tests.support.labs import Fabric, eventually, start_lab
 from tests.support.learning import fingerprint, loss_of, same, small_net
@@ -52,7 +52,7 @@ def undrain(lab):
 
 def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, longest_wait=30):
     """Tells its path, step and state at each change of path, until `stop` exists."""
-    line.LONGEST_WAIT_SECONDS = longest_wait
+    client.LONGEST_WAIT_SECONDS = longest_wait
     net = small_net(rank)
     if two := kind.startswith("two"):
         net.spare = torch.nn.Parameter(torch.ones(3))
@@ -61,7 +61,7 @@ def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, lon
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     scaler = torch.amp.GradScaler("cpu", growth_interval=7, enabled=kind == "adamw")
     model = switchsum.AdaptiveDataParallel(net, optimizer, find_unused_parameters=two)
-    step, shown, spell = 0, "peer", 0
+    step, shown, steps_in_gossip = 0, "peer", 0
 
     def closure():
         net.zero_grad()
@@ -70,7 +70,7 @@ def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, lon
         loss = loss_of(model, rank, step)
         if two and model.path == "gossip":
             loss = loss + net.spare.sum()
-        overflows = scaler.is_enabled() and rank == 1 and spell % 3 == 1
+        overflows = scaler.is_enabled() and rank == 1 and steps_in_gossip % 3 == 1
         scaler.scale(loss * (torch.inf if overflows else 1)).backward()
         return loss.detach() * 0 + 1 / step  # the same on all ranks, as L-BFGS needs under DDP
 
@@ -89,7 +89,7 @@ def follows(rank, stop, kind="sgd", pauses=(0.01,) * 3, counts=(10**9,) * 3, lon
                 second.step()
             schedule.step()
             time.sleep(pauses[rank])
-            spell = spell + 1 if model.path == "gossip" else 0
+            steps_in_gossip = steps_in_gossip + 1 if model.path == "gossip" else 0
             if model.path not in (shown, "peer"):
                 shown = model.path
                 state = [list(net.parameters()), optimizer.state_dict(), scaler.state_dict()]
