@@ -6,6 +6,7 @@ calls the return off. It has no part in any exchange.
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -29,16 +30,22 @@ class Progress(NamedTuple):
     distance: float
 
 
+class _State(enum.Enum):
+    IDLE = enum.auto()  # no proposal is open
+    PROPOSED = enum.auto()  # the ranks are on their way to the proposed step
+    COMMITTED = enum.auto()  # all have arrived; nothing more is decided in this phase
+
+
 class ResyncCoordinator:
     def __init__(self, world: int, longest_wait: float, name: Callable[[Iterable[int]], str]):
         self._world, self._longest_wait, self._name = world, longest_wait, name
         self.progress: dict[int, Progress] = {}
         self.obstacle = ""  # why the job does not return although it has leases
-        self._phase = self._step = 0
-        self._committed = self._obstacle_logged = False
+        self._phase, self._state = 0, _State.IDLE
+        self._step = 0  # of the latest proposal
+        self._obstacle_logged = False
         self._margin, self._next_try = _MARGIN_SECONDS, 0.0
         self._first_arrival: float | None = None
-        self._last_step = 0
 
     def decide(self, now: float) -> Signal | None:
         """What to tell every rank, if anything."""
@@ -46,14 +53,14 @@ class ResyncCoordinator:
         if len(self.progress) < self._world or len(phases) > 1:
             return None
         if (phase := phases.pop()) != self._phase:
-            self._phase, self._step, self._committed, self._obstacle_logged = phase, 0, False, False
+            self._phase, self._state, self._obstacle_logged = phase, _State.IDLE, False
         working = self._working()
-        if self._committed or not working:
+        if self._state is _State.COMMITTED or not working:
             return None
         if not all(report.leased for report in self.progress.values()):
             self.obstacle, self._obstacle_logged = "", False
-            return self._abort("") if self._step else None
-        if self._step:
+            return self._abort("") if self._state is _State.PROPOSED else None
+        if self._state is _State.PROPOSED:
             return self._check_arrivals(working, now)
         if now < self._next_try or not all(report.step_seconds for report in working.values()):
             return None
@@ -61,8 +68,10 @@ class ResyncCoordinator:
 
     def stuck(self, timeout: float) -> list[int]:
         """The ranks that finished ones wait for, if none of them has stepped for that long."""
+        if self._state is _State.COMMITTED:
+            return []
         working = self._working()
-        waited_for = len(working) < len(self.progress) == self._world and not self._committed
+        waited_for = len(working) < len(self.progress) == self._world
         idle = all(p.idle > timeout and p.phase == self._phase for p in working.values())
         return sorted(working) if waited_for and idle else []
 
@@ -71,11 +80,11 @@ class ResyncCoordinator:
 
     def _propose(self, working: dict[int, Progress]) -> Signal | None:
         step = max(p.step + math.ceil(self._margin / p.step_seconds) for p in working.values())
-        step = max(step, self._last_step + 1)  # so that an old arrival never counts
+        step = max(step, self._step + 1)  # so that an old arrival never counts
         due = {rank: (step - p.step) * max(p.step_seconds, p.idle) for rank, p in working.items()}
         last = max(due, key=due.__getitem__)
         if (wait := due[last] - min(due.values())) <= self._longest_wait:
-            self._step = self._last_step = step
+            self._state, self._step = _State.PROPOSED, step
             self.obstacle, self._first_arrival = "", None
             return Signal(Word.PROPOSE, self._phase, step)
         behind = max(p.step for p in working.values()) - working[last].step
@@ -92,7 +101,7 @@ class ResyncCoordinator:
             return self._abort("")
         late = [rank for rank, report in working.items() if report.arrived != self._step]
         if not late:
-            self._committed, self._margin = True, max(self._margin / 2, _MARGIN_SECONDS)
+            self._state, self._margin = _State.COMMITTED, max(self._margin / 2, _MARGIN_SECONDS)
             return Signal(Word.COMMIT, self._phase, self._step)
         if len(late) < len(working) and self._first_arrival is None:
             self._first_arrival = now
@@ -111,5 +120,5 @@ class ResyncCoordinator:
         return report.step > self._step or (report.step == self._step and unaware)
 
     def _abort(self, why: str) -> Signal:
-        step, self._step = self._step, 0
-        return Signal(Word.ABORT, self._phase, step, why)
+        self._state = _State.IDLE
+        return Signal(Word.ABORT, self._phase, text=why)

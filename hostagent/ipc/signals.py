@@ -40,7 +40,7 @@ class Word(enum.IntEnum):
 
 
 class Signal(NamedTuple):
-    word: int
+    word: Word
     phase: int = 0  # of gossip; what is left over from an earlier one is ignored
     number: int = 0
     text: str = ""
@@ -54,4 +54,4 @@ class Signal(NamedTuple):
         if len(message) < _HEAD.size:
             raise ValueError("a message about gossip is malformed")
         word, phase, number = _HEAD.unpack_from(message)
-        return Signal(word, phase, number, message[_HEAD.size :].decode())
+        return Signal(Word(word), phase, number, message[_HEAD.size :].decode())

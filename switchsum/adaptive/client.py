@@ -29,8 +29,7 @@ class GossipClient:
     def __init__(self, group: ProcessGroupSwitchsum, capacity: int) -> None:
         self._logs, self._ended = group.rank() == 0, ""
         self.phase = 0
-        self.resync_step = 0  # the step at which to wait for a return to the switch
-        self._committed = False
+        self._decision: Signal | None = None  # the coordinator's latest in this phase
         self._reply: Signal | None = None
         if (connection := address.connect(group.connection.agent)) is None:
             raise Failure("this host's agent was killed")
@@ -72,15 +71,17 @@ class GossipClient:
         return self._reply.text
 
     def begin(self, count: int) -> None:
-        self.phase, self.resync_step, self._committed = self.phase + 1, 0, False
+        self.phase, self._decision = self.phase + 1, None
         self.request(Word.BEGIN, count)
 
-    def wait_for_resync(self) -> bool:
-        """Wait at the called step. Return whether all ranks have got there."""
-        step = self.resync_step
+    def wait_for_resync(self, step: int) -> bool:
+        """If a resync is proposed for `step`, wait for the decision. Return whether it is on."""
+        self.receive()
+        if self._decision != (proposal := Signal(Word.PROPOSE, self.phase, step)):
+            return False
         self.send(Word.ARRIVED, step)
-        self.wait(lambda: self._committed or self.resync_step != step)
-        return self._committed
+        self.wait(lambda: self._decision != proposal)
+        return self._decision == Signal(Word.COMMIT, self.phase, step)
 
     def wait(self, done: Callable[[], bool]) -> None:
         status, silent = self.copy.status, 0.0
@@ -118,7 +119,6 @@ class GossipClient:
         elif signal.word == Word.ENDED:
             self._ended = signal.text
         elif signal.phase == self.phase:
-            self.resync_step = signal.number if signal.word == Word.PROPOSE else 0
-            self._committed = signal.word == Word.COMMIT
+            self._decision = signal
             if signal.text and self._logs:
                 log.warning("switchsum: the job has leases, but keeps gossiping: %s", signal.text)

@@ -114,22 +114,13 @@ class ModeController:
     def _report_progress(self) -> None:
         assert self._client is not None
         status, steps = self._client.copy.status, self.steps
-        status.step, status.stepped_at, status.step_seconds = (
-            steps.count,
-            steps.opened_at,
-            steps.step_seconds(),
-        )
+        status.step, status.stepped_at = steps.count, steps.opened_at
+        status.step_seconds = steps.step_seconds()
 
     def _resync_is_due(self) -> bool:
-        client = self._client
-        assert client is not None
+        assert self._client is not None
         self._report_progress()
-        client.receive()
-        return (
-            bool(client.resync_step)
-            and client.resync_step == self.steps.count
-            and client.wait_for_resync()
-        )
+        return self._client.wait_for_resync(self.steps.count)
 
     def _resync(self, phase: GossipPhase, working: bool) -> bool:
         """End the phase with the others. Return whether any of them goes on."""
