@@ -1,8 +1,9 @@
 """Averages two copies, piece by piece.
 
-Even ranks call and odd ranks answer, so no two can wait for each other. The caller offers a piece;
-the answerer adds half the difference to its own copy, and the caller takes the same amount off
-its. That keeps the sum of the two whatever steps either has added meanwhile.
+Even ranks call and odd ranks answer, so no two can wait for each other. The caller sends a piece
+of its copy (OFFER). The answerer adds half the difference to its own copy and sends that amount
+back (ANSWER), and the caller subtracts it. That keeps the sum of the two copies, whatever steps
+either rank has added meanwhile. An odd rank starts an exchange by asking to be called (INVITE).
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ PIECE_VALUES = 1 << 16
 _WINDOW_PIECES = 8
 
 Values = NDArray[np.float32]
-Send = Callable[[Kind, int, int, Values], None]  # the kind, the other rank, a number, the body
+Send = Callable[[Kind, int, int, Values], None]  # kind, other rank, piece or phase, body
 _NOTHING = np.empty(0, np.float32)
 
 
@@ -62,7 +63,7 @@ class _Distance:
 
 
 class Exchanger:
-    """Exchanges for one rank. `run` takes a thread, and the other methods return at once."""
+    """Runs one rank's exchanges. `run` needs a thread of its own; only `pause` also blocks."""
 
     def __init__(self, rank: int, world: int, copy: Copy, send: Send) -> None:
         self._copy, self._send = copy, send
@@ -80,7 +81,7 @@ class Exchanger:
         """Return once no exchange that this rank has started is under way, or will be."""
 
     def request_exchange(self) -> None:
-        """Have an exchange soon."""
+        """Start an exchange with a random neighbour soon."""
         raise NotImplementedError
 
     def deliver(self, kind: int, source: int, number: int, body: Values) -> None:
@@ -100,6 +101,8 @@ class Exchanger:
 
 
 class Caller(Exchanger):
+    """An even rank's side, one exchange at a time. `_changed` guards the queue and the flags."""
+
     def __init__(self, rank: int, world: int, copy: Copy, send: Send) -> None:
         super().__init__(rank, world, copy, send)
         self._changed = threading.Condition()
@@ -168,7 +171,7 @@ class Caller(Exchanger):
 
 
 class Answerer(Exchanger):
-    """Each piece is averaged whole, so the pieces of several callers may come in any mix."""
+    """An odd rank's side. Each piece is averaged atomically, so callers' pieces may interleave."""
 
     def request_exchange(self) -> None:
         self._copy.status.partner = partner = self._random.choice(self._neighbours)

@@ -1,7 +1,8 @@
-"""Decides at which step a gossiping job returns to the switch. No sockets, and no clock.
+"""Decides at which step a gossiping job resyncs, to return to the switch.
 
-It calls a step that no rank has passed. Ranks wait there until it says that all have arrived, or
-calls the return off. It has no part in any exchange.
+The coordinator proposes a step that no rank has passed, and ranks wait there. It commits once all
+have arrived. It aborts if a lease is lost, a rank misses the step, or the wait is too long. It has
+no part in any exchange, and leaves sockets and the clock to its caller.
 """
 
 from __future__ import annotations
@@ -13,18 +14,18 @@ from typing import NamedTuple
 
 from hostagent.ipc.signals import Signal, Word
 
-_MARGIN_SECONDS = 0.3  # for a call to reach every rank; it doubles when one comes too late
+_MARGIN_SECONDS = 0.3  # for a proposal to reach every rank; it doubles when one comes too late
 _MOST_MARGIN_SECONDS = 10.0
 
 
 class Progress(NamedTuple):
-    """What a rank's agent last said of it."""
+    """The latest report on a rank, from its agent to the coordinator."""
 
     phase: int
     step: int
     step_seconds: float
     idle: float  # seconds since its last step
-    arrived: int  # the called step at which it waits, or 0
+    arrived: int  # the proposed step at which it waits, or 0
     finished: bool
     leased: bool
     distance: float
@@ -37,6 +38,8 @@ class _State(enum.Enum):
 
 
 class ResyncCoordinator:
+    """Not thread-safe: one thread sets `progress`, then calls `decide` and `stuck`."""
+
     def __init__(self, world: int, longest_wait: float, name: Callable[[Iterable[int]], str]):
         self._world, self._longest_wait, self._name = world, longest_wait, name
         self.progress: dict[int, Progress] = {}
@@ -48,7 +51,7 @@ class ResyncCoordinator:
         self._first_arrival: float | None = None
 
     def decide(self, now: float) -> Signal | None:
-        """What to tell every rank, if anything."""
+        """The PROPOSE, COMMIT or ABORT to send to every rank, if any."""
         phases = {report.phase for report in self.progress.values()}
         if len(self.progress) < self._world or len(phases) > 1:
             return None
@@ -80,7 +83,7 @@ class ResyncCoordinator:
 
     def _propose(self, working: dict[int, Progress]) -> Signal | None:
         step = max(p.step + math.ceil(self._margin / p.step_seconds) for p in working.values())
-        step = max(step, self._step + 1)  # so that an old arrival never counts
+        step = max(step, self._step + 1)  # an arrival for an earlier proposal must not count
         due = {rank: (step - p.step) * max(p.step_seconds, p.idle) for rank, p in working.items()}
         last = max(due, key=due.__getitem__)
         if (wait := due[last] - min(due.values())) <= self._longest_wait:
@@ -115,7 +118,7 @@ class ResyncCoordinator:
         return self._abort(self.obstacle)
 
     def _missed(self, report: Progress) -> bool:
-        """Whether the rank has passed the called step without hearing of it."""
+        """Whether the rank has passed the proposed step before the proposal reached it."""
         unaware = report.arrived != self._step and report.idle > _MARGIN_SECONDS
         return report.step > self._step or (report.step == self._step and unaware)
 

@@ -1,4 +1,4 @@
-"""The ranks of this host that train one model, and their dealings with the other hosts."""
+"""One model's gossip on this host: its ranks' exchanges, progress reports and resyncs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _PUBLISH_SECONDS = 1.0
-_COORDINATOR = 0  # its host
+_COORDINATOR = 0  # the host that runs the ResyncCoordinator
 
 
 def route(tag: Tag) -> tuple[int, int, int]:
@@ -40,15 +40,23 @@ def route(tag: Tag) -> tuple[int, int, int]:
 
 @dataclass
 class Member:
+    """A rank on this host."""
+
     connection: RankConnection
     copy: Copy
     exchanger: Exchanger
-    phase: int = 0  # while it gossips
-    arrived: int = 0
+    phase: int = 0  # of gossip; 0 outside it
+    arrived: int = 0  # the proposed step at which it waits, or 0
     finished: bool = False
 
 
 class GossipSession:
+    """Routes messages between this host's ranks and the other agents.
+
+    One thread reports the ranks' progress to the coordinator ten times a second, and each rank
+    has one for its exchanges. An error in any of them ends the group.
+    """
+
     def __init__(
         self,
         attach: Attach,
@@ -85,7 +93,7 @@ class GossipSession:
             self._publish_path(False)
 
     def handle(self, rank: int, signal: Signal) -> None:
-        """Do what a rank says. Raises ValueError."""
+        """Act on a rank's message. Raises ValueError for one that is out of turn or invalid."""
         member, why = self.members[rank], ""
         match signal.word:
             case Word.EXCHANGE:

@@ -16,6 +16,8 @@ from hostagent.transport.mesh import GOSSIP_KINDS, Mesh
 
 
 class GossipSessions:
+    """A session for each model. `_lock` guards the adding and removing of sessions and ranks."""
+
     def __init__(self, mesh: Mesh, create: Callable[[Attach], GossipSession]) -> None:
         self._create = create
         self._lock = threading.Lock()

@@ -17,24 +17,26 @@ from hostagent.ipc import shared
 
 
 class SharedStatus(ctypes.Structure):
-    """Facts that either side reads without asking. Each has one writer."""
+    """Counters that the rank and its agent read without a message. One side writes each."""
 
     _fields_ = (
         # From the rank.
         ("step", c_int64),
-        ("stepped_at", c_double),
-        ("step_seconds", c_double),  # seconds a step; 0 until it is known
+        ("stepped_at", c_double),  # when that step began, on the monotonic clock
+        ("step_seconds", c_double),  # 0 until it is known
         # From the agent.
-        ("heartbeat", c_int64),  # goes up for as long as it lives
+        ("heartbeat", c_int64),  # goes up for as long as the agent runs
         ("leased", c_int64),  # whether this host could sum on the switches
-        ("exchanges", c_int64),
-        ("partner", c_int64),  # the rank that it last turned to
-        ("distance", c_double),  # between the two copies of its last exchange
-        ("sent", c_int64),  # by this host, for all its ranks
+        ("exchanges", c_int64),  # that have ended; `sent` already includes their bytes
+        ("partner", c_int64),  # the rank that this one last called or invited
+        ("distance", c_double),  # between the two copies of the last exchange
+        ("sent", c_int64),  # bytes of gossip, from all of this host's ranks
     )
 
 
 class Copy:
+    """A page that holds `status`, then the model's `values` as float32."""
+
     def __init__(self, descriptor: int) -> None:
         self._memory = shared.attach(descriptor)
         self._descriptor = os.dup(descriptor)

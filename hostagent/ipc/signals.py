@@ -1,4 +1,4 @@
-"""What a rank and its agent say about gossip, on a connection for each model."""
+"""The messages about gossip between a rank and its agent, on a connection for each model."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ class Attach(BaseModel, frozen=True):
 
     group: Name
     rank: int = Field(ge=0)
-    model: int = Field(ge=0, lt=1 << 24)  # its number among the group's
+    model: int = Field(ge=0, lt=1 << 24)  # counts the models that the group has wrapped
     timeout: float = Field(gt=0)
-    longest_wait: float = Field(gt=0)  # of the leaders, for a return to the switch
+    longest_wait: float = Field(gt=0)  # seconds that ranks may wait for others at a resync
 
 
 class Word(enum.IntEnum):
+    """The type of a `Signal`."""
+
     # From the rank. The first three are answered with OK.
     PATH = 1  # the job gossips (number 1) or sums (0) from now on; the answer's text says why
     BEGIN = 2  # its copy holds `number` values. Each BEGIN opens a new phase.
@@ -33,15 +35,15 @@ class Word(enum.IntEnum):
     FINISHED = 6  # it takes no more steps
     # From the agent.
     OK = 7
-    PROPOSE = 8  # wait at step `number`
-    COMMIT = 9  # all have arrived there
-    ABORT = 10  # go on gossiping; with a text, that is for the log
-    ENDED = 11  # the group has, and the text says why
+    PROPOSE = 8  # resync at step `number`: wait there
+    COMMIT = 9  # all ranks have arrived at that step
+    ABORT = 10  # go on gossiping; the text, if any, is the reason to log
+    ENDED = 11  # the group has ended, and the text says why
 
 
 class Signal(NamedTuple):
     word: Word
-    phase: int = 0  # of gossip; what is left over from an earlier one is ignored
+    phase: int = 0  # of gossip; a decision from an earlier phase is ignored
     number: int = 0
     text: str = ""
 

@@ -18,7 +18,7 @@ from switchsum.backend.group import ProcessGroupSwitchsum
 
 log = logging.getLogger("switchsum")
 
-LONGEST_WAIT_SECONDS = 30.0  # of the leaders, for a return to the switch
+LONGEST_WAIT_SECONDS = 30.0  # that ranks wait for slower ones at a resync
 _POLL_SECONDS = 0.001
 _SILENCE_SECONDS = 10.0
 
@@ -55,7 +55,7 @@ class GossipClient:
         self.wait(lambda: self._reply is not None)
 
     def send(self, word: Word, number: int = 0) -> None:
-        """Only a wish for an exchange can be dropped, and only if the agent has many unread."""
+        """An EXCHANGE is dropped if the socket is full; any other message waits for room."""
         flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if word == Word.EXCHANGE else 0)
         try:
             self._socket.send(Signal(word, self.phase, number).pack(), flags)
@@ -63,6 +63,7 @@ class GossipClient:
             self.receive()
 
     def request(self, word: Word, number: int = 0) -> str:
+        """Send a message, wait for the agent's OK, and return its text."""
         self.receive()
         self._reply = None
         self.send(word, number)
@@ -84,20 +85,21 @@ class GossipClient:
         return self._decision == Signal(Word.COMMIT, self.phase, step)
 
     def wait(self, done: Callable[[], bool]) -> None:
+        """Receive until `done()`. Raises Failure if the agent's heartbeat stops."""
         status, silent = self.copy.status, 0.0
         heartbeat, last = status.heartbeat, time.monotonic()
         while not done():
             self._readable.poll(_POLL_SECONDS * 1000)
             self.receive()
             now = time.monotonic()
-            # A long gap is this process standing still, perhaps along with its agent.
+            # A long gap means that this process was suspended, and perhaps the agent with it.
             silent = 0.0 if status.heartbeat != heartbeat else silent + min(now - last, 1.0)
             heartbeat, last = status.heartbeat, now
             if silent > _SILENCE_SECONDS:
                 self._ended = f"this host's agent has not answered for {_SILENCE_SECONDS:g} s"
 
     def receive(self) -> None:
-        """Take what the agent has said."""
+        """Handle the messages that have come from the agent, without waiting for more."""
         while not self._ended:
             try:
                 message = self._socket.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)

@@ -1,8 +1,11 @@
 """Which path each step takes, agreed between the ranks.
 
 On the synchronous paths every step opens with a vote, which runs beside the forward pass and is
-acted on a step later. A rank that has run out of data keeps voting, and sends zeros for gradients.
-In gossip such a rank waits in the next vote, which the others enter when they finish or return.
+acted on a step later. A rank is *working* until it runs out of data. After that it keeps voting,
+and sends zeros for gradients.
+
+Gossip has no votes until its end, the *resync*, where the ranks average their state. A rank that
+has run out of data waits there, until the others have too or the job returns to the switch.
 """
 
 from __future__ import annotations
@@ -33,6 +36,8 @@ _RESYNC = "the end of AdaptiveDataParallel's join(), or its return to the switch
 
 
 class ModeController:
+    """Moves one model between synchronous steps and gossip, at the same step on every rank."""
+
     def __init__(self, ddp: DistributedDataParallel, optimizer: Optimizer, fallback: str) -> None:
         self.group = cast(ProcessGroupSwitchsum, ddp.process_group)
         self._ddp, self._weights = ddp, Weights(ddp.module)
@@ -87,7 +92,7 @@ class ModeController:
             self._begin_gossip()
 
     def _open_synchronous(self, working: bool) -> Outcome | None:
-        """Vote, and copy the buffers as DDP does. None if there was no need to wait."""
+        """Vote, and copy the buffers as DDP does. None if the vote was left to run on."""
         self._vote = self._cast_vote(_STEP, working)
         if working and not self._weights.buffers():
             return None
@@ -106,7 +111,7 @@ class ModeController:
     def _begin_gossip(self) -> None:
         assert self._client is not None
         self._report_progress()
-        self._ddp.reducer._reset_state()  # it may still expect a backward pass
+        self._ddp.reducer._reset_state()  # DDP's reducer may still expect a backward pass
         self._phase, self._vote = GossipPhase(self.group, self._client, self._weights), None
         self._finish_at_shutdown(True)
         self._cast_vote(f"the start of gossip over {self._phase.count} values", True).wait()
@@ -123,17 +128,19 @@ class ModeController:
         return self._client.wait_for_resync(self.steps.count)
 
     def _resync(self, phase: GossipPhase, working: bool) -> bool:
-        """End the phase with the others. Return whether any of them goes on."""
+        """End the phase together with the other ranks. Return whether any is still working."""
         assert self._client is not None
         if not working:
             self._client.send(Word.FINISHED)
-        self._cast_vote(_RESYNC, working, timeout=math.inf).wait()  # the agents time this wait
+        # Slower ranks may train for long yet. The coordinator notices one that is stuck.
+        self._cast_vote(_RESYNC, working, timeout=math.inf).wait()
         phase.pause()
-        self._cast_vote(_RESYNC, working).wait()
+        self._cast_vote(_RESYNC, working).wait()  # after this, no exchange is under way anywhere
         phase.end()
         self._phase = None
-        self._ddp.reducer._reset_state()  # it has noted the weights that gossip's passes used
-        failed = self._on_any_rank(_RESYNC, self.group.counters.path != "switch")  # those tried it
+        self._ddp.reducer._reset_state()  # forget which weights gossip's backward passes used
+        # The votes above have tried the switch, so a rank on the peer path could not use it.
+        failed = self._on_any_rank(_RESYNC, self.group.counters.path != "switch")
         outcome = (vote := self._cast_vote(_RESYNC, working)).wait()
         if outcome.working and (failed or outcome.no_switch):
             self._begin_gossip()
@@ -174,7 +181,7 @@ class ModeController:
         return bool(flags)
 
     def _finish_at_shutdown(self, needed: bool) -> None:
-        """Have `destroy_process_group` finish, while other ranks depend on this one's doing so."""
+        """Set whether `destroy_process_group` calls `finish`, which other ranks may wait for."""
         hooks = self.group.before_shutdown
         if needed != (self.finish in hooks):
             (hooks.append if needed else hooks.remove)(self.finish)

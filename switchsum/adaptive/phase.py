@@ -1,4 +1,4 @@
-"""One phase of gossip, as a rank lives it."""
+"""A rank's part in one phase of gossip, from leaving the synchronous paths to the resync."""
 
 from __future__ import annotations
 
@@ -10,25 +10,26 @@ from switchsum.adaptive.replica import Replica, Weights
 from switchsum.backend.connection import Failure
 from switchsum.backend.group import ProcessGroupSwitchsum
 
-MOST_STEPS_ALONE = 8  # since a rank's last exchange
+MOST_STEPS_ALONE = 8  # a rank waits in this step after its last exchange, until the next ends
 
 
 class GossipPhase:
     def __init__(
         self, group: ProcessGroupSwitchsum, client: GossipClient, weights: Weights
     ) -> None:
-        """Publish the weights. All ranks must have, before any takes a step."""
+        """Copy the weights to shared memory. No rank may step until all have done so."""
         self._group, self._client, self._status = group, client, client.copy.status
         self._replica = Replica(weights, client.copy)
         self.count = self._replica.count
         self._exchanges, self._steps_alone = self._status.exchanges, 0
-        # Others call an odd rank about once a step. It asks for an exchange only if none has.
+        # An even rank requests an exchange after every step, so an odd rank is called about once
+        # a step. It requests one itself only after two steps without.
         self._request_after = (2,) if group.rank() % 2 else range(MOST_STEPS_ALONE + 1)
         self._status.stepped_at = time.monotonic()
         client.begin(self.count)
 
     def stepped(self) -> None:
-        """The optimizer has changed the weights."""
+        """Merge the optimizer's step with the shared copy, and request an exchange if due."""
         client, status = self._client, self._status
         client.receive()
         if self._steps_alone + 1 >= MOST_STEPS_ALONE:
@@ -42,7 +43,7 @@ class GossipPhase:
         self._update_stats()
 
     def pause(self) -> None:
-        """Start no more exchanges. Once all ranks have, `end` takes in the last."""
+        """Start no more exchanges. Once all ranks have paused, `end` merges the last ones."""
         self._client.request(Word.PAUSE)
 
     def end(self) -> None:

@@ -1,7 +1,7 @@
 """Keeps the ranks' learning rates and momenta equal on synchronous steps.
 
 A schedule falls behind on a rank that runs out of data early, or whose GradScaler skips a step in
-gossip. The same gradient would then move the ranks' weights apart, without a word.
+gossip. The same gradient would then move the ranks' weights apart, unnoticed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 _MOST_GROUPS = 64
-_KEYS = "lr", "momentum", "betas"  # what torch's schedules set; of the betas, the first
+_KEYS = "lr", "momentum", "betas"  # what torch's schedules set (only the first beta)
 
 
 def _settings(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], str]]:

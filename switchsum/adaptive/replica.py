@@ -33,7 +33,7 @@ class Weights:
         ]
 
     def buffers(self, averaged: bool | None = None) -> list[Tensor]:
-        """All, or those that are averaged or not: the floats in the model's state are."""
+        """All buffers, or only those that are (not) averaged. Persistent float buffers are."""
         chosen = []
         for owner, name in self._buffers:
             buffer = real(getattr(owner, name))
@@ -46,7 +46,7 @@ class Weights:
         return [self.live(parameter, parameter) for parameter in self.parameters]
 
     def live(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        """Of a tensor with the parameter's shape, what is not masked out of training."""
+        """The part of `tensor`, which has the parameter's shape, that masking leaves trained."""
         layer = self._masked.get(id(parameter))
         return real(tensor)[: layer.trained()] if layer is not None else real(tensor)
 
@@ -64,7 +64,7 @@ class Weights:
 class Replica:
     """The shared copy is the model as last merged, plus what exchanges have added since.
 
-    It is float32, and keeps what a narrower weight has to round away.
+    It is float32, so it keeps the bits that a half-precision weight rounds away.
     """
 
     def __init__(self, weights: Weights, copy: Copy) -> None:
@@ -82,7 +82,7 @@ class Replica:
         ]
 
     def merge(self) -> None:
-        """Give the copy this rank's steps, and the model the exchanges."""
+        """Add this rank's steps to the shared copy, and the exchanges' changes to the model."""
         trained, statistics = self._weights.trained(), self._weights.buffers(averaged=True)
         rows = zip([*trained, *statistics], self._shared, self._merged, strict=True)
         with self._copy.locked():
@@ -99,9 +99,9 @@ class Replica:
 
 
 def _isolate_buffer_change(shared: Tensor, merged: Tensor, own: Tensor) -> None:
-    """Leave in `shared` what exchanges have added to a buffer, as far as the buffer can take it."""
+    """Reduce `shared` to what exchanges have added, less if that would turn a buffer negative."""
     averaged = shared.clone()
-    shared.sub_(merged).nan_to_num_(0.0, 0.0, 0.0)  # it may hold infinities
+    shared.sub_(merged).nan_to_num_(0.0, 0.0, 0.0)  # a buffer may hold infinities
     # A slow rank decays a variance that exchanges have lowered already, which could go below zero.
     overshot = (averaged >= 0) & (own >= 0) & (own + shared < 0)
     shared[overshot] = (averaged - own).to(shared.dtype)[overshot]

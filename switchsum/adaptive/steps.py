@@ -39,7 +39,7 @@ class Steps:
         """`stepping` and `stepped` are called before and after each of the optimizer's steps."""
         self.optimizers = [optimizer]  # then those of the other parameters, as they show up
         self.count = 0
-        self.syncing = True  # as of the last forward pass
+        self.syncing = True  # whether the last forward pass was outside `no_sync`
         self.pending = False  # there are gradients that the optimizer has not used
         self.scaler: torch.amp.GradScaler | None = None
         self.opened_at = time.monotonic()
@@ -86,7 +86,11 @@ class Steps:
         return unfinished
 
     def step_seconds(self) -> float:
-        """Seconds a step, or 0 if not known. Until the optimizer has run, nor is its scaler."""
+        """The median time of recent steps, or 0 if not known.
+
+        It is also 0 until the optimizer has run, which puts off a resync until the GradScaler
+        has been found.
+        """
         return statistics.median(self._durations) if self._durations and self._has_run else 0.0
 
     def _on_gradient(self, _: torch.Tensor) -> None:
@@ -100,7 +104,7 @@ class Steps:
 
     def _before_optimizer(self, *_: object) -> None:
         self._in_optimizer = self._has_run = True
-        # A script does not hand over its GradScaler, but that is who calls the optimizer.
+        # A script does not hand over its GradScaler, so look for it among the callers.
         frame: Any = sys._getframe()
         while self.scaler is None and frame is not None:
             if frame.f_code is torch.amp.GradScaler.step.__code__:

@@ -28,19 +28,19 @@ class StateSync:
         self._copy([buffer.data for buffer in self._weights.buffers()], leader)
 
     def follow(self, leader: int) -> None:
-        """Everything becomes the leader's."""
+        """Copy the leader's state to every rank."""
         weights = self._weights
         self._copy([*map(real, weights.parameters), *weights.buffers(), *weights.masks()], leader)
         self._agree_on_optimizer(leader, average=False)
 
     def average(self, leader: int, gradients: bool) -> None:
-        """What can be averaged is, and the rest becomes the leader's.
+        """Average weights, float buffers and running means, and copy the rest from the leader.
 
         `gradients` says that some rank holds gradients for a step that it has yet to take.
         """
         weights, world = self._weights, self._group.size()
         self._average(weights.trained(), world)
-        # A constant comes out of a float64 mean as it went in.
+        # In float64, so that a buffer that is equal on all ranks keeps its exact value.
         self._average(weights.buffers(averaged=True), world, torch.float64)
         self._copy([*weights.buffers(averaged=False), *weights.masks()], leader)
         self._agree_on_optimizer(leader, average=True, gradients=gradients)
@@ -73,7 +73,7 @@ class StateSync:
             outline = outlines[holders[0]]
             moments = _moments(outline, parameter) if average else []
             alike = [rank for rank in holders if _moments(outlines[rank], parameter) == moments]
-            held = state.setdefault(parameter, {})  # L-BFGS holds on to it while its closure runs
+            held = state.setdefault(parameter, {})  # in place: L-BFGS keeps a reference to it
             filled = _filled(outline, held, parameter.device)
             held.clear()
             held.update(filled)
@@ -100,7 +100,7 @@ class StateSync:
             self._average([live(p, p.grad) for p in pending if p.grad is not None], len(gathered))
 
     def _agree_on_scale(self, scalers: list[dict[str, Any]]) -> float:
-        """Gradients can be summed only under one loss scale. Return by how much this one moved."""
+        """Gradients can be summed only under one loss scale. Return the new over the old."""
         if (
             (scaler := self._steps.scaler) is None
             or not (own := scaler.state_dict())
@@ -112,7 +112,7 @@ class StateSync:
         return float(lowest["scale"] / own["scale"]) if own["scale"] else 1.0
 
     def _gather(self, value: object) -> list[Any]:
-        """Every rank's value, as JSON: torch's own way would unpickle them."""
+        """Every rank's value, as JSON: `all_gather_object` would unpickle what peers send."""
         text = json.dumps(value).encode()
         size = torch.tensor([len(text)], device="cpu")
         self._group.maximum("comparing optimizers", size, self._group.timeout, wait=True).wait()
@@ -183,7 +183,7 @@ def _outline(value: Any, device: torch.device) -> Any:
 
 
 def _filled(outline: Any, own: Any, device: torch.device) -> Any:
-    """State of that outline. It keeps this rank's own tensors where they fit."""
+    """Build state from an `_outline`, with this rank's own tensors where they fit, else zeros."""
     ((kind, content),) = outline.items()
     if kind == "tensor":
         if isinstance(own, Tensor) and _outline(own, device) == outline:

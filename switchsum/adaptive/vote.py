@@ -16,8 +16,8 @@ class Outcome(NamedTuple):
     leaving: bool  # the working ranks gossip from here on
     pending: bool  # some rank holds gradients that its optimizer has not used
     leader: int  # the first rank with the most steps, a working one if there is any
-    steps: int  # the leader's
-    rates: list[float]  # of the working ranks' optimizers, the highest
+    steps: int  # that the leader has taken
+    rates: list[float]  # the highest learning rates and momenta among the working ranks
 
 
 class Vote:
@@ -34,8 +34,9 @@ class Vote:
         leaving: bool,
         pending: bool,
     ) -> None:
-        """Errors show `description` beside whatever another rank has called."""
+        """Start the all-reduce. If ranks' collectives differ, the error names `description`."""
         self._world = world = group.size()
+        # The highest key is that of the lowest rank among those with the most steps.
         key = steps * world + world - 1 - group.rank()
         flags = [working, not working, no_switch, leaving, pending]
         self.rates = rates

@@ -44,7 +44,7 @@ class AdaptiveDataParallel(nn.Module):
             process_group=group,
             find_unused_parameters=find_unused_parameters,
             bucket_cap_mb=bucket_cap_mb,
-            forward_sync_buffers=False,  # the modes does, from a rank that still has data
+            forward_sync_buffers=False,  # ModeController copies them, from a rank that has data
         )
         self.__dict__["_ddp"] = ddp  # as a submodule it would list every weight twice
         self._modes = ModeController(ddp, optimizer, fallback)

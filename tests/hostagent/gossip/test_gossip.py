@@ -1,4 +1,4 @@
-"""Exchanges between real shared copies, and the coordinator's calls."""
+"""Exchanges between real shared copies, and the coordinator's decisions."""
 
 import contextlib
 import os
