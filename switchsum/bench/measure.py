@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from switchsum.bench import mpi
+from switchsum.bench import cpu, mpi
 from switchsum.bench.sizes import BARRIER
 from switchsum.lab import machine
 from switchsum.lab.errors import LabError
@@ -26,6 +26,10 @@ class Timing:
     """`switch`, `peer`, `gloo` or `mpi`, or several joined by `+`."""
     bytes_per_host: int
     """What a host's interface sends for one collective, as the mean over the hosts."""
+    cpu_seconds_per_gb: float | None = None
+    """What the ranks and agents spend for each GB of tensor and each host. None for a barrier."""
+    switch_cpu_seconds_per_gb: float | None = None
+    """The same for all native switches together. None also where there is none."""
 
 
 @dataclass(frozen=True)
@@ -108,15 +112,24 @@ def measure(
         if backend == "mpi":
             outputs = mpi.run(lab, command, nproc_per_host, fabric.topology().subnet)
         else:
-            (job := lab.run(command, nproc_per_host=nproc_per_host, env=env)).check()
+            variables = cpu.environment(lab, fabric.switch == "native") | dict(env or {})
+            (job := lab.run(command, nproc_per_host=nproc_per_host, env=variables)).check()
             outputs = [rank.stdout for rank in job.ranks]
     lines = [output.splitlines()[-len(sizes) :] for output in outputs]
-    return [combine([json.loads(line) for line in row]) for row in zip(*lines, strict=True)]
+    rows = zip(*lines, strict=True)
+    return [combine([json.loads(line) for line in row], nproc_per_host) for row in rows]
 
 
-def combine(ranks: Sequence[dict[str, Any]]) -> Timing:
+def combine(ranks: Sequence[dict[str, Any]], nproc_per_host: int = 1) -> Timing:
     """One timing from what each rank reported for a size."""
     seconds = [max(times) for times in zip(*(rank["seconds"] for rank in ranks), strict=True)]
     path = "+".join(sorted({path for rank in ranks for path in rank["paths"]}, reverse=True))
     sent = round(statistics.mean(rank["sent"] for rank in ranks))
-    return Timing(statistics.median(seconds), min(seconds), seconds, path, sent)
+    gigabytes = sum(rank["bytes"] for rank in ranks) / nproc_per_host / 1e9
+
+    def per_gb(*roles: cpu.Role) -> float | None:
+        spent = cpu.median_seconds([rank["cpu"] for rank in ranks], *roles)
+        return spent / gigabytes if gigabytes and spent is not None else None
+
+    costs = per_gb("rank", "agent"), per_gb("switch")
+    return Timing(statistics.median(seconds), min(seconds), seconds, path, sent, *costs)

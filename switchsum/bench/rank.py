@@ -19,7 +19,7 @@ import torch.distributed as dist
 import switchsum
 from hostagent.ipc.buffer import block_values
 from switchsum import settings
-from switchsum.bench import mpi
+from switchsum.bench import cpu, mpi
 from switchsum.bench.sizes import BARRIER
 
 _PERIOD = 262_139
@@ -114,7 +114,8 @@ def _measure(
     # One short collective would mostly time the ranks leaving the barrier before it.
     count = _RUN if size <= _SHORT_BYTES else 1
     tensors = [torch.empty(size // 4, dtype=dtype) for _ in range(count)]
-    seconds, sent, paths = [], [], set()
+    clocks = cpu.Clocks(world.rank, world.size)
+    seconds, spans, sent, paths = [], [], [], set()
     for iteration in range(-_WARM_UPS, iterations):
         for index, tensor in enumerate(tensors):
             values.fill(tensor, iteration + index)
@@ -123,6 +124,7 @@ def _measure(
         world.barrier()
         bytes_at_start, before = _sent(), _bytes_by_path(backend)
         world.barrier()
+        cpu_at_start = clocks.read()
         start = time.perf_counter()
         for tensor in tensors:
             if size == BARRIER:
@@ -130,10 +132,12 @@ def _measure(
             else:
                 world.all_reduce(tensor)
         elapsed = time.perf_counter() - start
+        cpu_at_end = clocks.read()
         # Anything else now would take a core from the ranks that are still being timed.
         world.barrier()
         if iteration >= 0:
             seconds.append(elapsed / len(tensors))
+            spans.append(clocks.spans(cpu_at_start, cpu_at_end))
             barriers_bytes = 2 * (bytes_at_start - bytes_before_barrier)
             sent.append(max(0, _sent() - bytes_at_start - barriers_bytes) / len(tensors))
             after = _bytes_by_path(backend)
@@ -144,6 +148,8 @@ def _measure(
                 sys.exit(f"wrong sum of {size} bytes on rank {world.rank}: {mistake}")
     return {
         "seconds": seconds,
+        "cpu": spans,
+        "bytes": size * count,
         "sent": statistics.median(sent),
         "paths": sorted(paths or [backend]),
     }

@@ -12,10 +12,13 @@ from switchsum.bench.sizes import format_size
 _FORMAT = 1
 # What that format promises, whatever else the classes come to hold.
 _FABRIC_KEYS = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed")
-_TIMING_KEYS = ("median_seconds", "best_seconds", "seconds", "path", "bytes_per_host")
+_TIMING_KEYS = (
+    *("median_seconds", "best_seconds", "seconds", "path", "bytes_per_host"),
+    *("cpu_seconds_per_gb", "switch_cpu_seconds_per_gb"),
+)
 _HEADINGS = (
     *("size\n(B)", "count\n(floats)", "path", "time\n(us)"),
-    *("algbw\n(GB/s)", "busbw\n(GB/s)", "sent by\na host", "speed\nover Gloo"),
+    *("algbw\n(GB/s)", "busbw\n(GB/s)", "sent by\na host", "host CPU\n(s/GB)", "speed\nover Gloo"),
 )
 
 
@@ -42,9 +45,14 @@ def table(comparison: Comparison) -> Table:
             made.add_row(
                 *(str(result.bytes or "barrier"), str(result.bytes // 4), timing.path),
                 *(f"{timing.median_seconds * 1e6:.0f}", f"{rate:.4f}", f"{rate * ring:.4f}"),
-                *(format_size(timing.bytes_per_host), f"{gain:.2f}×" if gain else ""),
+                *(format_size(timing.bytes_per_host), _cost(timing.cpu_seconds_per_gb)),
+                f"{gain:.2f}×" if gain else "",
             )
     return made
+
+
+def _cost(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds:.{2 if seconds < 100 else 0}f}"
 
 
 def _fields(value: object, keys: Sequence[str]) -> dict[str, object]:

@@ -131,6 +131,10 @@ class Lab:
         """The nodes whose daemon runs."""
         return list(self._ask(do="describe")["running"])
 
+    def daemons(self) -> dict[str, int]:
+        """For each node whose daemon runs, that process's id in the lab."""
+        return dict(self._ask(do="daemons")["daemons"])
+
     def anchors(self) -> dict[str, int]:
         """For each node with namespaces of its own, the id in the lab of a process in them."""
         return dict(self._ask(do="describe")["anchors"])

@@ -64,6 +64,10 @@ class Nodes:
         """The nodes whose daemon runs."""
         return [name for name, child in self._daemons.items() if not child.ended.is_set()]
 
+    def daemons(self) -> dict[str, int]:
+        """The process id of each running daemon."""
+        return {name: self._daemons[name].popen.pid for name in self.running()}
+
     def daemon(self, name: str) -> Child:
         """A node's running daemon."""
         self._check_has_daemon(name)

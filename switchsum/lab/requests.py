@@ -75,6 +75,8 @@ class Server:
                 return self._stop.set()
             case "describe":
                 reply = {"running": nodes.running(), "anchors": dict(nodes.anchors)}
+            case "daemons":
+                reply = {"daemons": nodes.daemons()}
             case "rendezvous":
                 self._jobs += 1
                 reply = {"port": _RENDEZVOUS_PORTS[self._jobs % len(_RENDEZVOUS_PORTS)]}

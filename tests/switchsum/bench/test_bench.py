@@ -1,15 +1,16 @@
 """`switchsum bench`: its checks, its arithmetic, and whole runs."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from rich.console import Console
 
 from switchsum.bench import mpi, plots, report
-from switchsum.bench.measure import Comparison, Result, combine, compare, measure
+from switchsum.bench.measure import Comparison, Result, Timing, combine, compare, measure
 from switchsum.bench.rank import Values
-from switchsum.bench.sizes import BARRIER, parse_sizes
+from switchsum.bench.sizes import BARRIER, MAX_BYTES, parse_sizes
 from switchsum.cli.bench import _sweep
 from tests.support.labs import Fabric, needs_mininet, switchsum
 
@@ -41,7 +42,7 @@ def test_the_check_passes_a_sum_and_catches_what_a_switch_could_get_wrong():
 
 
 def test_a_sweep_is_drawn_along_each_axis_that_varies(tmp_path):
-    timing = combine([{"seconds": [1], "sent": 1, "paths": ["switch"]}])
+    timing = Timing(1, 1, [1], "switch", 1)
     results = [Result("all_reduce", size, timing, timing, 1) for size in (4, 64)]
     fabrics = _sweep({}, "2, 3", "1G,2G")
     runs = [Comparison(f, len(f.topology().hosts), 2, 1, results) for f in fabrics]
@@ -58,12 +59,57 @@ def test_a_sweep_is_drawn_along_each_axis_that_varies(tmp_path):
 def test_an_iteration_takes_as_long_as_its_slowest_rank():
     timing = combine(
         [
-            {"seconds": [1, 9, 2], "sent": 10, "paths": ["switch"]},
-            {"seconds": [3, 1, 4], "sent": 20, "paths": ["peer"]},
+            {"seconds": [1, 9, 2], "sent": 10, "paths": ["switch"], "cpu": [], "bytes": 4},
+            {"seconds": [3, 1, 4], "sent": 20, "paths": ["peer"], "cpu": [], "bytes": 4},
         ]
     )
     assert (timing.seconds, timing.median_seconds, timing.best_seconds) == ([3, 9, 4], 4, 3)
     assert (timing.path, timing.bytes_per_host) == ("switch+peer", 15)
+
+
+def test_the_widest_table_fits_100_columns():
+    slow = Timing(999.0, 999.0, [999.0], "switch+peer", 1023 << 20, 12_345_678.9)
+    results = [Result("all_reduce", MAX_BYTES, slow, slow, 1)]
+    console = Console(record=True, width=200)
+    console.print(report.table(Comparison(Fabric("star:2"), 2, 2, 1, results)))
+    lines = console.export_text().splitlines()
+    assert max(map(len, lines)) <= 100
+    assert lines[-1].split()[-2:] == ["12345679", "1.00×"]
+
+
+def assert_has_all_of(new, old, where="JSON"):
+    """Every key of `old` is in `new`, with a value of the same type."""
+    assert type(new) is type(old), where
+    if isinstance(old, dict):
+        assert old.keys() <= new.keys(), where
+        for key in old:
+            assert_has_all_of(new[key], old[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        for index, pair in enumerate(zip(new, old, strict=True)):
+            assert_has_all_of(*pair, f"{where}[{index}]")
+
+
+@needs_mininet
+def test_the_json_has_all_that_a_reader_of_version_1_expects():
+    flags = ["--topo=star:2", "--sizes=barrier,64K", "--iterations=2", "--rate=1gbit", "--json"]
+    done = switchsum("bench", *flags)
+    assert done.returncode == 0, done.stderr
+    # What a release wrote for these flags. It is never written again.
+    old = json.loads(Path(__file__).with_name("results-version-1.json").read_text())
+    if not mpi.launcher():
+        for result in old["runs"][0]["results"]:
+            del result["mpi"]
+    new = json.loads(done.stdout)
+    assert_has_all_of(new, old)
+    assert new["version"] == old["version"] == 1
+    assert new["runs"][0]["fabric"].items() >= old["runs"][0]["fabric"].items()
+
+    barrier, tensor = new["runs"][0]["results"]
+    for backend in tensor.keys() & {"switchsum", "gloo", "mpi"}:
+        assert barrier[backend]["cpu_seconds_per_gb"] is None
+        assert barrier[backend]["switch_cpu_seconds_per_gb"] is None
+        assert tensor[backend]["cpu_seconds_per_gb"] > 0
+        assert bool(tensor[backend]["switch_cpu_seconds_per_gb"]) == (backend == "switchsum")
 
 
 @needs_mininet
