@@ -68,7 +68,7 @@ def median_seconds(ranks: Sequence[Sequence[Sequence[Span]]], *roles: Role) -> f
     """
     totals = []
     for iteration in zip(*ranks, strict=True):
-        readings = defaultdict(list)
+        readings: dict[int, list[int]] = defaultdict(list)
         for spans in iteration:
             for role, pid, start, end in spans:
                 if role in roles:
