@@ -7,12 +7,17 @@
 
 #include "bytes.h"
 
-/* Hides the size, or the compiler picks `rep movs`, which starts slowly. The C library picks the
- * widest vector moves that the machine has. */
-INLINE uint8_t *copy(void *to, const void *from, size_t size)
+typedef uint8_t vector __attribute__((vector_size(32), aligned(1), may_alias));
+
+/* For memcpy, the compiler would pick `rep movs`, which starts slowly. */
+INLINE uint8_t *copy(uint8_t *to, const uint8_t *from, size_t size)
 {
-    __asm__("" : "+r"(size));
-    return memcpy(to, from, size);
+    size_t whole = size - size % sizeof(vector);
+#pragma GCC unroll 8
+    for (size_t at = 0; at < whole; at += sizeof(vector))
+        *(vector *)(to + at) = *(const vector *)(from + at);
+    memcpy(to + whole, from + whole, size - whole);
+    return to;
 }
 
 /* Writes a register's cell. A batch of packets tends to walk along the array, in steps too long
@@ -43,7 +48,7 @@ INLINE const uint8_t *wide_add(uint8_t *restrict to, const uint8_t *a, const uin
                                size_t size)
 {
     uint64_t carries = 0;
-#pragma GCC unroll 1 /* unrolled first, it runs out of registers */
+#pragma GCC unroll 2 /* unrolled further, it runs out of registers */
     for (size_t at = 0; at + 8 <= size; at += 8) {
         uint64_t x = load(a + at, 8), y = load(b + at, 8), sum = x + y;
         carries |= (x & y) | ((x | y) & ~sum);
