@@ -29,7 +29,7 @@ void output_flush(struct output *output)
 {
     for (uint32_t i = 0; i < output->batch_count; i++)
         send_batch(&output->batches[i]);
-    output->batch_count = output->last_batch = output->arena_used = 0;
+    output->batch_count = output->arena_used = 0;
     output->shared = NULL;
 }
 
@@ -129,12 +129,13 @@ INLINE bool same_flow(const struct batch *batch, const struct port *port, const 
 static struct batch *batch_for(struct output *output, struct port *port, const uint8_t *headers,
                                uint32_t payload)
 {
-    /* Packets follow one flow, or go round a multicast group, so start at the last one used. */
-    for (uint32_t left = output->batch_count, i = output->last_batch; left; left--) {
+    /* A port's packets follow one flow, or go round a multicast group, so start at its last. */
+    uint32_t left = port->batching ? output->batch_count : 0;
+    for (uint32_t i = port->last_batch; left; left--) {
         struct batch *batch = &output->batches[i];
         if (same_flow(batch, port, headers)) {
             if (payload <= batch->segment_size && batch->size + payload <= MAX_BATCH_PAYLOAD) {
-                output->last_batch = i;
+                port->last_batch = i;
                 return batch;
             }
             batch->open = false;
@@ -142,8 +143,8 @@ static struct batch *batch_for(struct output *output, struct port *port, const u
         }
         i = i + 1 < output->batch_count ? i + 1 : 0;
     }
-    output->last_batch = output->batch_count++;
-    struct batch *batch = &output->batches[output->last_batch];
+    port->last_batch = output->batch_count++;
+    struct batch *batch = &output->batches[port->last_batch];
     batch->port = port;
     batch->partial = load(headers + UDP_CHECKSUM, 2);
     batch->packets = batch->size = 0;

@@ -23,7 +23,7 @@ struct output {
     uint32_t shared_count;
     struct piece shared_pieces[MAX_PIECES];
 
-    uint32_t batch_count, last_batch, arena_used;
+    uint32_t batch_count, arena_used;
     struct batch batches[MAX_BATCHES];
     _Alignas(64) uint8_t arena[ARENA_SIZE]; /* the batches' payloads */
 };

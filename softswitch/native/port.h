@@ -35,6 +35,7 @@ struct port {
     struct queue arriving, leaving;
     struct queue *captured; /* where a memory port sends */
     bool batching;          /* it has batches that are not sent yet */
+    uint32_t last_batch;    /* of those, the one that took its last packet */
 };
 
 struct receive_buffers {
