@@ -66,18 +66,22 @@ INLINE uint64_t get_bits(const uint8_t *bytes, size_t offset, unsigned width)
     return load(at, size) >> spare & low_bits(width);
 }
 
-INLINE void set_bits(uint8_t *bytes, size_t offset, unsigned width, uint64_t value)
+/* A header's narrow fields are kept in 64-bit words, the first bit highest. Unlike bytes, those
+ * stay in the processor's registers, and no load has to wait for several stores that it spans. */
+INLINE uint64_t load_word(const uint8_t *bytes, size_t size)
 {
-    uint8_t *at = bytes + offset / 8;
-    unsigned end = offset % 8 + width, size = (end + 7) / 8, spare = 8 * size - end;
-    if (size > 8) {
-        at[8] = (uint8_t)((at[8] & low_bits(spare)) | value << spare);
-        value >>= 8 - spare, width -= 8 - spare;
-        size = 8, spare = 0;
-    }
-    uint64_t mask = low_bits(width) << spare;
-    uint64_t kept = width == 8 * size ? 0 : load(at, size) & ~mask;
-    store(at, size, kept | (value << spare & mask));
+    return load(bytes, size) << (64 - 8 * size);
+}
+
+INLINE uint64_t get_field(uint64_t word, unsigned offset, unsigned width)
+{
+    return word >> (64 - offset - width) & low_bits(width);
+}
+
+INLINE uint64_t with_field(uint64_t word, unsigned offset, unsigned width, uint64_t value)
+{
+    unsigned spare = 64 - offset - width;
+    return (word & ~(low_bits(width) << spare)) | (value & low_bits(width)) << spare;
 }
 
 INLINE uint64_t shift_left(uint64_t a, uint64_t bits) { return bits < 64 ? a << bits : 0; }
@@ -101,9 +105,10 @@ struct deparser {
     uint8_t *start, *end;
 };
 
-INLINE void put_bytes(struct deparser *out, const uint8_t *data, uint32_t size)
+/* Writes all 8 bytes, and keeps the first `size`. */
+INLINE void put_word(struct deparser *out, uint64_t word, uint32_t size)
 {
-    memcpy(out->end, data, size);
+    store(out->end, 8, word);
     out->end += size;
 }
 
@@ -113,5 +118,15 @@ INLINE void put_piece(struct deparser *out, const uint8_t *data, uint32_t size, 
         *out->next++ = (struct piece){out->start, (uint32_t)(out->end - out->start), false};
     out->start = out->end;
     if (size)
+        *out->next++ = (struct piece){data, size, stable};
+}
+
+/* For a wide field right after another. They make one piece if they are neighbours in memory. */
+INLINE void put_next_piece(struct deparser *out, const uint8_t *data, uint32_t size, bool stable)
+{
+    struct piece *last = out->next - 1;
+    if (last->data + last->size == data)
+        last->size += size;
+    else
         *out->next++ = (struct piece){data, size, stable};
 }

@@ -66,7 +66,7 @@ def primitive(storage: Storage, expressions: Expressions, call: Json) -> str:
             code = _cell(array)
             if array.width > 64:  # the cell may change while the packet lives
                 size = cell_size(array.width)
-                code = f"copy({storage.buffer(size)}, {code}, {size})"
+                code = f"copy({storage.buffer(size, 'cell')}, {code}, {size})"
             line = expressions.assign(target_field(storage, target), ready(code, array.width))
             return _at(expressions, array, index, line)
         case "register_write", [name, index, source]:
@@ -100,10 +100,7 @@ def _at(expressions: Expressions, array: Array, index: Json, line: str) -> str:
 
 
 def _add_header(header: Header) -> str:
-    clear = " ".join(
-        f"{run.member} = {ZEROS};" if run.wide else f"memset({run.member}, 0, {run.size});"
-        for run in header.runs
-    )
+    clear = " ".join(f"{run.member} = {ZEROS if run.wide else 0};" for run in header.runs)
     return f"if (!{header.valid}) {{ {clear} {header.valid} = 1; s->length += {header.size}; }}"
 
 
@@ -112,10 +109,6 @@ def _assign_header(target: Header, source: Header) -> str:
         raise ProgramError("assign_header is given headers of different types")
     if target is source:
         return ";"
-    moves = " ".join(
-        f"{to.member} = {of.member};"
-        if to.wide
-        else f"memcpy({to.member}, {of.member}, {to.size});"
-        for to, of in zip(target.runs, source.runs, strict=True)
-    )
+    pairs = zip(target.runs, source.runs, strict=True)
+    moves = " ".join(f"{to.member} = {of.member};" for to, of in pairs)
     return f"{target.valid} = {source.valid}; if ({source.valid}) {{ {moves} }}"

@@ -62,11 +62,8 @@ class Parser:
                 header = self._storage.headers[name]
                 lines += [self._need(header.size), f"{header.valid} = 1; s->left -= {header.size};"]
                 for run in header.runs:
-                    if run.wide:
-                        lines.append(f"{run.member} = s->rest;")
-                    else:
-                        lines.append(f"memcpy({run.member}, s->rest, {run.size});")
-                    lines.append(f"s->rest += {run.size};")
+                    code = "s->rest" if run.wide else f"load_word(s->rest, {run.size})"
+                    lines.append(f"{run.member} = {code}; s->rest += {run.size};")
             case "set", [target, source]:
                 value = self._read(source, lines)
                 lines.append(self._expressions.assign(target_field(self._storage, target), value))
@@ -132,9 +129,14 @@ def _sum(storage: Storage, calculation: Json) -> str:
     if calculation["algo"] != "csum16":
         refuse(f"the checksum algorithm {quote(calculation['algo'])}")
     terms, end = ["0"], 0
+    previous = None
     for node in calculation["input"]:
+        field = None
         if node["type"] == "field":
             field = storage.field(node["value"])
+            if previous and (both := previous.joined(field)):
+                terms.pop()
+                field, end = both, end - previous.width
             code, width = field.get(), field.width
         elif node["type"] == "hexstr":
             width = integer(node["bitwidth"], 1, 64, "the width of a checksum's constant")
@@ -143,7 +145,7 @@ def _sum(storage: Storage, calculation: Json) -> str:
             refuse(f"checksums over {quote(node['type'])}")
         if width > 64:
             refuse("checksums over fields wider than 64 bits")
-        end += width
+        previous, end = field, end + width
         terms.append(f"checksum_term({code}, {-end % 16})")
     return " + ".join(terms)
 
@@ -157,15 +159,16 @@ def deparser(storage: Storage, config: Json, stable: bool) -> tuple[list[str], i
     for name in node["order"]:
         header = storage.headers[name]
         lines.append(f"if ({header.valid}) {{")
-        for run in header.runs:
+        for index, run in enumerate(header.runs):
             if run.wide:
-                lines.append(f"put_piece(out, {run.member}, {run.size}, {int(stable)});")
+                put = "put_next_piece" if index and header.runs[index - 1].wide else "put_piece"
+                lines.append(f"{put}(out, {run.member}, {run.size}, {int(stable)});")
                 pieces += 2
             else:
-                lines.append(f"put_bytes(out, {run.member}, {run.size});")
+                lines.append(f"put_word(out, {run.member}, {run.size});")
                 copied += run.size
         lines.append("}")
-        storage.charge(64)
+        storage.charge(64 * (1 + len(header.runs)))
         if pieces > checks.MAX_PIECES or copied > checks.MAX_STATE_BYTES:
             raise ProgramError("the deparser emits too many wide fields or bytes")
     return [*lines, "put_piece(out, s->rest, s->left, true);"], copied

@@ -88,7 +88,7 @@ VECTORIZED static void process(struct machine *machine, uint32_t port, const uin
         egress(s, m, tables);
         if (equal($spec, DROP_PORT))
             continue;
-        uint8_t bytes[$copied + 1];
+        uint8_t bytes[$copied + 8];
         struct piece pieces[MAX_PIECES];
         struct deparser out = {pieces, bytes, bytes};
         deparse(s, m, tables, &out);
@@ -115,11 +115,11 @@ def translate_program(config: Json) -> Program:
     parser = Parser(storage, config).body()
     verify = checksums(storage, config, "verify")
     ingress = controls.body(pipelines["ingress"])
-    memory_before_egress = storage.memory_size
+    ingress_buffers = storage.buffer_count
     egress = controls.body(pipelines["egress"])
     update = checksums(storage, config, "update")
     # Only a buffer that egress fills can change under a pointer between two replicas.
-    emits, copied = deparser(storage, config, stable=storage.memory_size == memory_before_egress)
+    emits, copied = deparser(storage, config, stable=storage.buffer_count == ingress_buffers)
 
     blocks = {
         "members": storage.members,

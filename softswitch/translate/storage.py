@@ -1,7 +1,7 @@
 """Gives headers, metadata, registers and counters their places in C.
 
 A packet's headers and metadata are the members of `struct state`, reached through `s`. A header
-keeps its wire format: its narrow fields in byte arrays, each wide field as a pointer. Everything
+keeps its wire format: its narrow fields in 64-bit words, each wide field as a pointer. Everything
 that outlives a packet, and the buffers of wide operations, lie at fixed offsets from `m`.
 """
 
@@ -26,33 +26,52 @@ SUPPLIED = {
 }
 ZEROS = "m"  # the start of memory is never written
 CACHE_LINE = 64
-RUN_BITS = 256  # a run ends here if it can, so that it is copied with a few moves
+POOL_BYTES = 2048
 
 
 @dataclass(frozen=True)
 class Field:
     member: str
     width: int
-    offset: int | None = None  # bits into `member`, if that is a byte array
+    offset: int | None = None  # bits into `member`, if that is a word of a header
+    next_member: str = ""  # the word after it, for the bits that `member` has no room for
 
     def get(self) -> str:
         if self.width > 64:
             return self.member
         if self.offset is None:
             return f"(uint64_t){self.member}"
-        return f"get_bits({self.member}, {self.offset}, {self.width})"
+        if self.offset + self.width > 64:
+            high, low = self._halves(self.offset)
+            return f"({high.get()} << {low.width} | {low.get()})"
+        return f"get_field({self.member}, {self.offset}, {self.width})"
 
     def set(self, value: str) -> str:
         if self.width > 64:
             return f"{self.member} = {value};"
         if self.offset is None:
             return f"{self.member} = ({value}) & {ones(self.width):#x}u;"
-        return f"set_bits({self.member}, {self.offset}, {self.width}, {value});"
+        if self.offset + self.width > 64:
+            high, low = self._halves(self.offset)
+            return f"{{ uint64_t v = {value}; {high.set(f'v >> {low.width}')} {low.set('v')} }}"
+        return f"{self.member} = with_field({self.member}, {self.offset}, {self.width}, {value});"
+
+    def joined(self, after: "Field") -> "Field | None":
+        """Both as one field, if `after` comes next in the same word."""
+        if self.offset is None or after.member != self.member:
+            return None
+        if after.offset != self.offset + self.width or after.offset + after.width > 64:
+            return None
+        return Field(self.member, self.width + after.width, self.offset)
+
+    def _halves(self, offset: int) -> tuple["Field", "Field"]:
+        first = 64 - offset
+        return Field(self.member, first, offset), Field(self.next_member, self.width - first, 0)
 
 
 @dataclass(frozen=True)
 class Run:
-    """Bytes of a header: one wide field, or some narrow fields in a row."""
+    """Bytes of a header: one wide field, or a word of narrow fields."""
 
     member: str
     size: int
@@ -78,6 +97,8 @@ class Storage:
         self.copies: list[str] = []  # statements that copy `arrived` to `s`
         self.constants: dict[tuple[str, tuple[int, ...]], str] = {}
         self.memory_size = checks.MAX_WIDTH // 8
+        self.buffer_count = 0
+        self._pools: dict[str, range] = {}
         self._state_size = 0
         self._source_size = 0
 
@@ -107,8 +128,15 @@ class Storage:
         integer(found.width, 1, 32, f"the width of {name}")
         return found
 
-    def buffer(self, size: int) -> str:
-        return f"m + {self._allocate(size)}"
+    def buffer(self, size: int, purpose: str = "result") -> str:
+        """Buffers of one purpose follow each other, so a header's fields often leave as one."""
+        free = self._pools.get(purpose, range(0))
+        if len(free) < size:
+            start = self._allocate(max(size, POOL_BYTES))
+            free = range(start, self.memory_size)
+        self._pools[purpose] = free[-(-size // CACHE_LINE) * CACHE_LINE :]
+        self.buffer_count += 1
+        return f"m + {free.start}"
 
     def constant(self, kind: str, values: list[int]) -> str:
         """The name of an array of `kind` with these values."""
@@ -138,15 +166,11 @@ class Storage:
         # A spare cell, or one index of equally large arrays would always share a cache set.
         return Array(self._allocate((size + 1) * cell_size(width)), size, width)
 
-    def _member(self, declaration: str, size: int, initial: str | None = None) -> str:
+    def _member(self, declaration: str, size: int, initial: str) -> str:
         name = f"f{len(self.members)}"
         self.members.append(declaration.format(name))
-        if initial:
-            self.initial.append(f"s->{name} = {initial};")
-            self.copies.append(f"s->{name} = arrived.{name};")
-        else:
-            self.initial.append(f"memset(s->{name}, 0, {size});")
-            self.copies.append(f"memcpy(s->{name}, arrived.{name}, {size});")
+        self.initial.append(f"s->{name} = {initial};")
+        self.copies.append(f"s->{name} = arrived.{name};")
         self.charge(128)
         self._state_size += size
         if self._state_size > checks.MAX_STATE_BYTES:
@@ -165,7 +189,6 @@ class Storage:
         if metadata:
             self.initial.append(f"{header.valid} = 1;")
         narrow: list[tuple[str, int]] = []
-        bits = 0
         for name, declared, *signed in fields:
             what = f"field {quote(name)} of {quote(instance['name'])}"
             width = bit_width(declared, what)
@@ -176,27 +199,22 @@ class Storage:
                     header.fields[name] = self._scalar(width)
             elif width <= 64:
                 narrow.append((name, width))
-                bits += width
-                if bits >= RUN_BITS and not bits % 8:
-                    self._add_run(header, narrow, what)
-                    narrow, bits = [], 0
             else:
-                self._add_run(header, narrow, f"a wide field that starts within a byte ({what})")
-                narrow, bits = [], 0
+                self._add_words(header, narrow, f"a wide field that starts within a byte ({what})")
+                narrow = []
                 header.fields[name] = self._scalar(width)
                 header.runs.append(Run(header.fields[name].member, width // 8, wide=True))
-        self._add_run(header, narrow, f"a header of partial bytes ({quote(instance['name'])})")
+        self._add_words(header, narrow, f"a header of partial bytes ({quote(instance['name'])})")
         return header
 
-    def _add_run(self, header: Header, fields: list[tuple[str, int]], misaligned: str) -> None:
+    def _add_words(self, header: Header, fields: list[tuple[str, int]], misaligned: str) -> None:
         size, spare = divmod(sum(width for _, width in fields), 8)
         if spare:
             refuse(misaligned)
-        if not size:
-            return
-        member = self._member(f"uint8_t {{}}[{size}];", size)
-        header.runs.append(Run(member, size, wide=False))
+        words = [self._member("uint64_t {};", 8, "0") for _ in range(0, size, 8)]
+        header.runs += [Run(word, min(8, size - 8 * i), wide=False) for i, word in enumerate(words)]
         offset = 0
         for name, width in fields:
-            header.fields[name] = Field(member, width, offset)
+            first, last = words[offset // 64], words[(offset + width - 1) // 64]
+            header.fields[name] = Field(first, width, offset % 64, last)
             offset += width

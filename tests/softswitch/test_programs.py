@@ -1,6 +1,7 @@
 """v1model's behaviour, on small programs."""
 
 import json
+import random
 
 import pytest
 from scapy.layers.inet import IP, UDP
@@ -9,7 +10,7 @@ from scapy.layers.l2 import ARP, Ether
 from softswitch.datapath import Output
 from softswitch.layout import Call, Key, Match
 from softswitch.translate import translate
-from tests.support.bmv2_json import Builder, argument, assign, call, named, op, router
+from tests.support.bmv2_json import Builder, argument, assign, call, named, op, operand, router
 
 MACS = {"src": "02:00:00:00:00:01", "dst": "02:00:00:00:00:02"}
 
@@ -43,6 +44,47 @@ def test_a_changed_program_changes_the_switch(datapath):
     assert frames(datapath.inject(1, b"\x06\x03")) == [b"\x09\x03"]
     datapath.load(translate(program.encoded().replace(b'"+"', b'"^"')))
     assert frames(datapath.inject(1, b"\x06\x03")) == [b"\x05\x03"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fields_and_checksums_lie_anywhere_among_a_headers_words(datapath, seed):
+    dice = random.Random(seed)
+    widths = [dice.choice([1, 3, 8, 13, 16, 33, 63, 64]) for _ in range(24)]
+    widths.append(16 - sum(widths) % 16)
+    program = Builder(h={f"f{i}": width for i, width in enumerate(widths)}, tail={"sum": 16})
+    changed = dice.sample(range(len(widths)), 12)
+    program.run(*(assign(f"h.f{i}", op("+", f"h.f{i}", 1)) for i in changed))
+    order = [*range(9, len(widths)), *reversed(range(9))]
+    inputs = [operand(f"h.f{i}") for i in order]
+    program.config["calculations"] = [{"name": "sum", "algo": "csum16", "input": inputs}]
+    program.config["checksums"] = [{"target": ["tail", "sum"], "calculation": "sum"}]
+    program.load(datapath)
+
+    def packed(values, indexes):
+        bits = "".join(f"{values[i] % (1 << widths[i]):0{widths[i]}b}" for i in indexes)
+        return int(bits, 2).to_bytes(len(bits) // 8)
+
+    for before in ([dice.getrandbits(width) for width in widths], [-1] * len(widths)):
+        after, every = [v + (i in changed) for i, v in enumerate(before)], range(len(widths))
+        checksum = -int.from_bytes(packed(after, order)) % 0xFFFF
+        outputs = datapath.inject(1, packed(before, every) + bytes(2))
+        assert frames(outputs) == [packed(after, every) + checksum.to_bytes(2)]
+
+
+def test_wide_fields_leave_in_order_wherever_their_bytes_lie(datapath):
+    program = Builder(h=dict.fromkeys("abcde", 512))
+    program.run(
+        assign("h.b", op("+", "h.b", "h.a")),
+        assign("h.c", op("+", "h.c", "h.a")),
+        assign("h.d", "h.e"),
+        assign("h.e", "h.a"),
+    )
+    program.load(datapath)
+
+    def frame(*values):
+        return b"".join(bytes([value]) * 64 for value in values) + b"rest"
+
+    assert frames(datapath.inject(1, frame(1, 2, 3, 7, 9))) == [frame(1, 3, 4, 9, 1)]
 
 
 @pytest.mark.parametrize("size", [4, 32])
