@@ -18,7 +18,7 @@ _TIMING_KEYS = (
 )
 _HEADINGS = (
     *("size\n(B)", "count\n(floats)", "path", "time\n(us)"),
-    *("algbw\n(GB/s)", "busbw\n(GB/s)", "sent by\na host", "host CPU\n(s/GB)", "speed\nover Gloo"),
+    *("algbw\n(GB/s)", "busbw\n(GB/s)", "sent by\na host", "CPU\n(s/GB)", "speed\nover Gloo"),
 )
 
 
