@@ -10,7 +10,8 @@ TEST_PACKAGES := nftables spin clang libclang-rt-dev tshark openmpi-bin
 BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 
 # The native switch's build of the P4 program is C too, which softswitch writes from p4c's output.
-C_INPUTS := setup.py $(shell find hostagent/engine/native softswitch p4src/compiled \
+C_INPUTS := setup.py hostagent/engine/build.py p4src/protocol.py \
+	$(shell find hostagent/engine/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
 .PHONY: demo test test-manual test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages

@@ -1,5 +1,6 @@
-"""Builds the C parts. They are plain shared libraries, loaded with ctypes."""
+"""Builds the C parts: the agent's as a cffi module, and the switch's as libraries for ctypes."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from hostagent.engine import build as engine
 from softswitch import library
 from softswitch.translate import translate
 
@@ -40,6 +42,13 @@ class BuildLibraries(build_ext):
             if not path.exists() or path.read_text() != ext.source:
                 path.write_text(ext.source)
             ext.sources = [str(path)]
+        elif ext.name == engine.MODULE:
+            (folder := Path(self.build_temp, "engine")).mkdir(parents=True, exist_ok=True)
+            (folder / "protocol.h").write_text(engine.protocol_header())
+            engine.bindings(path := folder / "bindings.c")
+            ext = copy.copy(ext)  # generated files are no part of the source distribution
+            ext.sources = [*ext.sources, str(path)]
+            ext.include_dirs = [*ext.include_dirs, str(folder)]
         super().build_extension(ext)
 
     def run(self) -> None:
@@ -59,11 +68,12 @@ def libraries() -> list[Extension]:
             extra_compile_args=[*library.FLAGS, *WARNINGS],
         ),
         Extension(
-            "hostagent._engine",
+            engine.MODULE,
             sources=files("hostagent/engine/native", "*.c"),
-            depends=files("hostagent/engine/native", "*.h"),
+            depends=[*files("hostagent/engine/native", "*.h"), "p4src/protocol.py"],
+            include_dirs=["hostagent/engine/native"],
             libraries=["m"],
-            extra_compile_args=["-O3", "-fno-math-errno", "-ffp-contract=off", *WARNINGS],
+            extra_compile_args=["-O3", *engine.FLAGS, *WARNINGS],
         ),
     ]
     configs = files("p4src/compiled", "v1model-*/switchsum.json")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import gc
 import json
 import logging
 import secrets
-import select
 import signal
 import socket
 import threading
@@ -18,16 +18,20 @@ from pathlib import Path
 
 import pydantic
 
+from controlplane.api.client import Endpoint
+from hostagent import threads
+from hostagent.collectives.peer import PIECE_BYTES
 from hostagent.control.reports import Reports
 from hostagent.cpu.limits import Cpus
 from hostagent.group.layout import GroupError
 from hostagent.group.lobby import Lobby
 from hostagent.ipc import address, messages
-from hostagent.ipc.connection import RankConnection, RankGone
+from hostagent.ipc.acceptor import Acceptor, refuse
+from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection, RankGone
+from hostagent.ipc.messages import VERSION, Cause
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
-from hostagent.service import Group
-from p4src.protocol import VERSION
+from hostagent.service import GroupService
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +64,14 @@ class Options:
 
 
 class _Agent:
+    """The main thread accepts. Each connection has a thread, which may go on to run a group."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._id = secrets.token_hex(8)
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # guards `_lobbies`
         self._lobbies: dict[str, Lobby] = {}
+        self._groups: dict[str, GroupService] = {}
         try:
             cpus = Cpus(options.cgroups) if options.limit_cpu else None
         except ValueError as error:
@@ -73,12 +80,14 @@ class _Agent:
         self.threads: list[threading.Thread] = []
 
     def accept(self, connection: socket.socket) -> None:
-        thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
-        thread.start()
+        try:
+            thread = threads.start("rank", lambda: self._serve(connection), None)
+        except RuntimeError:
+            return refuse(connection, "the agent cannot start another thread (ulimit -u)")
         self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
 
-    def groups(self) -> list[Group]:
-        return [group for lobby in list(self._lobbies.values()) if (group := lobby.group)]
+    def groups(self) -> list[GroupService]:
+        return list(self._groups.values())
 
     def stop(self) -> None:
         self.reports.close()
@@ -91,55 +100,72 @@ class _Agent:
         return self._options.name or socket.gethostname()
 
     def _serve(self, connection: socket.socket) -> None:
-        link, lobby, name = RankConnection(connection), None, ""
-        failure: str | None = None
+        rank, lobby = RankConnection(connection), None
+        failure: GroupError | None = None
         try:
             if not address.peer_is_trusted(connection):
                 raise GroupError("this agent serves only the user who runs it")
-            opening, copy = link.receive_opening()
+            opening = rank.receive_any()
             if opening[:1] == messages.LOSSES:
-                return self._take_losses(link, opening)
-            if opening[:1] == messages.GOSSIP and copy is not None:
-                return self._gossip(link, Attach.model_validate_json(opening[1:]), copy)
-            hello = self._read_hello(link.receive(messages.HELLO, opening))
-            name, lobby = hello.group, self._enter(hello)
+                return self._take_losses(rank, opening)
+            if opening[:1] == messages.GOSSIP:
+                return self._gossip(rank, Attach.model_validate_json(opening[1:]))
+            lobby = self._enter(self._read_hello(rank.receive(messages.HELLO, opening)))
             host = messages.Host(agent=self._id, name=self._name(), ends=lobby.ends)
-            link.send(messages.WELCOME + host.model_dump_json().encode())
-            join = messages.Join.model_validate_json(link.receive(messages.JOIN))
-            if not lobby.join(link, join):
+            rank.send(messages.WELCOME + host.model_dump_json().encode())
+            join = messages.Join.model_validate_json(rank.receive(messages.JOIN))
+            if not lobby.join(rank, join):
                 return  # the thread of the last rank to join runs the group
-            lobby.serve(join, self._options.controller, self.reports)
+            self._run_group(lobby, join)
         except RankGone:
-            failure = f"a rank on {self._name()} exited while the group was forming"
+            failure = GroupError(f"a rank on {self._name()} exited while the group was forming")
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            failure = f"the agent refused {'.'.join(map(str, first['loc']))}: {first['msg']}"
-        except (GroupError, ValueError, OSError) as error:
-            failure = str(error)
+            place = ".".join(map(str, first["loc"]))
+            failure = GroupError(f"the agent refused {place}: {first['msg']}")
+        except GroupError as error:
+            failure = error
+        except (ValueError, OSError, RuntimeError) as error:
+            exhausted = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+            failure = GroupError(OUT_OF_DESCRIPTORS if exhausted else str(error))
         if failure is not None:
-            link.send(messages.ERROR + failure.encode(), optional=True)
-        if lobby is not None and (failure is None or lobby.group is None):
+            rank.send(failure.cause.message(str(failure)), optional=True)
+        if lobby is not None and lobby.name not in self._groups:
             with self._lock:
-                self._lobbies.pop(name, None)
-            lobby.close(failure)
+                self._lobbies.pop(lobby.name, None)
+            lobby.close(None if failure is None else str(failure))
             gc.collect()  # the group's threads and handlers refer to each other, and to its memory
-        link.close()
+        rank.close()
 
-    def _take_losses(self, link: RankConnection, message: bytes) -> None:
+    def _run_group(self, lobby: Lobby, join: messages.Join) -> None:
+        where = join.controller or self._options.controller
+        controller = Endpoint(where, join.token, join.ca) if where else None
+        pids = [rank.pid() for rank in lobby.ranks.values()]
+        with self.reports.following(join.job, lobby.name, pids, controller):
+            self._groups[lobby.name] = group = GroupService(lobby, join, controller)
+            threading.current_thread().name = f"group {lobby.name}"
+            try:
+                group.serve()
+            finally:
+                del self._groups[lobby.name]
+
+    def _take_losses(self, rank: RankConnection, message: bytes) -> None:
         with contextlib.suppress(RankGone):
             while True:
                 self.reports.add(*messages.Losses.unpack(message))
-                message = link.receive_any()
-        link.close()
+                message = rank.receive_any()
+        rank.close()
 
-    def _gossip(self, link: RankConnection, attach: Attach, copy: Copy) -> None:
+    def _gossip(self, rank: RankConnection, attach: Attach) -> None:
         try:
-            if (lobby := self._lobbies.get(attach.group)) is None or lobby.group is None:
+            if (group := self._groups.get(attach.group)) is None:
                 raise ValueError("the process group has ended")
-            lobby.group.sessions.serve(link, attach, copy)
-        except ValueError as error:
-            link.send(Signal(Word.ENDED, text=str(error)).pack(), optional=True)
-        link.close()
+            with open(rank.take_memory(), "rb", buffering=0) as memory:
+                copy = Copy(memory.fileno())
+            group.sessions.serve(rank, attach, copy)
+        except (ValueError, OSError) as error:
+            rank.send(Signal(Word.ENDED, number=Cause.FAULT, text=str(error)).pack(), optional=True)
+        rank.close()
 
     @staticmethod
     def _read_hello(body: bytes) -> messages.Hello:
@@ -147,7 +173,8 @@ class _Agent:
         if (theirs := hello.get("protocol") if isinstance(hello, dict) else None) != VERSION:
             raise GroupError(
                 f"the rank speaks protocol {theirs} and its agent {VERSION}; "
-                "restart the agent from the same switchsum"
+                "restart the agent from the same switchsum",
+                Cause.VERSION,
             )
         return messages.Hello.model_validate(hello)
 
@@ -182,8 +209,17 @@ def _listen(options: Options) -> socket.socket:
     return listener
 
 
+def _keep_freed_memory() -> None:
+    """Have malloc use the peer path's messages again: new pages cost more than sending them."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_threshold, 2 * PIECE_BYTES)
+    mallopt(trim_threshold, 16 * PIECE_BYTES)
+
+
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. Raises AgentError."""
+    _keep_freed_memory()
     agent = _Agent(options)
     if options.metrics:
         from prometheus_client import REGISTRY
@@ -193,14 +229,14 @@ def serve(options: Options) -> None:
         REGISTRY.register(GroupCollector(agent.groups))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _listen(options) as listener, contextlib.closing(agent.reports):
+        acceptor = Acceptor(listener)
         print("ready", flush=True)
         try:
             while True:
-                if select.select([listener], [], [], _IDLE_SECONDS if options.transient else None)[
-                    0
-                ]:
-                    agent.accept(listener.accept()[0])
-                elif not any(map(threading.Thread.is_alive, agent.threads)):
-                    return
+                if not acceptor.wait(_IDLE_SECONDS if options.transient else None):
+                    if not any(map(threading.Thread.is_alive, agent.threads)):
+                        return
+                elif (connection := acceptor.accept()) is not None:
+                    agent.accept(connection)
         except KeyboardInterrupt:
             agent.stop()

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hostagent.service import Group
+from hostagent.service import GroupService
 
 
 class GroupCollector(Collector):
     """A group's series end with it, so a job's name does not pile up."""
 
-    def __init__(self, groups: Callable[[], Iterable[Group]]) -> None:
+    def __init__(self, groups: Callable[[], Iterable[GroupService]]) -> None:
         self._groups = groups
 
     def collect(self) -> Iterator[Metric]:

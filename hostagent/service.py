@@ -1,14 +1,14 @@
-"""One process group on one host: takes its ranks' collectives in order, and answers them."""
+"""Everything that the agent runs for one process group, put together."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import socket
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
-from hostagent.collectives.collective import Collective
+from hostagent import threads
+from hostagent.collectives.collective import Group
 from hostagent.collectives.paths import Paths
 from hostagent.control.activity import Activity
 from hostagent.control.plans import PlanWatcher
@@ -16,108 +16,93 @@ from hostagent.gossip.session import GossipSession
 from hostagent.gossip.sessions import GossipSessions
 from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import GroupError, Layout
+from hostagent.group.lobby import Lobby
 from hostagent.group.requests import RequestQueue
 from hostagent.ipc import messages
-from hostagent.ipc.connection import RankConnection
-from hostagent.ipc.messages import Join, Submit
+from hostagent.ipc.messages import Cause, Join
+from hostagent.ipc.request import Path
 from hostagent.ipc.signals import Attach
-from hostagent.transport.handshake import connect_hosts
 from p4src.protocol import VERSION
 
 log = logging.getLogger(__name__)
 
-_HANDSHAKE_SECONDS = 30.0
 _FIRST_PLAN_SECONDS = 5.0
 
 
-class Group:
-    def __init__(
-        self,
-        name: str,
-        join: Join,
-        links: dict[int, RankConnection],
-        listeners: list[socket.socket],
-        udp: socket.socket,
-        controller: Endpoint | None,
-    ) -> None:
-        """Meet the other hosts. Raises GroupError."""
-        self.name, self.job, self._links = name, join.job, links
+class GroupService:
+    def __init__(self, lobby: Lobby, join: Join, controller: Endpoint | None) -> None:
+        """Connect to the other hosts. Raises GroupError or OSError."""
+        self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
-        patience = min(join.timeout, _HANDSHAKE_SECONDS)
-        streams = connect_hosts(layout, listeners, join.key.encode(), patience)
-        for listener in listeners:
-            listener.close()
-        self._detector = FailureDetector(layout, links, streams)
-        address, port = udp.getsockname()
-        request = pb.AttendRequest(
-            protocol=VERSION,
-            job=join.job,
-            group=name,
-            host=layout.index,
-            hosts=len(layout.hosts),
-            ranks=map(layout.label, layout.local),
-            name=layout.here,
-            address=address,
-            udp_port=port,
-            declines=f"SWITCHSUM_PATH is {join.forced}" if join.forced else "",
-        )
-        self._plans = PlanWatcher(controller, request)
-        self._paths = Paths(layout, self._detector, self._plans, udp, self._announce)
-        self._requests = RequestQueue(layout, links, self._detector, self._paths.counters)
-        self.activity = Activity(layout, self._detector, self._paths, self._plans.publish_activity)
-        self.sessions = GossipSessions(self._detector.mesh, self._form_session)
+        with contextlib.ExitStack() as parts:
+            self._requests = requests = RequestQueue(layout, lobby.ranks)
+            parts.callback(requests.close)
+            streams = lobby.connect(layout, join)
+            self._detector = detector = FailureDetector(layout, lobby.ranks, requests, streams)
+            address, port = lobby.udp.getsockname()
+            request = pb.AttendRequest(
+                protocol=VERSION,
+                job=join.job,
+                group=lobby.name,
+                host=layout.index,
+                hosts=len(layout.hosts),
+                ranks=map(layout.label, layout.local),
+                name=layout.here,
+                address=address,
+                udp_port=port,
+                declines=f"SWITCHSUM_PATH is {join.forced}" if join.forced else "",
+            )
+            self._plans = plans = PlanWatcher(
+                controller, request, requests.interrupt, detector.fail
+            )
+            parts.callback(plans.close)
+            self._paths = paths = Paths(
+                Group(layout, requests, detector), plans, lobby.udp, self._announce
+            )
+            parts.callback(paths.close)
+            parts.callback(detector.close)
+            self.activity = Activity(
+                layout, requests, detector, lambda: paths.reason, plans.publish_activity
+            )
+            self.sessions = GossipSessions(detector.mesh, self._form_session)
+            self._parts = parts.pop_all()
 
     def serve(self) -> None:
         """Return when the group has ended and the ranks have been told why."""
-        detector = self._detector
-        detector.start(self._on_beat)
-        try:
-            self._plans.wait(_FIRST_PLAN_SECONDS)
-            # A first collective, for all ranks, adopts the plan and shows whether it works.
-            first = Submit(b"init_process_group()", _HANDSHAKE_SECONDS)
-            detector.submits = dict.fromkeys(self._links, first)
-            self._paths.run(Collective(detector.collective, first.description))
-            detector.advance()
-            self._requests.answer(messages.READY)
-            while True:
-                detector.check()
-                rank = self._requests.only_socket()
-                if rank is None or not self._paths.meet(rank):
-                    self._paths.run(collective := self._requests.next())
-                    self._requests.finish(collective)
-                    del collective  # or its memory would stay until the next one
-        except GroupError as error:
-            detector.stop(str(error))
-        except Exception as error:
-            log.exception("job %s: a collective failed", self.job)
-            detector.stop(f"the agent on {self._layout.here} failed: {error!r}")
+        detector, requests = self._detector, self._requests
+        with self._parts:
+            with threads.reporting(detector.fail):
+                try:
+                    detector.start(self._on_beat)
+                    for rank in self._ranks.values():
+                        rank.send(messages.READY)
+                    self._plans.wait(_FIRST_PLAN_SECONDS)
+                    self._paths.serve()
+                except GroupError as error:
+                    detector.stop(str(error), at=requests.number)
+            end = detector.end
+            assert end is not None
+            log.info("job %s: a group has ended: %s", self.job, end.text)
+            for number in self._ranks:
+                requests.tell(number, end.cause.message(end.text))
 
-        assert detector.end is not None
-        log.info("job %s: a group has ended: %s", self.job, detector.end.cause)
-        kind = messages.DEATH if detector.end.death else messages.ERROR
-        for link in self._links.values():
-            link.send(kind + detector.end.cause.encode(), optional=True)
-        detector.close()
-        self._plans.close()
-        self._paths.close()
-
-    def stop(self, cause: str) -> None:
-        self._detector.stop(cause, death=True)
+    def stop(self, text: str) -> None:
+        self._detector.stop(text, Cause.DEATH, at=self._requests.number)
 
     def _on_beat(self) -> None:
-        self._paths.release_result()
         if self._layout.index == 0:
             self.activity.tick()
 
     def _form_session(self, attach: Attach) -> GossipSession:
         return GossipSession(attach, self._layout, self._detector, self._paths, self._plans)
 
-    def _announce(self, path: messages.Path, reason: str) -> None:
-        if path == "switch":
-            text = "is back on the switch path"
+    def _announce(self, path: Path, reason: str) -> None:
+        if path == Path.SWITCH and self._requests.path == Path.NONE:
+            return
+        if path == Path.SWITCH:
+            text = f"job {self.job} is back on the switch path"
         else:
-            text = f"is on the peer path: {reason}"
-        if path == "peer" or self._paths.path is not None:
-            log.info("job %s %s", self.job, text)
-            with contextlib.suppress(KeyError):  # the group's first rank speaks for it
-                self._links[0].send(messages.NOTE + f"job {self.job} {text}".encode())
+            text = f"job {self.job} is on the peer path: {reason}"
+        log.info("%s", text)
+        if 0 in self._ranks:  # the group's first rank speaks for it
+            self._requests.tell(0, messages.NOTE + text.encode())

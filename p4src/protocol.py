@@ -10,3 +10,7 @@ RESULT = 2  # packet kind: from the root
 BLOCK_BYTES = 1024
 DEFAULT_WORDS = 256
 MAX_CHILDREN = 32
+
+# The blocks in flight under a lease, unless its links are very long. The controller grants no
+# more, and ranks and agents size their copying by it.
+LEASE_BLOCKS = (2 << 20) // BLOCK_BYTES

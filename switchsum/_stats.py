@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+from hostagent.ipc.request import Path
+
 
 class Counters:
     """One process group's, as its agent last reported them."""
 
-    def __init__(self) -> None:
+    def __init__(self, totals: Any) -> None:
+        """`totals` are those of the group's queue."""
+        self.totals = totals
         self.alive = True
-        self.path = "peer"
-        self.switch_bytes = self.peer_bytes = self.gossip_bytes = self.retransmits = 0
+        self.gossip_bytes = 0
         self.gossiping = False
         self.distance = 0.0
         _groups.append(self)
+
+    @property
+    def path(self) -> str:
+        return "switch" if self.totals.path == Path.SWITCH else "peer"
 
 
 _groups: list[Counters] = []
@@ -26,10 +33,10 @@ def snapshot() -> dict[str, Any]:
     return {
         "path": "gossip" if distances else speaking[0].path if speaking else None,
         "bytes": {
-            "switch": sum(group.switch_bytes for group in _groups),
-            "peer": sum(group.peer_bytes for group in _groups),
+            "switch": sum(group.totals.switch_bytes for group in _groups),
+            "peer": sum(group.totals.peer_bytes for group in _groups),
             "gossip": sum(group.gossip_bytes for group in _groups),
         },
-        "retransmits": sum(group.retransmits for group in _groups),
+        "retransmits": sum(group.totals.retransmits for group in _groups),
         "distance": max(distances, default=0.0),
     }

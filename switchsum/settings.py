@@ -9,6 +9,8 @@ import struct
 from pathlib import Path
 from typing import Literal
 
+from hostagent.ipc.request import CODECS, DEFAULT_CODEC, Codec
+
 _SIOCGIFADDR = 0x8915
 
 
@@ -32,13 +34,12 @@ def agent() -> str | None:
     return _get("SWITCHSUM_AGENT")
 
 
-def precision() -> Literal[16, 32]:
-    match bits := _get("SWITCHSUM_PRECISION"):
-        case None | "32":
-            return 32
-        case "16":
-            return 16
-    raise ValueError(f"SWITCHSUM_PRECISION is {bits!r}; set it to 32 or 16")
+def codec() -> Codec:
+    if (bits := _get("SWITCHSUM_PRECISION")) is None:
+        return DEFAULT_CODEC
+    if bits not in (known := {str(precision): each for precision, each in CODECS.items()}):
+        raise ValueError(f"SWITCHSUM_PRECISION is {bits!r}; set it to {' or '.join(known)}")
+    return known[bits]
 
 
 def forced_path() -> Literal["peer", "gossip"] | None:

@@ -3,14 +3,13 @@
 import math
 
 from controlplane.scheduling.model import Shape
-from p4src.protocol import BLOCK_BYTES
+from p4src.protocol import BLOCK_BYTES, LEASE_BLOCKS
 
 HOST_TIME = 0.001  # seconds from a result's arrival to the next contribution
 HOST_PAUSE = 0.032  # seconds that a host may be off the CPU while its link stays busy
 ASSUMED_RATE = 100e6  # bits a second, where no link's rate is known
 BATCH_BLOCKS = (64 << 10) // BLOCK_BYTES  # that each hop stores before it forwards them
 MIN_BLOCKS = (256 << 10) // BLOCK_BYTES
-MAX_BLOCKS = (2 << 20) // BLOCK_BYTES
 
 
 def needed_blocks(shape: Shape) -> int:
@@ -27,7 +26,7 @@ def least_blocks(shape: Shape, saturation: float) -> int:
 def useful_blocks(shape: Shape) -> int:
     """More blocks than this would not make the group faster, even with its hosts out of step."""
     needed = needed_blocks(shape)
-    most = max(MAX_BLOCKS, 2 * needed)
+    most = max(LEASE_BLOCKS, 2 * needed)
     if shape.rate is None:
         return most
     blocks = math.ceil(shape.rate / 8 * (shape.round_trip + HOST_PAUSE) / BLOCK_BYTES)

@@ -1,54 +1,126 @@
-"""One collective, as one host's agent holds it."""
+"""One collective, as the agent's Python sees it, and what the hosts say to each other about it."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import abc
+import enum
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
+from hostagent.engine._native import ffi, lib
+from hostagent.group.detector import FailureDetector
+from hostagent.group.layout import Layout
+from hostagent.group.requests import RequestQueue
+from hostagent.transport.connection import Bytes, Tag
+from hostagent.transport.mesh import Kind
 
-from hostagent.collectives.tensor import Blocks, Part, Tensor
-
-_NO_BLOCKS: Blocks = np.empty(0, np.uint32)
+_HEAD = struct.Struct("!QBHH")
 
 
-@dataclass
-class Collective:
-    """Either a sum of a `tensor`, or a gathering of every rank's `payload` (perhaps empty).
+class Fault(enum.IntEnum):
+    """Why a host gives a plan up."""
 
-    Sums that wait behind it on every host may join a sum, so that the link has no pause between.
+    NONE = 0
+    REVOKED = 1  # the controller has replaced it
+    BROKEN = 2  # it returns nothing, or something wrong, or is used up
+
+
+class Objection(NamedTuple):
+    version: int = 0  # of the plan
+    fault: Fault = Fault.NONE
+    text: str = ""
+
+
+class Statement(NamedTuple):
+    """What a host says to the others about a collective."""
+
+    description: bytes
+    version: int  # of a plan: the one on offer, or the one given up; otherwise 0
+    fault: Fault = Fault.NONE  # for which it is given up
+    text: str = ""  # the same, for people
+    body: bytes = b""
+
+    @property
+    def objection(self) -> Objection:
+        return Objection(self.version, self.fault, self.text)
+
+    def pack(self) -> bytes:
+        text = self.text.encode()
+        head = _HEAD.pack(self.version, self.fault, len(self.description), len(text))
+        return head + self.description + text + self.body
+
+    @staticmethod
+    def unpack(message: Bytes) -> Statement:
+        version, fault, described, explained = _HEAD.unpack_from(message.data)
+        rest, end = message[_HEAD.size :].tobytes(), described + explained
+        text = rest[described:end].decode()
+        return Statement(rest[:described], version, Fault(fault), text, rest[end:])
+
+
+def compare(layout: Layout, statements: Mapping[int, Statement]) -> list[Statement]:
+    """Put the statements in the order of their hosts, if they are about the same collective."""
+    ordered = sorted(statements.items())
+    layout.require_agreement((layout.ranks[host], said.description) for host, said in ordered)
+    return [said for _, said in ordered]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The parts of a process group that its collectives need."""
+
+    layout: Layout
+    requests: RequestQueue
+    detector: FailureDetector
+
+
+class Collective(abc.ABC):
+    """A view of a `struct collective`. A subclass for each kind says what the hosts do themselves.
+
+    The request never changes. What does is in the attempt, which `retry` replaces.
     """
 
-    number: int
-    description: bytes
-    payload: bytes = b""  # the local ranks', one after the other
-    tensor: Tensor | None = None
-    followers: Callable[[], Sequence[Part]] = list  # the sums that could join it on this host
-    progress: Callable[[Tensor], None] = lambda _: None  # called when more blocks have a result
-    wake_ranks: Callable[[], None] = lambda: None  # they may pause after their tensor's head
+    def __init__(self, group: Group, native: Any) -> None:
+        self._group, self._layout, self._mesh = group, group.layout, group.detector.mesh
+        self._native, self._attempt = native, ffi.addressof(native, "attempt")
+        request = native.request
+        self.number: int = native.number
+        self.description = bytes(ffi.buffer(request.description)[: request.described])
 
-    attempt: int = 0  # goes up with every failover
-    blocks: Blocks = field(default_factory=lambda: _NO_BLOCKS)  # that this attempt is to sum
-    gathered: bytes = b""  # all payloads, host by host
+    def tag(self, kind: Kind) -> Tag:
+        """For messages about this attempt."""
+        return Tag(kind, self.number, self._attempt.number)
 
-    def take(self, tensor: Tensor) -> None:
-        """Sum all of this tensor."""
-        self.tensor, self.blocks = tensor, np.arange(tensor.count, dtype=np.uint32)
+    def retry(self) -> None:
+        """Start another attempt, at what the last has left."""
+        attempt = self._attempt
+        lib.collective_retry(self._native, attempt.number + 1, attempt.blocks.start, attempt.count)
 
-    def ask_for_input(self) -> None:
-        """Have the ranks copy the rest of their tensors."""
-        if self.tensor is not None and self.tensor.filled() < self.tensor.count:
-            self.wake_ranks()
+    def divide(self, share: float, least: int) -> Callable[[], None] | None:
+        """Leave the attempt that share of its blocks, or `least`. Return what sums the others."""
+        return None
 
-    def wait_for_input(self, blocks: Blocks, check: Callable[[], None]) -> None:
-        """Ranks submit before they have copied everything, so that the copy overlaps sending."""
-        assert self.tensor is not None
-        if not len(blocks) or self.tensor.filled() > blocks[-1]:
-            return
-        self.wake_ranks()
-        pause = 50e-6
-        while self.tensor.filled() <= blocks[-1]:
-            check()
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.01)
+    def offer(self) -> bytes:
+        """The body of the statement that opens it on the peer path."""
+        return b""
+
+    @abc.abstractmethod
+    def finish_on_peers(self, statements: Sequence[Statement]) -> None:
+        """Do what is left without a switch, given every host's statement."""
+
+    @abc.abstractmethod
+    def holdings(self) -> bytes:
+        """The body of a statement in a failover: what this host has so far."""
+
+    @abc.abstractmethod
+    def send_result(self, host: int, holdings: Bytes) -> None:
+        """Give a host what it lacks of the finished result. Called on a reading thread."""
+
+    @abc.abstractmethod
+    def receive_result(self, host: int) -> None:
+        """The other end of `send_result`."""
+
+    def pool(self, statements: Sequence[Statement]) -> bool:
+        """No host has finished: share what each has. Return whether a switch could help further."""
+        return True

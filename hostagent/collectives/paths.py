@@ -10,180 +10,142 @@ from __future__ import annotations
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
-from hostagent.collectives.collective import Collective
-from hostagent.collectives.failover import Failover, Statement, compare
-from hostagent.collectives.peer import PeerSum
+from hostagent.collectives import kinds
+from hostagent.collectives.collective import Collective, Fault, Group, Objection, Statement, compare
+from hostagent.collectives.failover import Failover
 from hostagent.collectives.switched import PlanFailed, SwitchPath
-from hostagent.collectives.tensor import Blocks, Tensor
 from hostagent.control.plans import PlanWatcher
-from hostagent.group.detector import FailureDetector
-from hostagent.group.layout import GroupError, Layout
-from hostagent.ipc import messages
-from hostagent.transport.connection import Tag
+from hostagent.group.layout import GroupError
+from hostagent.ipc.request import Path
 from hostagent.transport.mesh import Kind
 
 # Trying a switch that takes leases but no packets costs a stall, so tries get rarer.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 16.0
-_REVOKED = "the controller took the leases back"
 
 
 class Paths:
+    """It belongs to the group's thread. Others may read `reason`, `leased` and `why_no_switch`."""
+
     def __init__(
         self,
-        layout: Layout,
-        detector: FailureDetector,
+        group: Group,
         plans: PlanWatcher,
         udp: socket.socket,
-        announce: Callable[[messages.Path, str], None],
+        announce: Callable[[Path, str], None],
     ) -> None:
         """`announce` hears of each change of path, with the reason."""
-        self._layout, self._detector, self._plans, self._udp = layout, detector, plans, udp
-        self._announce = announce
-        self._mesh = detector.mesh
-        self._failover = Failover(layout, detector.mesh)
-        self._helper = ThreadPoolExecutor(1)
+        self._group, self._plans, self._udp, self._announce = group, plans, udp, announce
+        self._requests, self._mesh = group.requests, group.detector.mesh
+        self._failover = Failover(group)
+        self._helper = ThreadPoolExecutor(1, "peer share")
         self._switch: SwitchPath | None = None
-        self._left = (0, "")  # the last plan that the hosts left, and why
+        self._left = Objection()  # to the last plan that the hosts left
         self._pause, self._next_try = _FIRST_PAUSE_SECONDS, 0.0
-        self._bytes = self._retransmits = 0  # under earlier plans
-        self.path: messages.Path | None = None
-        self.reason = ""  # for that path
+        self.reason = ""  # for the path that the group is on
 
-    def counters(self) -> tuple[int, int, int, int]:
-        """The values of `messages.COUNTERS`."""
-        sent, resent = self._bytes, self._retransmits
-        if self._switch is not None:
-            sent += self._switch.engine.stats.bytes
-            resent += self._switch.engine.stats.retransmits
-        return messages.PATHS.index(self.path or "peer"), sent, self._mesh.sent, resent
-
-    def run(self, collective: Collective) -> None:
+    def serve(self) -> None:
+        """Run the ranks' collectives until the group ends, which raises GroupError."""
+        requests, detector = self._requests, self._group.detector
         while True:
-            if self._switch is None:
-                statements = self._open(collective)
-                if self._switch is None:
-                    self._take("peer", self.why_no_switch())
-                    self._finish_on_peers(collective, statements)
-                    break
-            if self._attempt(collective, self._switch):
-                break
-            collective.attempt += 1
-        self._mesh.forget(collective.number)
-
-    def meet(self, rank: int) -> int:
-        """The short way for barriers and small sums, if the host's only rank is at that socket.
-
-        Returns how many have ended. If none, the next message is for `run`.
-        """
-        if self._switch is None or self.path != "switch":
-            return 0
-        ended = self._switch.meet(rank, (self._bytes, self._mesh.sent, self._retransmits))
-        if ended:
-            self._detector.summed = time.monotonic()
-            last = self._detector.collective + ended - 1
-            self._failover.keep(Collective(last, b"", gathered=self._switch.last_gathered()))
-            self._detector.advance(ended)
-        return ended
+            # Whatever changes one of the facts below also interrupts the wait that follows them.
+            called = self._failover.answer_callers()
+            detector.check()
+            switch = self._switch
+            calm = not called and detector.end is None and requests.path == Path.SWITCH
+            if calm and switch is not None and not self._objection(switch.plan.version):
+                event = switch.serve()
+            else:
+                event = requests.take()
+            if (native := requests.current(event)) is not None:
+                self._run(collective := kinds.view(self._group, native))
+                requests.native.peer_bytes = self._mesh.sent
+                requests.finish()
+                self._mesh.forget(collective.number)
 
     def leased(self) -> bool:
         """Whether this host has a plan that it would use."""
-        return self._plans.plan.version > self._left[0] and time.monotonic() >= self._next_try
+        return self._plans.plan.version > self._left.version and time.monotonic() >= self._next_try
 
     def why_no_switch(self) -> str:
         plan = self._plans.plan
         if not plan.trees:
             return plan.reason
-        return self._left[1] or "another host has no leases"
-
-    def release_result(self) -> None:
-        if (kept := self._failover.kept()) is not None and self._detector.all_have(kept):
-            self._failover.release(kept)
+        return self._left.text or "another host has no leases"
 
     def close(self) -> None:
         self._helper.shutdown()
 
+    def _run(self, collective: Collective) -> None:
+        while True:
+            if self._switch is None:
+                statements = self._open(collective)
+                if self._switch is None:
+                    self._take(Path.PEER, self.why_no_switch())
+                    return collective.finish_on_peers(statements)
+            if self._attempt(collective, self._switch):
+                return None
+            collective.retry()
+
     def _open(self, collective: Collective) -> list[Statement]:
-        plan = self._plans.plan
-        usable = plan.version > self._left[0] and self.leased()
-        own = Statement(collective.description, plan.version * usable, body=collective.payload)
-        tag = Tag(Kind.OPEN, collective.number, collective.attempt)
-        theirs = {h: Statement.unpack(m) for h, m in self._mesh.exchange(tag, own.pack()).items()}
-        statements = compare(self._layout, {**theirs, self._layout.index: own})
+        """Exchange statements, and adopt the plan that all of them name."""
+        plan, layout = self._plans.plan, self._group.layout
+        usable = plan.version > self._left.version and self.leased()
+        own = Statement(collective.description, plan.version * usable, body=collective.offer())
+        answers = self._mesh.exchange(collective.tag(Kind.OPEN), own.pack())
+        theirs = {host: Statement.unpack(answer) for host, answer in answers.items()}
+        statements = compare(layout, {**theirs, layout.index: own})
         if own.version and all(said.version == own.version for said in statements):
             try:
-                self._switch = SwitchPath(
-                    plan, self._udp, self._layout, self._detector, self._objection
-                )
+                self._switch = SwitchPath(plan, self._udp, self._group, self._objection)
             except ValueError as error:
                 raise GroupError(f"the controller's plan is unusable: {error}") from None
         return statements
 
     def _attempt(self, collective: Collective, switch: SwitchPath) -> bool:
         """Go through the switches. Return False if that leaves something for another attempt."""
-        collective.blocks, beside = switch.divide(collective.blocks)
-        share: Future[None] | None = None
-        if len(beside):
-            share = self._helper.submit(self._sum, collective, Kind.SHARE, beside, lambda _: None)
-        version, reason = 0, ""
+        beside = switch.divide(collective)
+        share = self._helper.submit(beside) if beside else None
+        finished, objection = False, Objection()
         try:
-            switch.run(collective)
-        except PlanFailed as failure:
-            version, reason = switch.plan.version, str(failure)
-        else:
-            self._take("switch", switch.plan.reason)
+            finished = switch.run(collective)
+            self._take(Path.SWITCH, switch.plan.reason)
             self._pause = _FIRST_PAUSE_SECONDS
-            if collective.tensor is None or collective.tensor.done[collective.blocks].all():
-                if share is not None:
-                    share.result()
-                self._failover.keep(collective)
-                return True
-
-        statements = self._failover.call(collective, version, reason)
+        except PlanFailed as failure:
+            objection = failure.objection
+        statements = None if finished else self._failover.call(collective, objection)
+        unfinished = statements is not None and collective.pool(statements)
         if share is not None:
             share.result()
         if statements is None:
             return True  # if the plan has failed, the next collective finds all hosts knowing it
-        if reasons := [said.reason for said in statements if said.version]:
-            self._leave(switch, reasons[0])
-            if collective.tensor is None or len(collective.blocks):
+        if objections := [said.objection for said in statements if said.version]:
+            self._leave(switch, objections[0])
+            if unfinished:
                 return False
-        self._finish_on_peers(collective, statements)
+        collective.finish_on_peers(statements)
         return True
 
-    def _leave(self, switch: SwitchPath, reason: str) -> None:
-        _, self._bytes, _, self._retransmits = self.counters()
-        self._switch, self._left = None, (switch.plan.version, reason)
-        self._plans.abandon(switch.plan.version, reason)
-        if reason.startswith(_REVOKED):
+    def _leave(self, switch: SwitchPath, objection: Objection) -> None:
+        self._switch, self._left = None, objection._replace(version=switch.plan.version)
+        self._plans.abandon(switch.plan.version, objection.text)
+        if objection.fault == Fault.REVOKED:
             return  # new leases may be here already; if not, the next attempt says why
-        self._take("peer", reason)
+        self._take(Path.PEER, objection.text)
         if not switch.proven:
             self._next_try = time.monotonic() + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
 
-    def _objection(self, version: int) -> str | None:
-        if self._failover.given_up[0] == version:
-            return self._failover.given_up[1]
-        plan = self._plans.plan
-        return None if plan.version == version else f"{_REVOKED}: {plan.reason}"
+    def _objection(self, version: int) -> Objection | None:
+        if (given_up := self._failover.given_up).version == version:
+            return given_up
+        if (plan := self._plans.plan).version == version:
+            return None
+        text = f"the controller took the leases back: {plan.reason}"
+        return Objection(version, Fault.REVOKED, text)
 
-    def _take(self, path: messages.Path, reason: str) -> None:
-        if path != self.path:
+    def _take(self, path: Path, reason: str) -> None:
+        if path != self._requests.path:
             self._announce(path, reason)
-            self.path, self.reason = path, reason
-
-    def _finish_on_peers(self, collective: Collective, statements: list[Statement]) -> None:
-        if collective.tensor is None:
-            collective.gathered = b"".join(said.body for said in statements)
-        else:
-            self._sum(collective, Kind.REST, collective.blocks, collective.progress)
-
-    def _sum(
-        self, collective: Collective, kind: Kind, blocks: Blocks, progress: Callable[[Tensor], None]
-    ) -> None:
-        assert collective.tensor is not None
-        collective.wait_for_input(blocks, self._detector.check)
-        tag = Tag(kind, collective.number, collective.attempt)
-        PeerSum(self._layout, self._mesh, tag, collective.tensor).run(blocks, progress)
+            self._requests.native.path, self.reason = path, reason

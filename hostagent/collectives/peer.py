@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from hostagent.collectives import small
 from hostagent.collectives.tensor import REDO, Blocks, Exponents, Tensor
 from hostagent.group.layout import Layout
 from hostagent.transport.connection import Tag
 from hostagent.transport.mesh import Mesh
 from p4src.protocol import BLOCK_BYTES
 
-_PIECE_BLOCKS = 128  # in one message of the ring
+PIECE_BYTES = 1 << 20  # at most, in one message of the ring; so large that Python costs little
+_PIECE_BLOCKS = PIECE_BYTES // BLOCK_BYTES
 _LEAST_PIECE_BLOCKS = 16
 _RINGS = 4  # under way at once, so that a link has a piece to carry while its host adds another
 _REDO_BLOCKS = 8192  # of raw values that one host reduces at a time
@@ -26,7 +26,7 @@ class PeerSum:
     def __init__(self, layout: Layout, mesh: Mesh, tag: Tag, tensor: Tensor) -> None:
         self._layout, self._mesh, self._tag, self._tensor = layout, mesh, tag, tensor
 
-    def run(self, blocks: Blocks, progress: Callable[[Tensor], None]) -> None:
+    def run(self, blocks: Blocks, progress: Callable[[], None]) -> None:
         exponents = self._tensor.exponents(blocks)
         for theirs in self._mesh.exchange(self._tag, exponents.copy()).values():
             np.maximum(exponents, theirs.view(np.uint16), out=exponents)
@@ -40,7 +40,7 @@ class PeerSum:
             self._sum_raw(redo[start : start + step])
 
     def _sum_lanes(
-        self, blocks: Blocks, exponents: Exponents, progress: Callable[[Tensor], None]
+        self, blocks: Blocks, exponents: Exponents, progress: Callable[[], None]
     ) -> None:
         hosts = len(self._layout.hosts)
         piece = -(-len(blocks) // (hosts * _RINGS))
@@ -57,7 +57,7 @@ class PeerSum:
             if next(ring, False):
                 rings.append(ring)
             else:
-                progress(self._tensor)
+                progress()
 
     def _ring(self, blocks: Blocks, exponents: Exponents) -> Iterator[bool]:
         """A ring all-reduce that yields before each wait.
@@ -71,7 +71,7 @@ class PeerSum:
             piece = slice(len(blocks) * starter // hosts, len(blocks) * (starter + 1) // hosts)
             size = len(blocks[piece]) * BLOCK_BYTES
             if hop == 0:
-                lanes = np.zeros(size, np.uint8)
+                lanes = np.empty(size, np.uint8)
             else:
                 yield True
                 if not size:
@@ -80,7 +80,7 @@ class PeerSum:
                 if len(lanes) != size:
                     raise ValueError(f"a peer sent {len(lanes)} bytes where {size} were due")
             if hop < hosts:
-                tensor.add(blocks[piece], exponents[piece], lanes)
+                tensor.encode(blocks[piece], exponents[piece], lanes, add=hop > 0)
             if size and hop < 2 * hosts - 2:
                 self._mesh.send((me + 1) % hosts, self._tag, lanes)
             if hop >= hosts - 1:
@@ -98,7 +98,6 @@ class PeerSum:
         for host in layout.others:
             shape = len(layout.ranks[host]), *rows.shape[1:]
             rows[layout.ranks[host]] = mesh.receive(host, self._tag).view(np.float32).reshape(shape)
-        operation = small.AVERAGE if tensor.divisor > 1 else b"+"
-        result = small.reduce_rows(rows, operation).reshape(-1).view(np.uint8)
+        result = tensor.reduce(rows)
         for host, theirs in {**mesh.exchange(self._tag, result), layout.index: result}.items():
             tensor.store(parts[host], theirs)

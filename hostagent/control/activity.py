@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 
 from controlplane.api import controller_pb2 as pb
-from hostagent.collectives.paths import Paths
 from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import Layout
+from hostagent.group.requests import RequestQueue
+from hostagent.ipc.request import Path
 
 _SECONDS = 1.0
 _REPEAT_SECONDS = 5.0  # a call may be lost, and a restarted controller knows nothing
@@ -19,26 +20,29 @@ class Activity:
     def __init__(
         self,
         layout: Layout,
+        requests: RequestQueue,
         detector: FailureDetector,
-        paths: Paths,
+        reason: Callable[[], str],
         publish: Callable[[pb.Activity], None],
     ) -> None:
-        self._layout, self._detector, self._paths, self._publish = layout, detector, paths, publish
+        """`reason` says why the group is on its path."""
+        self._layout, self._requests, self._detector = layout, requests, detector
+        self._reason, self._publish = reason, publish
         self._at, self._bytes = time.monotonic(), 0
         self._last, self._published = pb.Activity(), self._at
         self._absent: set[int] = set()
 
     def read(self) -> pb.Activity:
         """The counters, as they stand."""
-        _, to_switch, to_peers, retransmits = self._paths.counters()
+        stats, path, mesh = self._requests.native.stats, self._requests.path, self._detector.mesh
         return pb.Activity(
-            path=self._paths.path or "",
-            collectives=self._detector.collective,
-            switch_bytes=to_switch,
-            peer_bytes=to_peers,
-            gossip_bytes=self._detector.mesh.gossiped,
-            retransmits=retransmits,
-            reason=self._paths.reason if self._paths.path == "peer" else "",
+            path=path.name.lower() if path != Path.NONE else "",
+            collectives=self._requests.number,
+            switch_bytes=stats.bytes,
+            peer_bytes=mesh.sent,
+            gossip_bytes=mesh.gossiped,
+            retransmits=stats.retransmits,
+            reason=self._reason() if path == Path.PEER else "",
         )
 
     def tick(self) -> None:
@@ -49,7 +53,7 @@ class Activity:
         sent = activity.switch_bytes + activity.peer_bytes + activity.gossip_bytes
         activity.rate = 8 * max(sent - self._bytes, 0) / (now - self._at)
         # While sums come back no heartbeats go, and what they last said is out of date.
-        absent = set(detector.absent()) if detector.summed < self._at else set()
+        absent = set(detector.absent()) if self._requests.summed_at < self._at else set()
         if len(absent) == self._layout.world:
             absent.clear()  # nobody has called the next collective
         if activity.collectives == self._last.collectives:

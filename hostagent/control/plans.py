@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client, ControllerError, Endpoint, Plans
+from hostagent import threads
 
 _RETRY_SECONDS = 0.25
 _REFUSED_RETRY_SECONDS = 10.0
@@ -16,7 +19,15 @@ _REFUSED_RETRY_SECONDS = 10.0
 class PlanWatcher:
     """`plan` is the controller's last word. It outlives the controller, as its leases do."""
 
-    def __init__(self, endpoint: Endpoint | None, request: pb.AttendRequest) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint | None,
+        request: pb.AttendRequest,
+        changed: Callable[[], None],
+        failed: threads.Failed,
+    ) -> None:
+        """`changed` is called, on the watcher's thread, after each new plan."""
+        self._changed, self._failed = changed, failed
         self.plan = pb.Plan(reason="the controller has not answered")
         self._request = request
         self._abandoned = pb.AbandonRequest()
@@ -25,7 +36,7 @@ class PlanWatcher:
         self._plans: Plans | None = None
         self._gossip: pb.Gossip | None = None
         self._activity: pb.Activity | None = None
-        self._publisher = ThreadPoolExecutor(1)
+        self._publisher = ThreadPoolExecutor(1, "status")
         try:
             if endpoint is None:
                 raise ControllerError("no controller is set (SWITCHSUM_CONTROLLER)")
@@ -33,7 +44,7 @@ class PlanWatcher:
         except ControllerError as error:
             self._miss(error)
         else:
-            threading.Thread(target=self._attend, args=(self._client,), daemon=True).start()
+            threads.start("plans", functools.partial(self._attend, self._client), failed)
 
     def wait(self, timeout: float) -> None:
         """Wait for leases, or for a reason to expect none soon."""
@@ -46,7 +57,7 @@ class PlanWatcher:
             job=request.job, group=request.group, version=version, reason=reason[:200]
         )
         if self.plan.version == version:
-            threading.Thread(target=self._report, daemon=True).start()
+            threads.start("abandon", self._report, self._failed)
 
     def publish(self, gossip: pb.Gossip | None) -> None:
         """Have the controller show that the group gossips, or no longer does. It never waits."""
@@ -97,6 +108,7 @@ class PlanWatcher:
                 self._plans = client.attend(self._request)
                 for plan in self._plans:
                     self.plan = plan
+                    self._changed()
                     self._request.last_version = max(self._request.last_version, plan.version)
                     if not plan.waiting:
                         self._settled.set()

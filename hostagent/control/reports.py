@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client, ControllerError, Endpoint
+from hostagent import threads
 from hostagent.cpu.limits import Cpus, Limit
 from hostagent.ipc.messages import Losses
 
@@ -32,7 +33,7 @@ class _Job:
         self._losses = Losses()
         self._hurried = self._closed = self._heard = False
         self.ranks: dict[str, list[int]] = {}  # process ids, by group
-        threading.Thread(target=self._run, daemon=True).start()
+        threads.start("reports", self._run, None)
 
     def add(self, losses: Losses) -> None:
         with self._changed:

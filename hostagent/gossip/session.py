@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
-import logging
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from controlplane.api import controller_pb2 as pb
+from hostagent import threads
 from hostagent.collectives.paths import Paths
-from hostagent.collectives.tensor import Bytes
 from hostagent.control.plans import PlanWatcher
 from hostagent.gossip.exchange import Answerer, Caller, Exchanger, Values
 from hostagent.gossip.resync import Progress, ResyncCoordinator
@@ -23,10 +21,8 @@ from hostagent.group.layout import Layout
 from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
-from hostagent.transport.connection import Tag
+from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Kind
-
-log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _PUBLISH_SECONDS = 1.0
@@ -74,14 +70,14 @@ class GossipSession:
         self._wake, self._closed = threading.Event(), False
         self._reporting = threading.Lock()  # so that no thread writes an older byte count
         self.members: dict[int, Member] = {}
-        self._start(self._tick)
+        threads.start("gossip status", self._tick, detector.fail)
 
     def add_rank(self, rank: int, connection: RankConnection, copy: Copy) -> Member:
         send = functools.partial(self._send_exchange, rank, copy)
         exchanger = (Answerer if rank % 2 else Caller)(rank, self._layout.world, copy, send)
         member = self.members[rank] = Member(connection, copy, exchanger)
         self._refresh(member)
-        self._start(exchanger.run)
+        threads.start("gossip exchanges", exchanger.run, self._detector.fail)
         return member
 
     def remove_rank(self, rank: int) -> None:
@@ -122,27 +118,17 @@ class GossipSession:
     def deliver(self, tag: Tag, body: Bytes) -> None:
         """Take a message from any host. It never waits."""
         _, rank, source = route(tag)
-        if tag.kind == Kind.STANDINGS:
+        if tag.kind == Kind.PROGRESS:
             for row in json.loads(body.tobytes()):
                 report = self._progress[row[0]] = Progress(*row[1:])
                 if report.arrived and self._layout.host_of(row[0]) != _COORDINATOR:
                     self._wake.set()
-        elif tag.kind == Kind.VERDICT:
+        elif tag.kind == Kind.DECISION:
             for member in list(self.members.values()):
                 if not member.finished:
                     member.connection.send(body.tobytes(), optional=True)
         elif (addressee := self.members.get(rank)) is not None:
             addressee.exchanger.deliver(tag.kind, source, tag.attempt, body.view(np.float32))
-
-    def _start(self, work: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:
-                log.exception("gossip failed")
-                self._detector.stop(f"the agent on {self._layout.here} failed: {error!r}")
-
-        threading.Thread(target=guarded, daemon=True).start()
 
     def _send_exchange(
         self, source: int, copy: Copy, kind: Kind, rank: int, number: int, body: Values
@@ -175,16 +161,17 @@ class GossipSession:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
             members, now = dict(self.members), time.monotonic()
-            if (end := self._detector.end) is not None and end.at <= self._detector.collective:
+            if (end := self._detector.ended) is not None:
+                ended = Signal(Word.ENDED, number=end.cause, text=end.text).pack()
                 for member in members.values():
-                    member.connection.send(Signal(Word.ENDED, text=end.cause).pack(), optional=True)
+                    member.connection.send(ended, optional=True)
                     member.exchanger.close()
                     member.connection.stop_reading()
                 return
             for member in members.values():
                 self._refresh(member)
             if rows := [(r, *_progress_of(m, now)) for r, m in members.items() if m.phase]:
-                self._send_control(_COORDINATOR, Kind.STANDINGS, json.dumps(rows).encode())
+                self._send_control(_COORDINATOR, Kind.PROGRESS, json.dumps(rows).encode())
                 if self._layout.index == _COORDINATOR:
                     self._coordinate(now)
             if self._gossiping and now > self._published + _PUBLISH_SECONDS:
@@ -195,7 +182,7 @@ class GossipSession:
         coordinator.progress = dict(self._progress)
         if (decision := coordinator.decide(now)) is not None:
             for host in range(len(self._layout.hosts)):
-                self._send_control(host, Kind.VERDICT, decision.pack())
+                self._send_control(host, Kind.DECISION, decision.pack())
         if stuck := coordinator.stuck(self._timeout):
             self._detector.stop(
                 f"{self._layout.name(stuck)} took no step for {self._timeout:g} s while the others "

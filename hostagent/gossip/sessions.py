@@ -6,12 +6,11 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from hostagent.collectives.tensor import Bytes
 from hostagent.gossip.session import GossipSession, route
 from hostagent.ipc.connection import RankConnection, RankGone
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
-from hostagent.transport.connection import Tag
+from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import GOSSIP_KINDS, Mesh
 
 

@@ -7,17 +7,19 @@ agents tell them apart.
 from __future__ import annotations
 
 import json
+import os
+import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from hostagent.collectives.tensor import Bytes
+from hostagent import threads
 from hostagent.group.layout import GroupError, Layout
-from hostagent.ipc import messages
-from hostagent.ipc.connection import RankConnection
-from hostagent.ipc.messages import Submit
-from hostagent.transport.connection import Tag
+from hostagent.group.requests import Contribution, RequestQueue
+from hostagent.ipc.connection import RankConnection, RankGone
+from hostagent.ipc.messages import Cause
+from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Kind, Mesh, Streams
 
 BEAT_SECONDS = 0.25
@@ -29,124 +31,157 @@ class End:
     """No collective from number `at` on can finish. Those before it still do."""
 
     at: int
-    cause: str
-    death: bool  # somebody vanished, so what the ranks have left to Gloo may be stuck too
+    cause: Cause
+    text: str
 
 
 class FailureDetector:
-    def __init__(self, layout: Layout, links: dict[int, RankConnection], streams: Streams) -> None:
-        self._layout, self._links = layout, links
+    """Its own thread sends the heartbeats and watches the ranks. Any thread may stop the group."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        ranks: Mapping[int, RankConnection],
+        requests: RequestQueue,
+        streams: Streams,
+    ) -> None:
+        self._layout, self._requests = layout, requests
+        self._present = dict(ranks)  # the local ranks that have not hung up
         self.mesh = Mesh(streams, self.check)
         self.mesh.handlers.update({Kind.BEAT: self._on_beat, Kind.END: self._on_end})
-        self.collective = 0  # the number of the current one; all before it have finished here
-        self.submits: dict[int, Submit] = {}  # of the current one, by local rank
-        self.since = time.monotonic()  # when the first of those came
-        # When a switch last returned a sum. That shows every host alive, and saves the heartbeats.
-        self.summed = 0.0
         self.end: End | None = None
         # What each host last said: its current collective, and the ranks that it waits for.
         self._beats = {host: (0, layout.ranks[host]) for host in layout.others}
         self._unended = set(layout.others)  # hosts that may still need a result from here
-        self._lock = threading.Lock()
-        self._wake = threading.Event()
+        self._waiting = (-1, 0.0)  # a collective that a local rank has called, and since when
+        self._lock = threading.Lock()  # guards `end` and `_alarm`
+        self._alarm: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._watcher: threading.Thread | None = None
 
+    @property
+    def ended(self) -> End | None:
+        """The end, once the group has got there."""
+        end = self.end
+        return end if end is not None and end.at <= self._requests.number else None
+
     def start(self, on_beat: Callable[[], None]) -> None:
-        self.mesh.start(self._on_lost)
-        self._watcher = threading.Thread(target=self._watch, args=(on_beat,), daemon=True)
-        self._watcher.start()
+        self.mesh.start(self._on_lost, self.fail)
+        self._watcher = threads.start("heartbeats", lambda: self._watch(on_beat), self.fail)
 
     def check(self) -> None:
         """Raise if the current collective cannot finish."""
-        if self.end is not None and self.end.at <= self.collective:
-            raise GroupError(self.end.cause)
-
-    def advance(self, count: int = 1) -> None:
-        self.submits = {}
-        self.collective += count
+        if (end := self.ended) is not None:
+            raise GroupError(end.text)
 
     def absent(self) -> list[int]:
         """The ranks that are not known to have given their part of the current collective."""
-        ranks = self._absent_here()
-        for host, (collective, waited_for) in self._beats.items():
-            if collective <= self.collective:
-                ranks += waited_for if collective == self.collective else self._layout.ranks[host]
+        ranks, number = self._absent_here(), self._requests.number
+        for host, (theirs, waited_for) in self._beats.items():
+            if theirs <= number:
+                ranks += waited_for if theirs == number else self._layout.ranks[host]
         return sorted(ranks)
 
-    def all_have(self, collective: int) -> bool:
-        return all(current > collective for current, _ in self._beats.values())
+    def stop(self, text: str, cause: Cause = Cause.FAULT, at: int | None = None) -> None:
+        """End the group, by default at the first collective without a result.
 
-    def stop(self, cause: str, *, death: bool = False, at: int | None = None) -> None:
-        """End the group, by default at the current collective. The first cause stands."""
+        The first cause stands, unless a later one ends the group sooner.
+        """
         with self._lock:
-            end = End(self.collective if at is None else at, cause, death)
-            if self.end is None or self.collective < self.end.at > end.at:
+            end = End(self._requests.answered if at is None else at, cause, text)
+            if self.end is None or self._requests.number < self.end.at > end.at:
                 self.end = end
-        if self.end.at <= self.collective:
-            for link in self._links.values():
-                link.stop_reading()
-        self._wake.set()
+            if self._alarm is not None:
+                os.eventfd_write(self._alarm, 1)
+        self._requests.interrupt()
 
-    def rank_left(self, rank: int, said_goodbye: bool) -> None:
-        how = "has left the group" if said_goodbye else "was killed, or exited abruptly"
-        self.stop(f"{self._layout.name([rank])} {how}", death=not said_goodbye)
+    def fail(self, error: Exception) -> None:
+        self.stop(f"the agent on {self._layout.here} failed: {error!r}", at=self._requests.number)
 
     def close(self) -> None:
         """After `stop`: stay until no other host can need a result from this one."""
-        self._wake.set()
         if self._watcher is not None:
             self._watcher.join()
         self.mesh.close(patience=1.0)
+        with self._lock:
+            if self._alarm is not None:
+                os.close(self._alarm)
+            self._alarm = None
 
     def _absent_here(self) -> list[int]:
-        def given(rank: int) -> bool:
-            submit = submits.get(rank)
-            buffer = submit and submit.blocks and self._links[rank].buffers.get(submit.buffer)
-            return submit is not None and (not buffer or buffer.filled[0] >= submit.blocks)
-
-        submits = self.submits
-        return [rank for rank in self._layout.local if not given(rank)]
+        given = self._requests.contributions()
+        return [rank for rank in given if given[rank] != Contribution.WHOLE]
 
     def _watch(self, on_beat: Callable[[], None]) -> None:
         awake = last = time.monotonic()
-        peers, told = self.mesh.peers, False
+        requests, peers, told = self._requests, self.mesh.peers, False
         while not told or self._unended:
-            self._wake.clear()
             now = time.monotonic()
             if now - last > SILENCE_SECONDS / 2:
                 awake = now  # it was this process that stood still
-            last = now
-            if (end := self.end) is None or end.at > self.collective:
-                self._watch_ranks(now)
+            last, called = now, False
+            if (end := self.ended) is None:
+                called = self._check_timeout(now)
             elif not told:
-                body = memoryview(json.dumps([end.cause, end.death]).encode())
+                body = memoryview(json.dumps([end.cause, end.text]).encode())
                 for peer in peers.values():
                     peer.send(Tag(Kind.END, end.at), body, wait=False)
                 told = True
-            tag, absent = Tag(Kind.BEAT, self.collective), self._absent_here()
-            body = memoryview(json.dumps(absent).encode())
-            for host, peer in peers.items() if told or now > self.summed + BEAT_SECONDS else ():
-                if now - max(peer.heard, awake, self.summed) > SILENCE_SECONDS:
+            tag, summed = Tag(Kind.BEAT, requests.number), requests.summed_at
+            body = memoryview(json.dumps(self._absent_here()).encode())
+            # A sum from the switch shows that every host is alive, and stands in for heartbeats.
+            for host, peer in peers.items() if told or now > summed + BEAT_SECONDS else ():
+                if now - max(peer.heard, awake, summed) > SILENCE_SECONDS:
                     self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
                 peer.pulse(tag, body)
+            requests.pulse(min([tag.collective, *(number for number, _ in self._beats.values())]))
             on_beat()
             if not told or self._unended:
-                self._wake.wait(BEAT_SECONDS if self.submits else 2 * BEAT_SECONDS)
+                self._sleep(BEAT_SECONDS if called else 2 * BEAT_SECONDS)
 
-    def _watch_ranks(self, now: float) -> None:
-        submits, waited = self.submits, now - max(self.since, self.summed)
-        for rank, link in self._links.items():
-            if rank in submits:  # the others are being read, which shows how they left
-                link.send(messages.PULSE, optional=True)
-                if link.hung_up() and submits is self.submits:
-                    self.rank_left(rank, said_goodbye=False)
-        timeout = min((submit.timeout for submit in list(submits.values())), default=waited)
-        if waited > max(timeout, 3 * BEAT_SECONDS) and submits and (absent := self.absent()):
-            name = self._layout.name(absent)
+    def _sleep(self, seconds: float) -> None:
+        """Until the group is stopped, a rank hangs up, or that time has passed."""
+        assert self._alarm is not None
+        poll, by_socket = select.poll(), {c.fileno(): rank for rank, c in self._present.items()}
+        for descriptor in self._alarm, *by_socket:
+            poll.register(descriptor, select.POLLIN)
+        for descriptor, _ in poll.poll(1000 * seconds):
+            if descriptor == self._alarm:
+                os.eventfd_read(descriptor)
+            else:
+                self._hear_last(by_socket[descriptor])
+
+    def _hear_last(self, rank: int) -> None:
+        """Once the group has formed, a rank has nothing to say on its socket but goodbye."""
+        name = self._layout.name([rank])
+        try:
+            self._present.pop(rank).receive_any()
+            raise ValueError("a message came out of turn")
+        except ValueError as error:
+            self.stop(f"the agent refused {name}: {error}")
+        except RankGone as gone:
+            if gone.said_goodbye:
+                self.stop(f"{name} has left the group", Cause.LEFT)
+            else:
+                self.stop(f"{name} was killed, or exited abruptly", Cause.DEATH)
+
+    def _check_timeout(self, now: float) -> bool:
+        """Return whether a local rank has called the current collective."""
+        requests, number = self._requests, self._requests.number
+        given = requests.contributions()
+        timeouts = [requests.timeout(rank) for rank in given if given[rank] != Contribution.NONE]
+        if not timeouts:
+            return False
+        if self._waiting[0] != number:
+            self._waiting = number, now
+        waited, timeout = now - max(self._waiting[1], requests.summed_at), min(timeouts)
+        absent = self.absent() if waited > max(timeout, 3 * BEAT_SECONDS) else []
+        if absent and requests.number == number:
             self.stop(
-                f"{name} sent nothing for {timeout:g} s; the agent there is alive, so the process "
-                "is stuck or slow"
+                f"{self._layout.name(absent)} sent nothing for {timeout:g} s; the agent there is "
+                "alive, so the process is stuck or slow",
+                at=number,
             )
+        return True
 
     def _on_beat(self, host: int, tag: Tag, body: Bytes) -> bool:
         if tag.collective >= self._beats[host][0]:  # a route that comes back brings old ones
@@ -154,14 +189,14 @@ class FailureDetector:
         return True
 
     def _on_end(self, host: int, tag: Tag, body: Bytes) -> bool:
-        cause, death = json.loads(body.tobytes())
+        cause, text = json.loads(body.tobytes())
         self._unended.discard(host)
-        self.stop(str(cause), death=bool(death), at=tag.collective)
+        self.stop(str(text), Cause(cause), at=tag.collective)
         return True
 
     def _on_lost(self, host: int, how: str = "was killed, or its connection broke") -> None:
-        if host in self._unended or (self.end is not None and self.end.at > self.collective):
+        if host in self._unended or (self.end is not None and self.ended is None):
             self._unended.discard(host)
             name = self._layout.name(self._layout.ranks[host])
-            self.stop(f"the agent of {name} {how}", death=True)
+            self.stop(f"the agent of {name} {how}", Cause.DEATH, at=self._requests.number)
         self.mesh.peers[host].cut()

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hostagent.ipc.messages import MOST_16_BIT_RANKS, MOST_LOCAL_RANKS, Join
+from hostagent.ipc.messages import Cause, Join
+from hostagent.ipc.request import CODECS, MOST_LOCAL_RANKS
 
 
 class GroupError(Exception):
-    """The group cannot go on. The text is the cause, as every rank will show it."""
+    """The group cannot go on. Every rank will show the text."""
+
+    def __init__(self, text: str, cause: Cause = Cause.FAULT) -> None:
+        super().__init__(text)
+        self.cause = cause
 
 
 class Layout:
@@ -26,8 +31,11 @@ class Layout:
             raise GroupError("the ranks and hosts of the group do not match up")
         if (most := max(map(len, self.ranks))) > MOST_LOCAL_RANKS:
             raise GroupError(f"{most} ranks share a host; the limit is {MOST_LOCAL_RANKS}")
-        if join.precision == 16 and self.world > MOST_16_BIT_RANKS:
-            raise GroupError(f"{self.world} ranks are too many for 16-bit lanes")
+        if (codec := CODECS.get(join.precision)) is None:
+            raise GroupError(f"there are no lanes of {join.precision} bits")
+        if self.world > codec.most_ranks:
+            raise GroupError(f"{self.world} ranks are too many for {codec.precision}-bit lanes")
+        self.codec = codec
         self.index = join.placement[join.rank]
         self.here = join.hosts[self.index].name
         self.local = self.ranks[self.index]

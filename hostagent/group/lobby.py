@@ -1,42 +1,46 @@
-"""Brings together the ranks of one process group that share this host."""
+"""Brings together the ranks of one process group that share this host, and then the hosts."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import socket
 import threading
 
-from controlplane.api.client import Endpoint
-from hostagent.control.reports import Reports
-from hostagent.engine.engine import open_socket
 from hostagent.group.layout import GroupError, Layout
-from hostagent.ipc import messages
-from hostagent.ipc.connection import RankConnection
-from hostagent.ipc.messages import Join
-from hostagent.service import Group
+from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection
+from hostagent.ipc.messages import Cause, Join
+from hostagent.ipc.request import MOST_RANKS
+from hostagent.ipc.udp import open_socket
+from hostagent.transport.handshake import HandshakeError, connect_hosts
+from hostagent.transport.mesh import Streams
+
+_HANDSHAKE_SECONDS = 30.0
 
 
 def _listen(address: str) -> socket.socket:
-    return socket.create_server((address, 0), backlog=messages.MOST_RANKS)
+    return socket.create_server((address, 0), backlog=MOST_RANKS)
 
 
 class Lobby:
     """Owns the group's sockets on this host, from the first rank's greeting to the group's end."""
 
     def __init__(self, name: str, address: str, spare: str | None) -> None:
-        self._name = name
-        self._lock = threading.Lock()
-        self._links: dict[int, RankConnection] = {}
+        self.name = name
+        self.ranks: dict[int, RankConnection] = {}
+        self._lock = threading.Lock()  # guards `ranks` and `_failure` while ranks arrive
         self._failure: str | None = None
-        self.group: Group | None = None
         with contextlib.ExitStack() as sockets:
             try:
-                self._udp = sockets.enter_context(open_socket(address))
+                self.udp = sockets.enter_context(open_socket(address))
                 self._listeners = [sockets.enter_context(_listen(address))]
             except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise GroupError(OUT_OF_DESCRIPTORS) from None
                 raise GroupError(
                     f"the agent cannot listen on {address}: {error.strerror}; "
-                    "set SWITCHSUM_ADDRESS to an IPv4 address of this host"
+                    "set SWITCHSUM_ADDRESS to an IPv4 address of this host",
+                    Cause.ADDRESS,
                 ) from None
             if spare not in (None, address):
                 with contextlib.suppress(OSError):
@@ -44,33 +48,34 @@ class Lobby:
             self._sockets = sockets.pop_all()
         self.ends = tuple(listener.getsockname() for listener in self._listeners)
 
-    def join(self, link: RankConnection, join: Join) -> bool:
-        """Take the link over. Return whether the group's last rank on this host has come."""
-        local, link.precision = Layout(join).local, join.precision
+    def join(self, rank: RankConnection, join: Join) -> bool:
+        """Take the connection over. Return whether the group's last rank on this host has come."""
+        local = Layout(join).local
         with self._lock:
             if self._failure is not None:
                 raise GroupError(self._failure)
-            if join.rank in self._links:
+            if join.rank in self.ranks:
                 raise GroupError(f"two processes claim to be rank {join.rank}")
-            self._links[join.rank] = link
-            return sorted(self._links) == local
+            self.ranks[join.rank] = rank
+            return sorted(self.ranks) == local
 
-    def serve(self, join: Join, default_controller: str | None, reports: Reports) -> None:
-        """Run the group until it ends."""
-        address = join.controller or default_controller
-        controller = Endpoint(address, join.token, join.ca) if address else None
-        self.group = Group(self._name, join, self._links, self._listeners, self._udp, controller)
-        ranks = [link.pid() for link in self._links.values()]
-        with reports.following(join.job, self._name, ranks, controller):
-            self.group.serve()
+    def connect(self, layout: Layout, join: Join) -> Streams:
+        """To the other hosts' agents. Raises GroupError."""
+        patience, key = min(join.timeout, _HANDSHAKE_SECONDS), join.key.encode()
+        try:
+            streams = connect_hosts(layout.hosts, layout.index, self._listeners, key, patience)
+        except HandshakeError as error:
+            raise GroupError(str(error)) from None
+        for listener in self._listeners:
+            listener.close()
+        return streams
 
     def close(self, failure: str | None = None) -> None:
         with self._lock:
             self._failure = self._failure or failure or "the group has ended"
-            links, self._links = self._links, {}
-        for link in links.values():
+            ranks, self.ranks = self.ranks, {}
+        for rank in ranks.values():
             if failure is not None:
-                link.send(messages.ERROR + failure.encode(), optional=True)
-            link.close()
+                rank.send(Cause.FAULT.message(failure), optional=True)
+            rank.close()
         self._sockets.close()
-        self.group = None

@@ -1,167 +1,151 @@
-"""Reads the local ranks' collectives in order, and answers them."""
+"""Takes the local ranks' collectives in order, and answers them. The work is done in C."""
 
 from __future__ import annotations
 
-import itertools
-import select
-import time
-from collections import deque
-from collections.abc import Callable
+import enum
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from hostagent.collectives import small
-from hostagent.collectives.collective import Collective
-from hostagent.collectives.tensor import Part, Tensor
-from hostagent.group.detector import FailureDetector
+from hostagent.engine._native import ffi, lib
+from hostagent.engine.engine import Event
 from hostagent.group.layout import GroupError, Layout
-from hostagent.ipc import messages
-from hostagent.ipc.connection import RankConnection, RankGone
-from hostagent.ipc.messages import Submit
+from hostagent.ipc import shared
+from hostagent.ipc.connection import RankConnection
+from hostagent.ipc.request import Path
+from p4src.protocol import BLOCK_BYTES
 
-_PROGRESS_BLOCKS = 512
-_MOST_FOLLOWERS = 31
-_MOST_JOINED_BLOCKS = 1 << 20
+_REFUSALS = {
+    lib.REFUSAL_MALFORMED: "a request is malformed",
+    lib.REFUSAL_UNKNOWN_OPERATION: "the type or the operation is unknown",
+    lib.REFUSAL_LARGE_PAYLOAD: f"a small tensor cannot have over {lib.PAYLOAD_BYTES} bytes",
+    lib.REFUSAL_LARGE_TENSOR: (
+        f"the tensor is larger than the limit of {lib.MOST_BLOCKS * BLOCK_BYTES >> 30} GiB"
+    ),
+    lib.REFUSAL_OUTSIDE_MEMORY: "the tensor does not fit its shared memory",
+    lib.REFUSAL_UNMAPPED: "the agent has no address space left for the tensor (ulimit -v)",
+}
+
+
+class Contribution(enum.IntEnum):
+    """How far a rank has come with its part in the current collective."""
+
+    NONE = lib.CONTRIBUTION_NONE
+    COPYING = lib.CONTRIBUTION_COPYING
+    WHOLE = lib.CONTRIBUTION_WHOLE
 
 
 class RequestQueue:
-    def __init__(
-        self,
-        layout: Layout,
-        links: dict[int, RankConnection],
-        detector: FailureDetector,
-        counters: Callable[[], tuple[int, int, int, int]],
-    ) -> None:
-        self._layout, self._links, self._detector, self._counters = (
-            layout,
-            links,
-            detector,
-            counters,
-        )
-        self._queues: dict[int, deque[Submit]] = {rank: deque() for rank in layout.local}
-        # Gathered payloads come host by host; this is where each rank's lies.
-        self._rank_order = np.argsort(np.concatenate(layout.ranks))
-        self._answered = self._told = 0  # of the current collective: its parts, and its blocks
+    """It belongs to the group's thread. Others may read it, and call the last five methods."""
 
-    def only_socket(self) -> int | None:
-        """The socket of the host's only rank, if its next collective is still in there."""
-        if len(self._links) > 1 or any(self._queues.values()):
-            return None
-        return self._links[self._layout.local[0]].fileno()
-
-    def next(self) -> Collective:
-        """Wait until every local rank has submitted its next collective."""
-        detector, queues = self._detector, self._queues
-        while True:
-            if not detector.submits:
-                detector.since = time.monotonic()
-            detector.submits = {rank: queue[0] for rank, queue in queues.items() if queue}
-            detector.check()
-            if len(detector.submits) == len(queues):
-                break
-            self._read([rank for rank, queue in queues.items() if not queue], wait=True)
-
-        submits = list(detector.submits.values())
-        first = submits[0]
-        if len(submits) > 1:
-            self._layout.require_agreement(
-                ([r], s.description) for r, s in detector.submits.items()
-            )
-            if len({(s.blocks, len(s.payload)) for s in submits}) > 1:
-                raise GroupError("ranks on one host gave the same description of different sizes")
-        payload = b"".join([submit.payload for submit in submits])
-        collective = Collective(detector.collective, first.description, payload)
-        self._answered = self._told = 0
-        if first.blocks:
-            average = first.operation == small.AVERAGE
-            collective.take(
-                Tensor([self._part(0)], self._layout.world, self._layout.local, average)
-            )
-            collective.followers = self._followers
-            collective.progress = self._progress
-            collective.wake_ranks = lambda: self._tell(0)
-        return collective
-
-    def finish(self, collective: Collective) -> None:
-        first, result = self._detector.submits[self._layout.local[0]], b""
-        if first.payload:
-            rows = np.frombuffer(collective.gathered, small.DTYPES[first.dtype])
-            rows = rows.reshape(self._layout.world, -1)[self._rank_order]
-            result = small.reduce_rows(rows, first.operation).tobytes()
-        count = len(collective.tensor.parts) if collective.tensor else 1
-        for queue in self._queues.values():
-            for _ in range(count):
-                queue.popleft()
-        self._detector.advance(count)
-        while self._answered < count:
-            self._answer_part(result)
-
-    def answer(self, kind: bytes, result: bytes = b"") -> None:
-        message = messages.COUNTERS.pack(kind, *self._counters()) + result
-        for link in self._links.values():
-            link.send(message)
-
-    def _answer_part(self, result: bytes = b"") -> None:
-        self.answer(messages.ALSO_DONE if self._answered else messages.DONE, result)
-        self._answered += 1
-
-    def _read(self, ranks: list[int], wait: bool) -> bool:
-        """Take a message from each of those ranks that has one. Return whether any had."""
-        poll, by_socket = select.poll(), {self._links[rank].fileno(): rank for rank in ranks}
-        for descriptor in by_socket:
-            poll.register(descriptor, select.POLLIN)
-        ready = poll.poll(None if wait else 0)
-        for descriptor, _ in ready:
-            rank = by_socket[descriptor]
+    def __init__(self, layout: Layout, ranks: Mapping[int, RankConnection]) -> None:
+        """It takes over the shared memory that each rank has sent. Raises GroupError."""
+        self._layout, self._ranks = layout, ranks
+        self._closing = threading.Lock()
+        self.native = native = ffi.new("struct requests *")
+        native.codec, native.world = layout.codec.native, layout.world
+        native.host, native.hosts = layout.index, len(layout.hosts)
+        for rank in layout.local:
             try:
-                if (submit := self._links[rank].receive_submit()) is not None:
-                    self._queues[rank].append(submit)
-            except RankGone as closed:
-                self._detector.rank_left(rank, closed.said_goodbye)
-                self._detector.check()
-            except ValueError as error:
-                raise GroupError(
-                    f"the agent refused {self._layout.name([rank])}: {error}"
-                ) from None
-        return bool(ready)
+                self._add(rank, ranks[rank].take_memory())
+            except (ValueError, OSError) as error:
+                self.close()
+                raise GroupError(f"the agent refused {layout.name([rank])}: {error}") from None
 
-    def _part(self, place: int) -> Part:
-        submits = {rank: queue[place] for rank, queue in self._queues.items()}
-        buffers = [self._links[rank].buffers[submit.buffer] for rank, submit in submits.items()]
-        first = submits[self._layout.local[0]]
-        return Part(first.description, first.blocks, buffers)
+    @property
+    def number(self) -> int:
+        """Of the current collective. All before it have ended on this host."""
+        return int(self.native.number)
 
-    def _followers(self) -> list[Part]:
-        """The sums of the same operation that wait, wholly copied, behind the current one."""
-        queues = self._queues
-        while self._read([r for r in queues if len(queues[r]) <= _MOST_FOLLOWERS], wait=False):
-            pass
-        parts: list[Part] = []
-        current = queues[self._layout.local[0]][0]
-        total = current.blocks
-        for submits in itertools.islice(zip(*queues.values(), strict=False), 1, None):
-            first = submits[0]
-            total += first.blocks
-            alike = {(s.description, s.blocks, s.operation) for s in submits}
-            if not first.blocks or alike != {(first.description, first.blocks, current.operation)}:
-                break
-            part = self._part(len(parts) + 1)
-            if total > _MOST_JOINED_BLOCKS or any(b.filled[0] < part.count for b in part.buffers):
-                break
-            parts.append(part)
-        return parts
+    @property
+    def answered(self) -> int:
+        """Collectives whose result the ranks have. Sums that have joined end one by one."""
+        return int(self.native.answered)
 
-    def _progress(self, tensor: Tensor) -> None:
-        """Let the ranks take what is ready. The last part's answer is the collective's end."""
-        finished, starts = tensor.finished(), tensor.starts
-        while self._answered + 1 < len(starts) and finished >= starts[self._answered + 1]:
-            self._answer_part()
-            self._told = starts[self._answered]
-        if finished >= self._told + _PROGRESS_BLOCKS:
-            self._told = finished
-            self._tell(finished - starts[self._answered])
+    @property
+    def path(self) -> Path:
+        return Path(self.native.path)
 
-    def _tell(self, finished: int) -> None:
-        message = messages.COUNT.pack(messages.PROGRESS, finished)
-        for link in self._links.values():
-            link.send(message, optional=True)
+    @property
+    def summed_at(self) -> float:
+        """When a switch last returned a sum, by `time.monotonic`."""
+        return float(self.native.stats.summed_at / 1e9)
+
+    def take(self) -> Event:
+        """Wait until every local rank has posted its next collective."""
+        return Event(lib.requests_take(self.native))
+
+    def current(self, event: Event) -> Any:
+        """The `struct collective` that the event is about, or None. Raises GroupError."""
+        layout = self._layout
+        if event == Event.REFUSED:
+            name = layout.name([layout.local[self.native.refused]])
+            raise GroupError(f"the agent refused {name}: {_REFUSALS[self.native.refusal]}")
+        if event == Event.DISAGREEMENT:
+            layout.require_agreement(([rank], self._description(rank)) for rank in layout.local)
+            raise GroupError("ranks on one host gave the same description of different requests")
+        if event == Event.NO_MEMORY:
+            raise MemoryError
+        return self.native.current or None
+
+    def await_input(self, blocks: int) -> bool:
+        """Wait a short while at most. Return whether the ranks have written that many blocks."""
+        return bool(lib.requests_await_input(self.native, blocks))
+
+    def report(self) -> None:
+        """Let the ranks take the blocks that are done."""
+        lib.requests_report(self.native)
+
+    def finish(self) -> None:
+        lib.requests_finish(self.native)
+
+    def tell(self, rank: int, message: bytes) -> None:
+        """Send a message that the rank reads during its current or next collective."""
+        self._ranks[rank].send(message, optional=True)
+        lib.requests_notify(self.native, self._layout.local.index(rank))
+
+    def close(self) -> None:
+        """After the failure detector's threads have ended."""
+        with self._closing:
+            lib.requests_free(self.native)
+
+    def interrupt(self) -> None:
+        """Make the group's thread look around before it takes another collective."""
+        with self._closing:
+            lib.requests_interrupt(self.native)
+
+    def kept(self, number: int) -> Any:
+        """The last `struct collective` that ended here, if it has that number; else None."""
+        return lib.requests_kept(self.native, number) or None
+
+    def contributions(self) -> dict[int, Contribution]:
+        return {
+            rank: Contribution(lib.requests_contribution(self.native, member))
+            for member, rank in enumerate(self._layout.local)
+        }
+
+    def timeout(self, rank: int) -> float:
+        """Of the request that this rank has posted for the current collective."""
+        return float(self._posted(rank).timeout)
+
+    def pulse(self, released: int) -> None:
+        """Show the ranks that the agent lives. Every host has the results before `released`."""
+        lib.requests_pulse(self.native, released)
+
+    def _add(self, rank: int, memory: int) -> None:
+        try:
+            shared.require_seal(memory)
+            if error := lib.requests_add_rank(self.native, rank, memory):
+                raise ValueError(f"its queue cannot be mapped: {os.strerror(error)}")
+        except BaseException:
+            os.close(memory)
+            raise
+
+    def _posted(self, rank: int) -> Any:
+        queue = self.native.members[self._layout.local.index(rank)].queue
+        return queue.slots[self.number % lib.QUEUE_SLOTS].request
+
+    def _description(self, rank: int) -> bytes:
+        request = self._posted(rank)
+        return bytes(ffi.buffer(request.description)[: request.described])

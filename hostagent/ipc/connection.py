@@ -1,37 +1,27 @@
-"""The agent's end of its connection to one rank, for one process group."""
+"""The agent's end of a socket to one rank."""
 
 from __future__ import annotations
 
-import array
 import contextlib
 import os
-import select
 import socket
-import struct
 
-from hostagent.collectives import small
 from hostagent.ipc import address, messages
-from hostagent.ipc.buffer import Buffer
-from hostagent.ipc.messages import Submit
-from hostagent.ipc.model import Copy
 
-_DESCRIPTOR_SPACE = socket.CMSG_LEN(4)
-_MOST_BUFFERS = 4096
+OUT_OF_DESCRIPTORS = "the agent has run out of file descriptors; raise its limit (ulimit -n)"
 
 
 class RankGone(Exception):
-    """The rank is gone."""
-
     def __init__(self, said_goodbye: bool) -> None:
         self.said_goodbye = said_goodbye
 
 
 class RankConnection:
+    """Reading raises RankGone, or ValueError for a message that is faulty."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._inbox = bytearray(messages.MESSAGE_BYTES)
-        self.precision = 32
-        self.buffers: dict[int, Buffer] = {}
+        self._memory: int | None = None
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -46,19 +36,22 @@ class RankConnection:
             self._connection.send(message, flags)
 
     def receive_any(self) -> bytes:
-        message, descriptors = self._read()
-        for descriptor in descriptors:
-            os.close(descriptor)
-        return message
-
-    def receive_opening(self) -> tuple[bytes, Copy | None]:
-        """A connection's first message, and the copy of a model if one comes along."""
-        message, descriptors = self._read()
         try:
-            return message, Copy(descriptors[0]) if descriptors else None
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+            message, descriptors, flags, _ = socket.recv_fds(
+                self._connection, messages.MESSAGE_BYTES, 1
+            )
+        except OSError:
+            raise RankGone(False) from None
+        for descriptor in descriptors:
+            self._drop_memory()
+            self._memory = descriptor
+        if message in (b"", messages.BYE):
+            raise RankGone(bool(message))
+        if flags & socket.MSG_TRUNC:
+            raise ValueError("a message is too long")
+        if flags & socket.MSG_CTRUNC and not descriptors:
+            raise ValueError(OUT_OF_DESCRIPTORS)
+        return message
 
     def receive(self, kind: bytes, message: bytes | None = None) -> bytes:
         """The body of the next message, or of one already read, which must be of that kind."""
@@ -67,30 +60,12 @@ class RankConnection:
             raise ValueError("a message came out of turn")
         return message[1:]
 
-    def receive_submit(self) -> Submit | None:
-        """Read one message. Raises ValueError for one that is malformed or beyond a limit."""
-        message, descriptors = self._read()
-        try:
-            if message[:1] == messages.FREE:
-                self.buffers.pop(messages.COUNT.unpack(message)[1], None)
-                return None
-            if message[:1] != messages.SUBMIT:
-                raise ValueError("a message came out of turn")
-            submit = Submit.unpack(message)
-            if descriptors:
-                self.buffers[submit.buffer] = Buffer(descriptors[0], self.precision)
-        except (struct.error, OSError) as error:
-            raise ValueError(f"a message is malformed: {error}") from None
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        self._validate(submit)
-        return submit
-
-    def hung_up(self) -> bool:
-        poll = select.poll()
-        poll.register(self._connection, select.POLLRDHUP)
-        return bool(poll.poll(0))
+    def take_memory(self) -> int:
+        """The descriptor that came with a message. The caller has to close it."""
+        if (memory := self._memory) is None:
+            raise ValueError("a message came without its shared memory")
+        self._memory = None
+        return memory
 
     def stop_reading(self) -> None:
         """Wake a thread that waits for this rank."""
@@ -99,32 +74,8 @@ class RankConnection:
 
     def close(self) -> None:
         self._connection.close()
-        self.buffers.clear()
+        self._drop_memory()
 
-    def _read(self) -> tuple[bytes, list[int]]:
-        try:
-            size, control, flags, _ = self._connection.recvmsg_into(
-                [self._inbox], _DESCRIPTOR_SPACE
-            )
-        except OSError:
-            raise RankGone(False) from None
-        descriptors = list(array.array("i", control[0][2])) if control else []
-        message = b"?" if flags & socket.MSG_TRUNC else bytes(memoryview(self._inbox)[:size])
-        if message in (b"", messages.BYE):
-            raise RankGone(bool(message))
-        return message, descriptors
-
-    def _validate(self, submit: Submit) -> None:
-        if len(self.buffers) > _MOST_BUFFERS:
-            raise ValueError(f"more than {_MOST_BUFFERS} tensors are in flight")
-        if submit.blocks > messages.MOST_BLOCKS:
-            raise ValueError("the tensor is larger than the limit of 64 GiB")
-        buffer = self.buffers.get(submit.buffer)
-        if submit.blocks and (buffer is None or len(buffer.blocks) < submit.blocks):
-            raise ValueError("the tensor does not fit its shared memory")
-        dtype = small.DTYPES.get(submit.dtype)
-        if dtype is None or submit.operation not in small.OPERATIONS:
-            raise ValueError("the type or the operation is unknown")
-        # Half-precision values come widened to float32.
-        if len(submit.payload) > 2 * messages.SMALL_BYTES or len(submit.payload) % dtype.itemsize:
-            raise ValueError(f"a small tensor cannot have {len(submit.payload)} bytes")
+    def _drop_memory(self) -> None:
+        if self._memory is not None:
+            os.close(self.take_memory())

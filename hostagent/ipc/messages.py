@@ -1,43 +1,57 @@
-"""What a rank and its agent say to each other, one Unix datagram a message.
+"""What a rank and its agent say on their socket, one Unix datagram a message.
 
-A message is a byte for its kind, then its body. Set-up messages are JSON, checked by pydantic;
-those of a collective are packed, because they are on the path of every step.
+A message is a byte for its kind, then its body. The socket forms the group and ends it; the
+collectives in between go through shared memory (queue.py).
 """
 
 from __future__ import annotations
 
+import enum
 import math
 import struct
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from p4src.protocol import BLOCK_BYTES
+from hostagent.ipc.request import DEFAULT_CODEC, MOST_RANKS
 
-# From the rank.
-HELLO, JOIN, SUBMIT, FREE, BYE = b"H", b"J", b"S", b"F", b"B"
+VERSION = 2
+"""Of all that a rank shares with its agent, and that agents send each other."""
+
+# From the rank. JOIN brings the descriptor of its queue along.
+HELLO, JOIN, BYE = b"H", b"J", b"B"
 LOSSES, GOSSIP = b"L", b"G"  # each opens a connection that carries nothing else
-# From the agent.
-WELCOME, READY, PROGRESS, DONE, ALSO_DONE, PULSE, NOTE, DEATH, ERROR = (
-    bytes([k]) for k in b"wrpda.nxe"
-)
+# From the agent, beside the messages of `Cause`.
+WELCOME, READY, NOTE = b"w", b"r", b"n"
 
-MOST_RANKS = 1024
-MOST_LOCAL_RANKS = 64
-MOST_16_BIT_RANKS = 64  # which leaves each a sign and 9 bits
-MOST_BLOCKS = (64 << 30) // BLOCK_BYTES
-SMALL_BYTES = 4096  # tensors up to this size are gathered whole
 MESSAGE_BYTES = 1 << 17
 
 Name = Annotated[str, Field(min_length=1, max_length=128)]
-Path = Literal["switch", "peer"]
-PATHS: tuple[Path, ...] = ("switch", "peer")
+
+
+class Cause(enum.IntEnum):
+    """Why the agent will answer a rank no more. It is the kind of the message that says so."""
+
+    VERSION = ord("e")  # the rank's is another. Every version reads this kind as an error.
+    ADDRESS = ord("a")  # the agent cannot listen there
+    LEFT = ord("l")  # a rank said goodbye
+    DEATH = ord("x")  # a process vanished, so what the ranks have left to Gloo may be stuck too
+    FAULT = ord("f")  # anything else
+
+    def message(self, text: str) -> bytes:
+        return bytes([self]) + text.encode()
+
+    @staticmethod
+    def of(message: bytes) -> Cause | None:
+        return next((cause for cause in Cause if message.startswith(bytes([cause]))), None)
 
 
 class Hello(BaseModel, frozen=True):
     protocol: int
     group: Name
-    address: Name  # where this host meets the others, unless the agent has an address of its own
+    address: (
+        Name  # where the other hosts reach this one, unless the agent has an address of its own
+    )
     spare: Name | None = None  # its address on a second network that the hosts share
 
 
@@ -63,39 +77,8 @@ class Join(BaseModel, frozen=True):
     controller: str | None
     token: str | None
     ca: str | None
-    precision: Literal[16, 32] = 32  # bits in a lane
+    precision: int = DEFAULT_CODEC.precision  # of a codec
     forced: Literal["peer", "gossip"] | None = None  # a path for which the group wants no leases
-
-
-_SUBMIT = struct.Struct("<cdIIc2sH")
-
-
-class Submit(NamedTuple):
-    """A rank's part in a collective.
-
-    With `blocks`, it is a sum of a shared buffer, whose descriptor comes along the first time.
-    Otherwise `payload` is reduced, and without one the ranks only meet.
-    """
-
-    description: bytes  # all ranks must give the same
-    timeout: float
-    blocks: int = 0
-    buffer: int = 0
-    operation: bytes = b"+"  # a key of hostagent.collectives.small.OPERATIONS
-    dtype: bytes = b"u1"  # as numpy writes it
-    payload: bytes = b""
-
-    def pack(self) -> bytes:
-        head = _SUBMIT.pack(SUBMIT, *self[1:-1], len(self.description))
-        return head + self.description + self.payload
-
-    @staticmethod
-    def unpack(message: bytes) -> Submit:
-        _, timeout, blocks, buffer, operation, dtype, length = _SUBMIT.unpack_from(message)
-        end = _SUBMIT.size + length
-        return Submit(
-            message[_SUBMIT.size : end], timeout, blocks, buffer, operation, dtype, message[end:]
-        )
 
 
 _LOSSES = struct.Struct("<cdI")
@@ -129,9 +112,3 @@ class Losses(NamedTuple):
         if message[:1] != LOSSES or len(message) <= _LOSSES.size:
             raise ValueError("a report of losses is malformed")
         return message[_LOSSES.size :].decode(), Losses(*_LOSSES.unpack_from(message)[1:])
-
-
-COUNT = struct.Struct("<cQ")  # PROGRESS: leading blocks with a result. FREE: a buffer.
-# DONE and READY: the path, bytes sent to switches and to peers, and packets resent. In DONE the
-# result of a payload follows. ALSO_DONE is DONE for a sum that had joined the one before it.
-COUNTERS = struct.Struct("<cBQQQ")

@@ -38,7 +38,7 @@ class Word(enum.IntEnum):
     PROPOSE = 8  # resync at step `number`: wait there
     COMMIT = 9  # all ranks have arrived at that step
     ABORT = 10  # go on gossiping; the text, if any, is the reason to log
-    ENDED = 11  # the group has ended, and the text says why
+    ENDED = 11  # the group has ended; `number` is the messages.Cause, and the text explains it
 
 
 class Signal(NamedTuple):

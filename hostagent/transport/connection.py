@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import select
 import socket
@@ -22,15 +23,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hostagent.collectives.tensor import Bytes
+from hostagent import threads
+
+Bytes = NDArray[np.uint8]
 
 MOST_BYTES = 256 << 20
 DETOUR_SECONDS = 1.0  # by which a route must lag behind another in being heard, to be left
 
 _HEADER = struct.Struct("!QBQII")  # the number (0: none), the tag, and the body's length
 HEADER_BYTES = _HEADER.size
-_READ_BYTES = 64 << 10  # a sign of life at least this often, also on a slow link
+# A read returns what it has after this long, so that a long message on a slow link shows life.
+_READ_TIMEOUT = struct.pack("ll", 0, 500_000)
 _TRIM_BYTES = 64 << 10
 
 
@@ -44,10 +49,11 @@ _Message = tuple[bytes, memoryview]
 
 
 class _Route:
-    """One TCP connection. Writing never blocks, and needs the line's lock."""
+    """One TCP connection. Writing never blocks, and needs its owner's lock."""
 
     def __init__(self, stream: socket.socket) -> None:
         self.stream = stream
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_TIMEOUT)
         self.heard = time.monotonic()
         self.open = True
         self.backlog: deque[bytes | memoryview] = deque()
@@ -84,7 +90,10 @@ class _Route:
 
     def read(self, view: memoryview) -> None:
         while view:
-            size = self.stream.recv_into(view[:_READ_BYTES], 0, socket.MSG_WAITALL)
+            try:
+                size = self.stream.recv_into(view, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                continue
             if not size:
                 raise EOFError
             self.heard = time.monotonic()
@@ -113,6 +122,7 @@ class PeerConnection:
         self._route = self._routes[0]
         self._lock, self._delivering = threading.Lock(), threading.Lock()
         self._readers: list[threading.Thread] = []
+        self._failed: threads.Failed | None = None
         self._numbered = self._delivered = 0
         self._early: dict[int, tuple[Tag, Bytes]] = {}
 
@@ -120,11 +130,16 @@ class PeerConnection:
     def heard(self) -> float:
         return max(route.heard for route in self._routes)
 
-    def start(self, deliver: Callable[[Tag, Bytes], None], lost: Callable[[], None]) -> None:
+    def start(
+        self,
+        deliver: Callable[[Tag, Bytes], None],
+        lost: Callable[[], None],
+        failed: threads.Failed,
+    ) -> None:
+        self._failed = failed
         for route in self._routes:
-            reader = threading.Thread(target=self._read, args=(route, deliver, lost), daemon=True)
-            reader.start()
-            self._readers.append(reader)
+            read = functools.partial(self._read, route, deliver, lost)
+            self._readers.append(threads.start("peer reader", read, failed))
 
     def send(self, tag: Tag, body: memoryview, wait: bool = True) -> None:
         """The body must not change afterwards. Without `wait`, `pulse` sends what does not fit."""
@@ -149,7 +164,7 @@ class PeerConnection:
                 for message in self._route.take_unconfirmed():
                     best.put(message)
                 self._route = best
-                threading.Thread(target=self._drain, daemon=True).start()
+                threads.start("peer resender", self._drain, self._failed)
 
     def cut(self) -> None:
         """Threads that read or write return."""
@@ -202,7 +217,9 @@ class PeerConnection:
                         while self._delivered + 1 in self._early:
                             self._delivered += 1
                             deliver(*self._early.pop(self._delivered))
-        except BaseException:
+        except Exception as error:
+            if self._failed is not None:
+                self._failed(error)  # before the hang-up is taken for the peer's death
             self.cut()
             raise
         finally:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hostagent.collectives.tensor import Bytes
-from hostagent.transport.connection import HEADER_BYTES, PeerConnection, Tag
+from hostagent import threads
+from hostagent.transport.connection import HEADER_BYTES, Bytes, PeerConnection, Tag
 
 Body = bytes | NDArray[Any]
 Streams = Mapping[int, Sequence[socket.socket]]  # for each other host, the best route first
@@ -36,11 +36,11 @@ class Kind(enum.IntEnum):
     OFFER = 9  # a piece of a copy, to be averaged
     ANSWER = 10
     INVITE = 11
-    STANDINGS = 12
-    VERDICT = 13
+    PROGRESS = 12
+    DECISION = 13
 
 
-GOSSIP_KINDS = Kind.OFFER, Kind.ANSWER, Kind.INVITE, Kind.STANDINGS, Kind.VERDICT
+GOSSIP_KINDS = Kind.OFFER, Kind.ANSWER, Kind.INVITE, Kind.PROGRESS, Kind.DECISION
 
 
 class Mesh:
@@ -56,9 +56,11 @@ class Mesh:
         # Called on a reading thread. A message that one returns True for is not delivered.
         self.handlers: dict[int, Callable[[int, Tag, Bytes], bool]] = {}
 
-    def start(self, lost: Callable[[int], None]) -> None:
+    def start(self, lost: Callable[[int], None], failed: threads.Failed) -> None:
         for host, peer in self.peers.items():
-            peer.start(functools.partial(self._deliver, host), functools.partial(lost, host))
+            peer.start(
+                functools.partial(self._deliver, host), functools.partial(lost, host), failed
+            )
 
     def send(self, host: int, tag: Tag, body: Body = b"") -> None:
         """The body must not change afterwards."""

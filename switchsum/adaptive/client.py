@@ -111,8 +111,6 @@ class GossipClient:
                 self._handle(Signal.unpack(message))
             else:
                 self._ended = "this host's agent was killed"
-        if self._ended.endswith("has left the group"):
-            self._ended += "; to wait for slower ranks, train inside `with model.join():`"
         raise Failure(f"gossip failed: {self._ended}")
 
     def _handle(self, signal: Signal) -> None:
@@ -120,6 +118,8 @@ class GossipClient:
             self._reply = signal
         elif signal.word == Word.ENDED:
             self._ended = signal.text
+            if signal.number == messages.Cause.LEFT:
+                self._ended += "; to wait for slower ranks, train inside `with model.join():`"
         elif signal.phase == self.phase:
             self._decision = signal
             if signal.text and self._logs:

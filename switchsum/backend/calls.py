@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hostagent.ipc.request import Codec
+
 _LONGEST_DESCRIPTION = 200
 
 
@@ -38,6 +40,11 @@ def options_of(kind: Any, given: Any, field: str, **named: Any) -> Any:
     return options
 
 
+def timeout_of(opts: Any) -> float:
+    """The seconds that a call's options allow it, or 0 if they leave that to the group."""
+    return max(float(opts.timeout.total_seconds()), 0.0) if opts is not None else 0.0
+
+
 def listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
@@ -60,12 +67,12 @@ def called_by_powersgd() -> bool:
     return False
 
 
-def needs_native_future(tensor: Tensor, precision: int) -> bool:
+def needs_native_future(tensor: Tensor, codec: Codec) -> bool:
     """DDP's float16 hook in C++ refuses a future that was made in Python."""
     if tensor.dtype != torch.float16 or not tensor.is_cpu or not tensor.is_contiguous():
         return False
     # That hook's tensor is new, while a bucket of a float16 model shares its memory with views.
-    if precision == 16 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2:
+    if codec.carries_halves and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2:
         return False
     caller = sys._getframe(1).f_back
     return caller is None or caller.f_code.co_name not in ("all_reduce", "allreduce_coalesced")

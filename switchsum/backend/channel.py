@@ -1,56 +1,52 @@
-"""Runs one process group's collectives, in order, against the host's agent."""
+"""Runs one process group's collectives, in order, against the host's agent.
+
+A collective may be called in the middle of another: by a signal handler, a finalizer, a future's
+callback or a second thread. So nothing here holds a lock. What calls share is in the queue's C,
+which Python never interrupts, and each call waits for the answer that bears its own number.
+"""
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import time
 import weakref
-from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import profiler
 
-from hostagent.ipc import messages
-from hostagent.ipc.messages import Submit
+from hostagent.ipc.queue import Buffer, Call, Outcome, Queue
+from hostagent.ipc.request import MOST_TENSORS, Request
 from switchsum._stats import Counters
-from switchsum.backend.connection import Connection, Failure
-from switchsum.backend.pool import IDLE_SECONDS, Pool, Staging
+from switchsum.backend.calls import timeout_of
+from switchsum.backend.connection import Connection, Failure, Silence
 from switchsum.backend.work import Work
 
+IDLE_SECONDS = 5.0  # after which a buffer's memory is given back
 _GRACE_SECONDS = 2.0  # for Gloo to finish without a rank that had already done its part
-_OPENING_SECONDS = 0.02  # at most, until the agent asks for the rest of a tensor
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
-@functools.lru_cache(8)
-def _barrier_message(timeout: float) -> bytes:
-    return Submit(b"barrier()", timeout).pack()
-
-
 class Operation:
-    """A collective. This base only meets the other ranks, which makes it a barrier."""
+    """A collective. This base only waits for the other ranks, which makes it a barrier."""
 
-    staging: Staging | None = None
-    unfed = False  # `feed` has values to copy
+    in_background = False
+    """Whether only the channel's thread may finish it, even for a caller that waits."""
 
     def __init__(self, description: str, outputs: list[torch.Tensor]) -> None:
         self.description = description
         self.work = Work(outputs)
-        self.number = 0
 
-    def prepare(self, pool: Pool, submit: Submit) -> Submit:
-        """Complete the message for the agent."""
-        return submit
-
-    def feed(self) -> None:
-        """Called on the caller's thread, once the agent has the message."""
+    def prepare(self, channel: Channel, timeout: float) -> Call:
+        """Called on the caller's thread."""
+        return Call(Request(self.description, timeout))
 
     def progress(self, blocks: int) -> None:
-        """That many leading blocks have their result."""
+        """That many leading blocks of its buffer have their result."""
 
-    def finish(self, result: bytes, channel: Channel) -> None:
+    def finish(self, channel: Channel) -> None:
         """Every rank has called the same collective, and the agent's part is done."""
 
 
@@ -62,28 +58,22 @@ def _trace(operation: Operation) -> None:
 
 
 class Channel:
-    """A caller that waits for its collective reads the agent's answers itself, if no earlier one
-    is under way. That saves two thread switches. Otherwise a thread of the channel reads them.
+    """A caller that waits for its collective does so in C, if none is in the background. That
+    saves two thread switches. The channel's thread finishes all others, in order.
     """
 
-    def __init__(self, connection: Connection, ready: bytes, precision: int) -> None:
-        self._connection = connection
-        self._pool = Pool(
-            lambda number: connection.send(messages.COUNT.pack(messages.FREE, number)), precision
-        )
-        self.counters = Counters()
-        self._count(ready)
-        self._submitting = threading.RLock()
-        self._changed = threading.Condition()
-        self._pending: deque[Operation] = deque()
-        self._answers: deque[bytes] = deque()  # read while Gloo had the collective before them
-        self._driver: int | None = None  # the thread that reads answers
-        self._asking = False  # `ask` waits for an answer, which no other call may take
-        self._submitted = 0
+    def __init__(self, connection: Connection, queue: Queue) -> None:
+        self._connection, self._queue, self.codec = connection, queue, queue.codec
+        self.counters = Counters(queue.totals)
+        # C points to the calls under way, and to their values, so these keep them alive.
+        self._direct: list[Call] = []
+        self._spare: list[Call] = []  # those of them that are free for another collective
+        self._background: dict[Any, tuple[Call, Operation]] = {}
+        self._pinned: set[int] = set()
         self._broken: str | None = None
         self._died_at: float | None = None
         self._closed = False
-        self._thread_sleeps = False  # with no timer, as there is no buffer to expire
+        self._in_callbacks = False  # the channel's thread is between two operations
         self._thread = threading.Thread(target=self._serve, name="switchsum", daemon=True)
         self._thread.start()
         _channels.add(self)
@@ -92,80 +82,82 @@ class Channel:
     def broken(self) -> bool:
         return self._broken is not None
 
+    def run(self, request: Request, packed: Any, address: int, owner: object, opts: Any) -> bool:
+        """Carry a collective on this thread. False if it has to be submitted, behind others.
+
+        The result replaces the values at `address`, which belong to `owner`. Small collectives
+        spend most of their time in Python, so this reads torch's `opts` only in a long wait.
+        """
+        if self._closed or self._broken:
+            raise self._gone(request.description)
+        try:
+            call = self._spare.pop()
+        except IndexError:
+            self._direct.append(call := Call(request))
+        call.request, call.packed, call.owner = request, packed, owner
+        try:
+            outcome = self._queue.run(call.native, packed, address)
+            if outcome and call.native.submitted:
+                if seconds := timeout_of(opts):
+                    self._queue.set_timeout(call, seconds)
+                self._await(call, outcome, None)
+                outcome = Outcome.DONE
+            refusal = outcome and outcome != Outcome.BUSY and self._refusal(call, outcome)
+        except BaseException as error:
+            raise self._break(call, error) from None
+        finally:
+            call.owner = None
+        self._spare.append(call)
+        if refusal:
+            raise refusal
+        return not outcome
+
     def submit(self, operation: Operation, timeout: float, wait: bool) -> Work:
-        """With `wait`, the collective has ended on return. Its work raises any failure."""
-        me = threading.get_ident()
-        with self._submitting:
-            if self._closed or self._broken:
-                cause = self._broken or self._connection.ended or "the process group was destroyed"
-                raise Failure(f"{operation.description} failed: {cause}")
-            if self._asking:
-                raise Failure(
-                    f"{operation.description} was called while this thread was inside another "
-                    "collective, from a signal handler or a finalizer"
-                )
-            if profiler._is_profiler_enabled:
-                _trace(operation)
-            submit = operation.prepare(self._pool, Submit(operation.description.encode(), timeout))
-            self._submitted = operation.number = self._submitted + 1
-            with self._changed:
-                self._pending.append(operation)
-                # A future's callback runs on the reading thread, and may wait for what it submits.
-                nested = self._driver == me
-                drive = nested or (wait and self._driver is None and len(self._pending) == 1)
-                if drive:
-                    self._driver = me
-                if not drive or (self._thread_sleeps and operation.staging is not None):
-                    self._changed.notify_all()
-            try:
-                staging = operation.staging
-                self._connection.send(submit.pack(), staging.descriptor if staging else None)
-                if drive and operation.unfed and self.counters.path == "switch":
-                    # On a busy host, copying on at once would keep the agent from starting.
-                    self._connection.await_message(_OPENING_SECONDS)
-                operation.feed()
-            except BaseException as error:
-                self._connection.interrupt(f"this rank could not give its part: {error!r}")
-                if drive and not nested:
-                    self._stop_driving()
-                raise
-        if drive:
-            try:
-                while not operation.work.is_completed():
-                    self._drive()
-            finally:
-                if not nested:
-                    self._stop_driving()
-        elif wait:
-            operation.work.wait()
-        return operation.work
+        """With `wait`, the collective has ended on return, or raises."""
+        work = operation.work
+        if self._closed or self._broken:
+            raise self._gone(operation.description)
+        if wait:
+            self._require_free_thread(operation.description)
+        if profiler._is_profiler_enabled:
+            _trace(operation)
+        call = operation.prepare(self, timeout)
+        direct = wait and not operation.in_background
+        if direct and self.run(call.request, call.packed, call.address, operation, None):
+            operation.finish(self)
+            work.finish()
+            return work
+        work.before_waiting = self._finish_up_to
+        self._background[call.native] = call, operation
+        if (outcome := self._queue.submit(call.native)) != Outcome.DONE:
+            del self._background[call.native]
+            raise self._refusal(call, outcome)
+        if wait:
+            work.wait()
+        return work
 
-    def barrier(self, timeout: float) -> bool:
-        """Meet the other ranks. False if the channel is busy."""
-        return self.ask("barrier()", _barrier_message(timeout)) is not None
+    def reserve(self, call: Call, pinned: bool, fill: Callable[[Buffer], None]) -> None:
+        """Give a call its shared memory, and have the operation start to `fill` it."""
+        if (outcome := self._queue.reserve(call.native)) != Outcome.DONE:
+            raise self._refusal(call, outcome)
+        try:
+            buffer = Buffer(call)
+            if pinned and (memory := buffer.pin()):
+                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(*memory, 1))
+                self._pinned.add(memory[0])
+            fill(buffer)
+        except BaseException:
+            self._queue.finish(call.native)
+            raise
 
-    def ask(self, description: str, message: bytes) -> bytes | None:
-        """The result of a collective with no buffer, with the least Python. None if busy."""
-        with self._submitting:
-            if self._pending or self._driver is not None or self._broken or self._closed:
-                return None
-            if profiler._is_profiler_enabled:
-                return None
-            self._driver, self._asking = threading.get_ident(), True
-            self._submitted += 1
-            try:
-                self._connection.send(message)
-                self._count(answer := self._connection.receive())
-            except BaseException as error:
-                raise self._break(description, self._submitted, error) from None
-            finally:
-                self._driver, self._asking = None, False
-            self._pool.collective_ended(None)
-        return answer[messages.COUNTERS.size :]
+    def interrupt(self, cause: str) -> None:
+        """This rank cannot go on: hang up, and fail the collectives that have no answer yet."""
+        self._connection.interrupt(cause)
+        self._queue.stop()
 
     def watch(self) -> None:
         """For an operation that waits on Gloo: raise if a rank's death means waiting for ever."""
-        self._answers.extend(self._connection.receive_waiting())
+        self._connection.listen()
         if self._connection.death:
             self._died_at = self._died_at or time.monotonic()
             if time.monotonic() - self._died_at > _GRACE_SECONDS:
@@ -174,112 +166,155 @@ class Channel:
     def explain(self, error: Exception) -> Exception:
         """Gloo knows only that a connection broke. The agent soon knows whose, and why."""
         deadline = time.monotonic() + 1.0
-        while self._connection.ended is None and time.monotonic() < deadline:
-            with self._changed:
-                if self._driver in (None, threading.get_ident()):
-                    self._answers.extend(self._connection.receive_waiting())
+        while self._connection.listen() is None and time.monotonic() < deadline:
             time.sleep(0.01)
         ended = self._connection.ended
         return error if ended is None else Failure(f"{ended} (Gloo says: {error})")
 
     def close(self, patience: float | None) -> None:
         """Wait that long for pending collectives, then leave the group."""
-        with self._changed:
-            if self._closed:
-                return
-            self._closed = True
-            idle = self._changed.wait_for(lambda: not self._pending, patience)
-            self._changed.notify_all()
-        if not idle:
+        if self._closed:
+            return
+        self._closed = True
+        if not (idle := self._await_idle(patience)):
             self._connection.interrupt("this rank is exiting")
+        self._queue.stop()
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        self._pool.expire(age=0)
+        for address in list(self._pinned):
+            self._unpin(address)
+        self._queue.close()
         if idle and not self._connection.death:
             self._connection.say_goodbye()
         self._connection.close()
         self.counters.alive = False
 
-    def _stop_driving(self) -> None:
-        with self._changed:
-            self._driver = None
-            if self._pending or self._closed:
-                self._changed.notify_all()
+    def _await(self, call: Call, outcome: int, operation: Operation | None) -> None:
+        """Until the agent has answered. Raises Failure."""
+        connection, queue, silence = self._connection, self._queue, Silence()
+        while outcome != Outcome.DONE:
+            if outcome == Outcome.STOPPED:
+                raise Failure(connection.ended or "the process group was destroyed")
+            if outcome == Outcome.PROGRESS and operation is not None:
+                operation.progress(call.native.finished)
+            elif connection.listen() is not None:
+                queue.stop()
+            elif complaint := silence.complaint(queue.pulses()):
+                self.interrupt(complaint)
+            outcome = queue.wait(call.native)
+
+    def _await_idle(self, patience: float | None) -> bool:
+        me, start = threading.get_ident(), time.monotonic()
+        while True:
+            # A signal handler may be closing the group above a call of its own thread.
+            pending = [
+                call
+                for call in self._direct
+                if call.owner is not None
+                and call.native.submitted
+                and (call.native.thread != me or self._queue.wait(call.native) == Outcome.WAITING)
+            ]
+            pending += [
+                call for call, _ in list(self._background.values()) if call.native.submitted
+            ]
+            if not pending:
+                return True
+            if patience is not None and time.monotonic() - start >= patience:
+                return False
+            if self._connection.listen() is not None:
+                self._queue.stop()
+            if me != self._thread.ident:
+                time.sleep(0.002)
+            elif not (self._in_callbacks and self._background and self._finish_next()):
+                return False
 
     def _serve(self) -> None:
-        while True:
-            with self._changed:
-                idle = not self._pending or self._driver is not None
-                if idle and self._closed and not self._pending:
-                    return
-                if not idle:
-                    self._driver = threading.get_ident()
-            if idle:
-                self._rest()
-                continue
-            while self._pending:
-                self._drive()
-            with self._changed:
-                self._driver = None
-                self._changed.notify_all()
+        while self._finish_next() or not self._queue.stopped():
+            self._queue.discard_idle(IDLE_SECONDS, self._unpin)
 
-    def _rest(self) -> None:
-        buffers = self._pool.expire()
-        with self._changed:
-            if (self._driver is not None) if self._pending else not self._closed:
-                self._thread_sleeps = not (buffers or self._pending or self._driver)
-                self._changed.wait(None if self._thread_sleeps else IDLE_SECONDS)
-                self._thread_sleeps = False
+    def _finish_next(self) -> bool:
+        """Take the oldest background operation to its end. False if none came for a while."""
+        nested, self._in_callbacks = self._in_callbacks, False
+        try:
+            if not (native := self._queue.next(IDLE_SECONDS)):
+                return False
+            call, operation = self._background[native]
+            operation.work.settle(self._carry(call, operation))
+            self._queue.finish(native)
+            del self._background[native]
+            self._in_callbacks = True
+            operation.work.announce()
+            return True
+        finally:
+            self._in_callbacks = nested
 
-    def _drive(self) -> None:
-        """Take the oldest pending operation to its end."""
-        operation = self._pending[0]
-        failure: BaseException | None = None
+    def _carry(self, call: Call, operation: Operation) -> BaseException | None:
         try:
             if self._broken is not None:
                 raise Failure(self._broken)
-            while (answer := self._next_answer())[:1] == messages.PROGRESS:
-                operation.progress(messages.COUNT.unpack(answer)[1])
-            self._count(answer)
-            operation.finish(answer[messages.COUNTERS.size :], self)
-            self._pool.collective_ended(operation.staging, answer[:1] == messages.ALSO_DONE)
+            self._await(call, self._queue.wait(call.native), operation)
+            operation.finish(self)
         except BaseException as error:
-            failure = error
-            # Any other exception is Gloo refusing the collective, on every rank alike.
-            if isinstance(error, Failure) or not isinstance(error, Exception):
-                failure = self._break(operation.description, operation.number, error)
-        self._pending.popleft()
-        operation.work.finish(failure)
-        if failure is not None and not isinstance(failure, Exception):
-            raise failure
+            # Any other exception after the answer is Gloo refusing the call, on every rank alike.
+            harmless = call.native.answered and not isinstance(error, Failure)
+            return error if harmless else self._break(call, error)
+        return None
 
-    def _break(self, description: str, number: int, error: BaseException) -> BaseException:
-        """No collective can follow this one. Return what to raise."""
-        if isinstance(error, Failure):
-            self._broken = str(error)
-            return Failure(f"{description}, collective #{number}, failed: {error}")
-        self._connection.interrupt("this rank was interrupted")  # an answer may be half taken
-        self._broken = self._connection.ended
-        return error
+    def _finish_up_to(self, work: Work) -> None:
+        """A future's callback runs on the channel's thread, and may wait for a later operation."""
+        if threading.current_thread() is self._thread:
+            self._require_free_thread("wait()")
+            while not work.is_completed():
+                self._finish_next()
 
-    def _next_answer(self) -> bytes:
-        return self._answers.popleft() if self._answers else self._connection.receive()
+    def _require_free_thread(self, description: str) -> None:
+        if not self._in_callbacks and threading.current_thread() is self._thread:
+            raise Failure(
+                f"{description} cannot wait here: a finalizer has called it on the thread that "
+                "finishes this group's collectives; pass async_op=True"
+            )
 
-    def _count(self, answer: bytes) -> None:
-        counters = self.counters
-        _, path, counters.switch_bytes, counters.peer_bytes, counters.retransmits = (
-            messages.COUNTERS.unpack_from(answer)
+    def _gone(self, description: str) -> Failure:
+        cause = self._broken or self._connection.ended or "the process group was destroyed"
+        return Failure(f"{description} failed: {cause}")
+
+    def _refusal(self, call: Call, outcome: int) -> Failure:
+        """For a call that was not submitted. Unless the group has ended, it may be repeated."""
+        if outcome == Outcome.STOPPED:
+            return self._gone(call.request.description)
+        if outcome == Outcome.TOO_MANY:
+            cause = f"{MOST_TENSORS} tensors are in flight already, which is the limit"
+        else:
+            cause = f"there is no shared memory for it ({os.strerror(call.native.error)})"
+        return Failure(
+            f"{call.request.description} was refused: {cause}; wait for earlier collectives, "
+            "which go on, and call it again"
         )
-        counters.path = messages.PATHS[path]
+
+    def _break(self, call: Call, error: BaseException) -> BaseException:
+        """No collective can follow this one. Return what to raise."""
+        if not isinstance(error, Failure):
+            self.interrupt("this rank was interrupted")  # so that C lets go of the tensor
+            self._broken = self._connection.ended
+            return error
+        self._queue.stop()
+        self._broken = self._broken or str(error)
+        number = call.native.number
+        return Failure(f"{call.request.description}, collective #{number}, failed: {error}")
+
+    def _unpin(self, address: int) -> None:
+        if address in self._pinned:
+            self._pinned.remove(address)
+            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _forget_after_fork() -> None:
     """A child that kept the socket open would hide its parent's death from the agent."""
     for channel in _channels:
         channel._closed = True
-        channel._changed, channel._submitting = threading.Condition(), threading.RLock()
         channel._connection.ended = "a forked process cannot use its parent's process group"
         channel._connection.close()
+        channel._queue.abandon()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)

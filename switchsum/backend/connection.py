@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import select
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -16,16 +16,15 @@ import time
 import torch.distributed as dist
 
 from hostagent.ipc import address, messages
+from hostagent.ipc.messages import Cause
 from switchsum import settings
 from switchsum.backend.losses import LossReporter
 
 log = logging.getLogger("switchsum")
 
 _START_SECONDS = 60.0
-_SILENCE_SECONDS = 10.0  # the agent sends a pulse more than twice a second while a rank waits
+_SILENCE_SECONDS = 10.0  # the agent pulses twice a second at least
 _GOODBYE_SECONDS = 30.0
-_WAIT_SECONDS = 1
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _said_once: set[str] = set()
 
 
@@ -50,7 +49,7 @@ def _start_agent(name: str | None) -> socket.socket:
         while True:
             over = process.poll() is not None or time.monotonic() > deadline
             if (connection := address.connect(name)) is not None:
-                threading.Thread(target=process.wait, daemon=True).start()
+                threading.Thread(target=process.wait, name="switchsum-reap", daemon=True).start()
                 return connection
             if over:
                 process.kill()
@@ -59,7 +58,26 @@ def _start_agent(name: str | None) -> socket.socket:
             time.sleep(0.02)
 
 
+class Silence:
+    """Measures for how long the agent has shown no sign of life, while a rank waits for it."""
+
+    def __init__(self) -> None:
+        self._pulses, self._looked, self._seconds = -1, time.monotonic(), 0.0
+
+    def complaint(self, pulses: int) -> str | None:
+        """Call it often, with a number that the agent keeps changing."""
+        now = time.monotonic()
+        # A long gap is this process standing still, perhaps along with its agent.
+        self._seconds = self._seconds + min(now - self._looked, 1) if pulses == self._pulses else 0
+        self._pulses, self._looked = pulses, now
+        if self._seconds < _SILENCE_SECONDS:
+            return None
+        return f"this host's agent has not answered for {_SILENCE_SECONDS:g} s"
+
+
 class Connection:
+    """It forms the group, and then tells why the group has changed its path or ended."""
+
     def __init__(self, group: str) -> None:
         name = settings.agent()
         self.agent, self.group = name, group
@@ -68,66 +86,43 @@ class Connection:
             self._socket.close()
             raise Failure("another user holds the agent's socket; set SWITCHSUM_AGENT to any name")
         self._socket.settimeout(None)
-        self._socket.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _WAIT_SECONDS, 0)
-        )
-        self._inbox = memoryview(bytearray(messages.MESSAGE_BYTES))
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
         self._losses = LossReporter(name, group)
 
-    def send(self, message: bytes, descriptor: int | None = None) -> None:
-        """If the agent has hung up, the next `receive` says why."""
-        try:
-            if descriptor is None:
-                self._socket.send(message, _NO_SIGNAL)
-            else:
-                socket.send_fds(self._socket, [message], [descriptor], _NO_SIGNAL)
-        except OSError:
-            return
+    def ask(self, message: bytes, patience: float, descriptor: int | None = None) -> bytes:
+        """Send a message, and return the body of the answer. Raises Failure."""
+        with contextlib.suppress(OSError):  # if the agent has hung up, it has said why
+            descriptors = [] if descriptor is None else [descriptor]
+            socket.send_fds(self._socket, [message], descriptors, socket.MSG_NOSIGNAL)
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        # Counted in short waits, so that suspending the whole job is no failure.
+        for _ in range(math.ceil(patience)):
+            if readable.poll(1000) and (answer := self._read()):
+                return answer[1:]
+            if self.ended is not None:
+                raise Failure(self.ended)
+        raise Failure(f"this host's agent has not answered for {patience:g} s")
 
-    def receive(self, patience: float = _SILENCE_SECONDS) -> bytes:
-        """Wait for the agent's next answer. Raises Failure."""
-        waited = 0.0
-        while self.ended is None:
-            try:
-                if message := self._read():
-                    return message
-                waited = 0.0
-            except BlockingIOError:
-                # Counted in short waits, so that suspending the whole job is no failure.
-                if (waited := waited + _WAIT_SECONDS) >= patience:
-                    self.ended = f"this host's agent has not answered for {patience:g} s"
-                    self.death = True
-        raise Failure(self.ended)
-
-    def await_message(self, seconds: float) -> None:
-        """Return once there is something to read, or after that long."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        poll.poll(1000 * seconds)
-
-    def receive_waiting(self) -> list[bytes]:
-        """The answers that have already come."""
-        answers = []
-        with contextlib.suppress(BlockingIOError):
-            while self.ended is None:
-                if message := self._read(socket.MSG_DONTWAIT):
-                    answers.append(message)
-        return answers
+    def listen(self) -> str | None:
+        """Take what the agent has said, without waiting. Returns `ended`."""
+        self._read()
+        return self.ended
 
     def say_goodbye(self) -> None:
         """Wait until the other hosts have every result, since the agent may die with this rank."""
-        self.send(messages.BYE)
+        with contextlib.suppress(OSError):
+            self._socket.send(messages.BYE, socket.MSG_NOSIGNAL)
         self._socket.settimeout(_GOODBYE_SECONDS)
         with contextlib.suppress(TimeoutError):
             while True:
                 with contextlib.suppress(ConnectionResetError):
-                    if not self._socket.recv_into(self._inbox):
+                    if not self._socket.recv(1):
                         break
 
     def interrupt(self, cause: str) -> None:
-        """Hang up, and wake the thread that waits for the agent."""
+        """Hang up without a goodbye."""
         self.ended, self.death = self.ended or cause, True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -137,22 +132,23 @@ class Connection:
         self._losses.close()
         self._socket.close()
 
-    def _read(self, flags: int = 0) -> bytes | None:
-        """Raises BlockingIOError if nothing comes."""
-        try:
-            size = self._socket.recv_into(self._inbox, 0, flags)
-        except ConnectionResetError:
-            return None  # what the agent sent before it hung up is still there
-        message = self._inbox[:size].tobytes()
-        kind = message[:1]
-        if not kind:
-            self.ended, self.death = self.ended or "this host's agent was killed", True
-        elif kind in (messages.ERROR, messages.DEATH):
-            self.ended, self.death = message[1:].decode(), kind == messages.DEATH
-        elif kind == messages.NOTE:
-            _log_note(message[1:].decode())
-        elif kind != messages.PULSE:
-            return message
+    def _read(self) -> bytes | None:
+        """Log notes and note an end. Return any other message that has come."""
+        while self.ended is None:
+            try:
+                message = self._socket.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            except ConnectionResetError:
+                continue  # what the agent sent before it hung up is still there
+            if not message:
+                self.ended, self.death = self.ended or "this host's agent was killed", True
+            elif (cause := Cause.of(message)) is not None:
+                self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
+            elif message[:1] == messages.NOTE:
+                _log_note(message[1:].decode())
+            else:
+                return message
         return None
 
 

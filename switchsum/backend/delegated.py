@@ -53,12 +53,16 @@ class Stage:
 
 
 class Delegated(Operation):
+    in_background = True  # so that Gloo gets them in the order in which the ranks compared them
+
     def __init__(self, description: str, stage: Stage, start: Callable[[], dist.Work]) -> None:
         super().__init__(description, stage.outputs)
         self._stage, self._start = stage, start
+        self._inference = torch.is_inference_mode_enabled()
 
-    def finish(self, result: bytes, channel: Channel) -> None:
-        work = self._start()
+    def finish(self, channel: Channel) -> None:
+        with torch.inference_mode(self._inference):
+            work = self._start()
         while not work.is_completed():
             try:
                 work.wait(_LOOK_UP)

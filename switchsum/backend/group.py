@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.autograd import profiler
 
 from switchsum import settings
 from switchsum.backend import NAME, reductions, rendezvous
@@ -26,13 +27,15 @@ from switchsum.backend.calls import (
     needs_native_future,
     options_of,
 )
-from switchsum.backend.channel import Channel, Operation
+from switchsum.backend.channel import Operation
 from switchsum.backend.coalesced import CoalescedCollectives
 from switchsum.backend.connection import Failure
 from switchsum.backend.delegated import Delegated, Stage
-from switchsum.backend.reductions import operation_name
+from switchsum.backend.reductions import barrier_request, operation_name, plain_request
+from switchsum.backend.tensors import is_plain
 from switchsum.backend.work import Work
 
+_AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
 _EXIT_SECONDS = 2.0  # for collectives that are still pending when the script ends
 
 
@@ -45,9 +48,9 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._timeout = timeout.total_seconds()
         self._store = store = rendezvous.fresh_store(store, size)
-        self._precision = precision = settings.precision()
-        self.connection = connection = rendezvous.join(store, rank, labels, timeout, precision)
-        self._channel = Channel(connection, rendezvous.await_ready(connection), precision)
+        self._codec = codec = settings.codec()
+        self.connection, self._channel = rendezvous.join(store, rank, labels, timeout, codec)
+        self._alone = size == 1
         self.counters = self._channel.counters
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
@@ -101,23 +104,33 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
 
     def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> dist.Work:
-        tensors, opts = (
-            listed(tensors),
-            options_of(c10d.AllreduceOptions, opts, "reduceOp", **named),
-        )
+        # The short way, for a blocking call with a tensor that C can read as it is.
+        if (
+            type(opts) is _AllreduceOptions
+            and type(tensors) is list
+            and len(tensors) == 1
+            and not (opts.asyncOp or self._alone or profiler._is_profiler_enabled)
+            and (tensor := tensors[0]).is_cpu
+            and tensor.layout is _STRIDED
+            and is_plain(tensor)
+            and (
+                asked := plain_request(
+                    tensor.dtype, tensor.numel(), hash(opts.reduceOp), self._timeout
+                )
+            )
+            and self._channel.run(asked[0], asked[1], tensor.data_ptr(), tensor, opts)
+        ):
+            return self._finished
+        tensors, opts = listed(tensors), options_of(_AllreduceOptions, opts, "reduceOp", **named)
         op = operation_name(opts.reduceOp)
         description = describe("all_reduce", tensors, op)
-        if op == "SUM" and needs_native_future(tensors[0], self._precision):
-            self._channel.submit(Operation(description, []), self._timeout, wait=True).wait()
+        if op == "SUM" and needs_native_future(tensors[0], self._codec):
+            self._channel.submit(Operation(description, []), self._timeout, wait=True)
             native: dist.Work = self._gloo.allreduce(tensors, opts)
             return native
-        if not opts.asyncOp and len(tensors) == 1 and self.size() > 1:
-            timeout = self._timeout_of(opts)
-            if reductions.reduce_at_once(self._channel, tensors[0], op, description, timeout):
-                return self._finished
-        operation = reductions.choose(tensors[0], op, description, self._precision, self.size())
+        operation = reductions.choose(tensors[0], op, description, self._codec, self.size())
         if operation is not None and len(tensors) == 1:
-            if self.size() == 1:
+            if self._alone:
                 operation.work.finish()
                 return operation.work
             return self._submit(operation, opts)
@@ -139,13 +152,14 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
         stage, total = Stage(), dist.ReduceOp(dist.ReduceOp.SUM)
         start = self._gloo_allreduce(stage, stage.writes([tensor]), total)
         operation = Delegated(describe("average_copies", [tensor]), stage, start)
-        self._channel.submit(operation, self._timeout, wait=True).wait()
+        self._channel.submit(operation, self._timeout, wait=True)
 
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
         if not isinstance(opts, c10d.BarrierOptions):
             opts = options_of(c10d.BarrierOptions, opts, "timeout", **named)
         if self._gpu and torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
-        if not opts.asyncOp and self._channel.barrier(self._timeout_of(opts)):
+        blocking = not (opts.asyncOp or profiler._is_profiler_enabled)
+        if blocking and self._channel.run(*barrier_request(self._timeout), 0, opts, opts):
             return self._finished
         return self._submit(Operation("barrier()", []), opts)

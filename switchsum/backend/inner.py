@@ -19,6 +19,7 @@ from switchsum.backend.calls import (
     listed,
     nested,
     options_of,
+    timeout_of,
 )
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.delegated import Delegated, Stage
@@ -32,13 +33,9 @@ class InnerCollectives(dist.ProcessGroup):
     _gloo: Any
     _nccl: Any
 
-    def _timeout_of(self, opts: Any) -> float:
-        seconds: float = opts.timeout.total_seconds() if opts is not None else 0
-        return seconds if seconds > 0 else self._timeout
-
     def _submit(self, operation: Operation, opts: Any) -> Work:
         wait = not getattr(opts, "asyncOp", True) or called_by_powersgd()
-        return self._channel.submit(operation, self._timeout_of(opts), wait)
+        return self._channel.submit(operation, timeout_of(opts) or self._timeout, wait)
 
     def _delegate(
         self,

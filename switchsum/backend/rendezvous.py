@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import secrets
 from datetime import timedelta
-from typing import Literal
 
 import pydantic
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from hostagent.ipc import messages
-from p4src.protocol import VERSION
+from hostagent.ipc.queue import Queue
+from hostagent.ipc.request import MOST_RANKS, Codec
 from switchsum import settings
+from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Connection, Failure
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
+_FIRST_COLLECTIVE_SECONDS = 30.0
 _default_job: list[str] = []  # named after this process's first group
 
 
@@ -26,15 +29,15 @@ def fresh_store(store: Store, size: int) -> Store:
 
 
 def join(
-    store: Store, rank: int, labels: list[int], timeout: timedelta, precision: Literal[16, 32]
-) -> Connection:
-    """Ask this host's agent to serve the group. Its READY comes next."""
-    if len(labels) > messages.MOST_RANKS:
-        raise Failure(f"the group has {len(labels)} ranks; the limit is {messages.MOST_RANKS}")
-    if precision == 16 and len(labels) > messages.MOST_16_BIT_RANKS:
+    store: Store, rank: int, labels: list[int], timeout: timedelta, codec: Codec
+) -> tuple[Connection, Channel]:
+    """Have this host's agent serve the group."""
+    if len(labels) > MOST_RANKS:
+        raise Failure(f"the group has {len(labels)} ranks; the limit is {MOST_RANKS}")
+    if len(labels) > codec.most_ranks:
         raise Failure(
-            f"16-bit lanes hold the sum of at most {messages.MOST_16_BIT_RANKS} ranks, and the "
-            f"group has {len(labels)}; unset SWITCHSUM_PRECISION"
+            f"{codec.precision}-bit lanes hold the sum of at most {codec.most_ranks} ranks, and "
+            f"the group has {len(labels)}; unset SWITCHSUM_PRECISION"
         )
     secret = bytes(store.compare_set("secret", "", secrets.token_hex(16)))
     group = hmac.digest(secret, b"group", "sha256").hex()[:16]
@@ -43,7 +46,7 @@ def join(
 
     # Wait for all ranks first, so that the agents need not wait long for each other.
     store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
-    store.set(f"precision/{rank}", str(precision))
+    store.set(f"precision/{rank}", str(codec.precision))
     store.set(f"job/{rank}", job := settings.job() or _default_job[0])
     if len(jobs := set(_gather(store, "job", labels, timeout))) > 1:
         names = ", ".join(sorted(name.decode() for name in jobs))
@@ -54,10 +57,10 @@ def join(
     connection = Connection(group)
     try:
         hello = messages.Hello(
-            protocol=VERSION, group=group, address=address, spare=settings.spare_address()
+            protocol=messages.VERSION, group=group, address=address, spare=settings.spare_address()
         )
-        connection.send(messages.HELLO + hello.model_dump_json().encode())
-        store.set(f"host/{rank}", connection.receive(_FORMING_SECONDS)[1:].decode())
+        greeting = messages.HELLO + hello.model_dump_json().encode()
+        store.set(f"host/{rank}", connection.ask(greeting, _FORMING_SECONDS).decode())
         of_rank = list(
             map(messages.Host.model_validate_json, _gather(store, "host", labels, timeout))
         )
@@ -74,25 +77,33 @@ def join(
             controller=settings.controller(),
             token=settings.token(),
             ca=authority,
-            precision=precision,
+            precision=codec.precision,
             forced=forced,
         )
-        connection.send(messages.JOIN + request.model_dump_json().encode())
+        return connection, _open_channel(connection, request, codec)
     except BaseException as error:
         connection.close()
         if isinstance(error, pydantic.ValidationError):
             first = error.errors()[0]
             raise Failure(f"the {first['loc'][0]} is refused: {first['msg']}") from None
         raise
-    return connection
 
 
-def await_ready(connection: Connection) -> bytes:
-    try:
-        return connection.receive(_FORMING_SECONDS)
-    except Failure as failure:
-        connection.close()
-        raise Failure(f"the process group could not form: {failure}") from None
+def _open_channel(connection: Connection, request: messages.Join, codec: Codec) -> Channel:
+    with contextlib.ExitStack() as undo:
+        try:
+            undo.callback((queue := Queue(codec)).close)
+            message = messages.JOIN + request.model_dump_json().encode()
+            connection.ask(message, _FORMING_SECONDS, queue.descriptor)
+            undo.callback((channel := Channel(connection, queue)).close, 0.0)
+            # A first collective adopts the controller's plan, and shows whether it works.
+            first = Operation("init_process_group()", [])
+            channel.submit(first, _FIRST_COLLECTIVE_SECONDS, wait=True)
+        except (Failure, OSError) as error:
+            cause = connection.ended or error
+            raise Failure(f"the process group could not form: {cause}") from None
+        undo.pop_all()
+    return channel
 
 
 def _require_same(store: Store, setting: str, labels: list[int], timeout: timedelta) -> None:

@@ -2,114 +2,121 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
+from collections.abc import Callable
 
 import torch
 
-from hostagent.engine.library import lib
-from hostagent.ipc.buffer import block_values
-from hostagent.ipc.messages import Submit
+from hostagent.ipc import request
+from hostagent.ipc.queue import Buffer, Call
+from hostagent.ipc.request import HEAD_BLOCKS, Kind, Request
 from switchsum.backend.channel import Channel, Operation
-from switchsum.backend.pool import Pool, Staging
 from switchsum.backend.tensors import is_plain, write_back
 
 _CHUNK_VALUES = 1 << 18
-HEAD_BLOCKS = 2560  # what the agent starts on: the exponents of a usual lease, and a first window
-# Leaving blocks out costs two round trips and a byte for each block, which fewer would not repay.
-_LEAST_ZERO_BLOCKS, _LEAST_ZERO_PART = 8, 1 / 256
 
 
 class Sum(Operation):
-    """The head is copied before the agent is told; the rest and the result while packets flow."""
-
-    staging: Staging
+    """Of float32 in main memory, which C copies to and from the buffer while packets flow."""
 
     def __init__(
         self,
         description: str,
         outputs: list[torch.Tensor],
         tensor: torch.Tensor,
-        operation: bytes,
+        operation: request.Operation,
         world: int,
     ) -> None:
         super().__init__(description, outputs)
         self._tensor, self._operation, self._world = tensor, operation, world
-        self._count, self._copied = tensor.numel(), 0
-        self._plain = is_plain(tensor)
+        self._count, self._plain = tensor.numel(), is_plain(tensor)
 
-    def prepare(self, pool: Pool, submit: Submit) -> Submit:
+    def prepare(self, channel: Channel, timeout: float) -> Call:
         self._dense = self._tensor.detach().resolve_neg().contiguous().view(-1)
-        self._block = block_values(pool.precision)
-        self._blocks = blocks = -(-self._count // self._block)
-        self.staging = pool.take(blocks)
-        self.staging.buffer.filled[0] = 0
-        self._head = min(self._count, HEAD_BLOCKS * self._block)
-        self.unfed = self._head < self._count
-        self._start_copying()
-        return submit._replace(blocks=blocks, buffer=self.staging.number, operation=self._operation)
+        asked = Request(self.description, timeout, Kind.SUM, self._operation, values=self._count)
+        return self._call(channel, asked)
 
-    def feed(self) -> None:
-        self.staging.handed_over()
-        if self.unfed:
-            self._copy_in(self._head, self._count)
-
-    def progress(self, blocks: int) -> None:
-        if (end := min(blocks * self._block, self._count)) > self._copied:
-            self._copy(self._dense, self.staging.values, self._copied, end)
-            self._copied = end
-
-    def finish(self, result: bytes, channel: Channel) -> None:
-        self.progress(self._blocks)
+    def finish(self, channel: Channel) -> None:
         if not self._plain:
             write_back(self._tensor, self._dense)
 
-    def _start_copying(self) -> None:
-        self._look_for_zeros()
-        self._copy_in(0, self._head)
+    def _call(self, channel: Channel, asked: Request) -> Call:
+        return Call(asked, self._dense.data_ptr())
 
-    def _copy_in(self, start: int, end: int) -> None:
-        source = self._dense.data_ptr() + 4 * start
-        self.staging.buffer.fill(start // self._block, source, end - start)
 
-    def _look_for_zeros(self) -> None:
-        enough = max(_LEAST_ZERO_BLOCKS, int(self._blocks * _LEAST_ZERO_PART))
-        self.staging.buffer.sparse[0] = self._has_zero_blocks(self._count // self._block, enough)
+@functools.cache
+def _feeder() -> queue.SimpleQueue[Callable[[], None]]:
+    """A thread that copies into buffers. Unlike an executor's, its queue suits signal handlers."""
 
-    def _has_zero_blocks(self, whole: int, enough: int) -> bool:
-        size = self._dense.element_size()
-        words, unsigned = self._block * size // 4, 0x7FFFFFFF if size == 4 else 0x7FFF7FFF
-        return bool(lib.has_zero_blocks(self._dense.data_ptr(), whole, words, unsigned, enough))
+    def feed() -> None:
+        while True:
+            jobs.get()()
 
-    def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
-        offset = 4 * start
-        ctypes.memmove(target.data_ptr() + offset, source.data_ptr() + offset, 4 * (end - start))
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+    threading.Thread(target=feed, name="switchsum-feed", daemon=True).start()
+    return jobs
 
 
 class ConvertedSum(Sum):
-    """For a tensor that only torch can copy to and from the buffer's float32."""
+    """For a tensor that only torch can copy to and from the buffer's float32.
+
+    The caller copies the head, and a helper thread the rest while packets flow.
+    """
+
+    in_background = True
+
+    def progress(self, blocks: int) -> None:
+        self._copy_out(min(blocks * self._buffer.block_values, self._count))
+
+    def finish(self, channel: Channel) -> None:
+        self._copy_out(self._count)
+        super().finish(channel)
+
+    def _call(self, channel: Channel, asked: Request) -> Call:
+        def fill(buffer: Buffer) -> None:
+            self._buffer, self._values, self._copied = buffer, torch.from_numpy(buffer.values), 0
+            if rest := self._start_copying():
+                _feeder().put(functools.partial(_feed, channel, rest))
+
+        channel.reserve(call := Call(asked), self._dense.is_cuda, fill)
+        return call
+
+    def _start_copying(self) -> Callable[[], None] | None:
+        """Return what copies the rest."""
+        head = min(self._count, HEAD_BLOCKS * self._buffer.block_values)
+        self._buffer.look_for_zeros(self._dense.data_ptr(), self._dense.element_size())
+        self._copy_in(0, head)
+        return functools.partial(self._copy_in, head, self._count) if head < self._count else None
 
     def _copy_in(self, start: int, end: int) -> None:
-        values, ceiling = self.staging.values, math.inf
+        ceiling = math.inf
         if self._dense.element_size() < 4:
             # Rounding in lanes must not decide whether a sum overflows its type.
-            terms = self._world if self._operation == b"+" else 1
+            terms = self._world if self._operation == request.Operation.SUM else 1
             ceiling = 0.99 * torch.finfo(self._dense.dtype).max / terms
         for first in range(start, end, _CHUNK_VALUES):
-            last, source = min(first + _CHUNK_VALUES, end), values[first:].data_ptr()
-            self._copy(values, self._dense, first, last)
-            self.staging.buffer.fill(first // self._block, source, last - first, ceiling)
+            last = min(first + _CHUNK_VALUES, end)
+            self._copy(self._values, self._dense, first, last)
+            self._buffer.publish(first, last, ceiling)
+
+    def _copy_out(self, end: int) -> None:
+        if end > self._copied:
+            self._copy(self._dense, self._values, self._copied, end)
+            self._copied = end
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
         with torch.inference_mode(target.is_inference()):
             target.data[start:end].copy_(source[start:end])
 
 
-@functools.cache
-def _feeder() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "switchsum-feed")
+def _feed(channel: Channel, copy: Callable[[], None]) -> None:
+    try:
+        copy()
+    except Exception as error:
+        channel.interrupt(f"this rank could not give its part: {error!r}")
 
 
 @functools.cache
@@ -120,25 +127,22 @@ def _side_stream(device: torch.device, inbound: bool) -> torch.cuda.Stream:
 class CudaSum(ConvertedSum):
     """Staged through the shared buffer, pinned, on streams of its own.
 
-    The copy out of the GPU waits for the kernels queued before the call, on a helper thread, so
+    The copy out of the GPU waits for the kernels queued before the call, on the helper thread, so
     that the caller can queue more. The copy back has ended before the work does, so any stream may
     read the result after `wait`.
     """
 
-    def _start_copying(self) -> None:
-        self.staging.pin()
+    def _start_copying(self) -> Callable[[], None]:
         self._produced = torch.cuda.current_stream(self._tensor.device).record_event()
-        self.unfed = False
-        _feeder().submit(self._copy_all)
+        return self._copy_all
 
     def _copy_all(self) -> None:
-        self._look_for_zeros()
-        self._copy_in(0, self._count)
-
-    def _has_zero_blocks(self, whole: int, enough: int) -> bool:
+        size = self._buffer.block_values
+        whole = self._count // size
         with torch.cuda.stream(self._stream(inbound=False)):
-            blocks = self._dense[: whole * self._block].view(whole, self._block)
-            return whole - int(blocks.any(1).sum()) >= enough
+            blocks = self._dense[: whole * size].view(whole, size)
+            self._buffer.declare_zeros(whole - int(blocks.any(1).sum()))
+        self._copy_in(0, self._count)
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
         with torch.cuda.stream(stream := self._stream(target.is_cuda)):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,51 +15,76 @@ import torch.distributed as dist
 from switchsum.backend.connection import Failure
 
 _NO_TIMEOUT = timedelta(0)
+_SLICE_SECONDS = 0.1
 
 
 class Work(dist.Work):
-    """A collective's outcome. A failure is raised by `wait`, and by the future."""
+    """A collective's outcome. A failure is raised by `wait`, and by the future.
+
+    The thread that finishes it never waits for a lock, which an interrupted caller could hold.
+    """
 
     def __init__(self, outputs: list[torch.Tensor]) -> None:
         super().__init__()
+        self.before_waiting: Callable[[Work], None] = lambda _: None
         self._outputs = outputs
         self._error: BaseException | None = None
-        self._lock = threading.Lock()
         self._running = threading.Lock()
         self._running.acquire()
         self._over = False
-        self._promise: torch.futures.Future[Any] | None = None
+        self._promises: list[torch.futures.Future[Any]] = []
         self._future: torch.futures.Future[Any] | None = None
 
-    def finish(self, error: BaseException | None = None) -> None:
-        with self._lock:
-            self._error, self._over, promise = error, True, self._promise
+    def settle(self, error: BaseException | None) -> None:
+        self._error, self._over = error, True
+
+    def announce(self) -> None:
+        """After `settle`: wake those that wait, and run the future's callbacks."""
         self._running.release()
-        if promise is not None:
-            promise.set_result(None)
+        self._keep_promises()
+
+    def finish(self) -> None:
+        self.settle(None)
+        self.announce()
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         if not self._over:
-            if not self._running.acquire(timeout=timeout.total_seconds() if timeout else -1):
-                raise Failure(f"the collective has not finished after {timeout}")
-            self._running.release()
+            self._block(timeout)
         if self._error is not None:
             raise self._error
         return True
 
     def get_future(self) -> torch.futures.Future[Any]:
-        # Only an exception out of a callback marks a future as failed for C++, where DDP waits.
-        with self._lock:
-            if self._future is not None:
-                return self._future
+        if not self._over:
+            self.before_waiting(self)  # a wait for the future would pass this class by
+        if self._future is None:
             devices: list[Any] = list({t.device for t in self._outputs if t.is_cuda})
             promise: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-            self._promise = promise
-            self._future = promise.then(lambda _: self.result())
-            over = self._over
-        if over:
-            promise.set_result(None)
+            # Only an exception out of a callback marks a future as failed for C++, where DDP waits.
+            future = promise.then(lambda _: self.result())
+            self._promises.append(promise)
+            self._future = future
+        if self._over:
+            self._keep_promises()
         return self._future
+
+    def _block(self, timeout: timedelta | None) -> None:
+        self.before_waiting(self)
+        deadline = time.monotonic() + timeout.total_seconds() if timeout else math.inf
+        while not self._over:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Failure(f"the collective has not finished after {timeout}")
+            # In slices: Python runs no handler for a signal that another thread has taken.
+            if self._running.acquire(timeout=min(left, _SLICE_SECONDS)):
+                self._running.release()
+
+    def _keep_promises(self) -> None:
+        while self._promises:
+            try:
+                promise = self._promises.pop()
+            except IndexError:  # another thread was quicker
+                return
+            promise.set_result(None)
 
     def result(self) -> list[torch.Tensor]:
         self.wait()

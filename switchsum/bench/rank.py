@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 import switchsum
-from hostagent.ipc.buffer import block_values
 from switchsum import settings
 from switchsum.bench import cpu, mpi
 from switchsum.bench.sizes import BARRIER
@@ -27,6 +26,7 @@ _PERIOD = 262_139
 _POWERS = 5
 _WARM_UPS = 2
 _MOST_MPI_VALUES = 1 << 30  # its counts are C ints
+_QUICK_BYTES = 1 << 20
 _SHORT_BYTES, _RUN = 4096, 50
 """Up to that size, an iteration is a run of so many collectives, and gives their mean time."""
 
@@ -116,7 +116,10 @@ def _measure(
     tensors = [torch.empty(size // 4, dtype=dtype) for _ in range(count)]
     clocks = cpu.Clocks(world.rank, world.size)
     seconds, spans, sent, paths = [], [], [], set()
-    for iteration in range(-_WARM_UPS, iterations):
+    # Reading the CPU clocks would delay a quick collective, so that has iterations for it alone.
+    apart = size < _QUICK_BYTES
+    for iteration in range(-_WARM_UPS, iterations * (1 + apart)):
+        timed, counted = 0 <= iteration < iterations, iteration >= iterations * apart
         for index, tensor in enumerate(tensors):
             values.fill(tensor, iteration + index)
         world.barrier()
@@ -124,7 +127,7 @@ def _measure(
         world.barrier()
         bytes_at_start, before = _sent(), _bytes_by_path(backend)
         world.barrier()
-        cpu_at_start = clocks.read()
+        cpu_at_start = clocks.read() if counted else []
         start = time.perf_counter()
         for tensor in tensors:
             if size == BARRIER:
@@ -132,12 +135,13 @@ def _measure(
             else:
                 world.all_reduce(tensor)
         elapsed = time.perf_counter() - start
-        cpu_at_end = clocks.read()
+        cpu_at_end = clocks.read() if counted else []
         # Anything else now would take a core from the ranks that are still being timed.
         world.barrier()
-        if iteration >= 0:
-            seconds.append(elapsed / len(tensors))
+        if counted:
             spans.append(clocks.spans(cpu_at_start, cpu_at_end))
+        if timed:
+            seconds.append(elapsed / len(tensors))
             barriers_bytes = 2 * (bytes_at_start - bytes_before_barrier)
             sent.append(max(0, _sent() - bytes_at_start - barriers_bytes) / len(tensors))
             after = _bytes_by_path(backend)
@@ -158,10 +162,10 @@ def _measure(
 def main() -> None:
     """Measure each size on the command line."""
     backend, name, iterations, *sizes = sys.argv[1:]
-    dtype, narrow = getattr(torch, name), backend == "switchsum" and settings.precision() == 16
+    dtype, narrow = getattr(torch, name), backend == "switchsum" and settings.codec().carries_halves
     unit = max(torch.finfo(dtype).eps / 2, 2.0**-13 * narrow)
     world = _join(backend)
-    values = Values(world.rank, world.size, unit, block=block_values(16) * narrow)
+    values = Values(world.rank, world.size, unit, block=settings.codec().block_values * narrow)
     for size in sizes:
         print(json.dumps(_measure(backend, world, dtype, int(size), int(iterations), values)))
     world.barrier()

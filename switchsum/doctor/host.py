@@ -8,9 +8,8 @@ import socket
 import struct
 from pathlib import Path
 
-from hostagent.engine.engine import SOCKET_BYTES, open_socket
 from hostagent.ipc import address, messages
-from p4src.protocol import VERSION
+from hostagent.ipc.udp import SOCKET_BYTES, open_socket
 from switchsum import settings
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
@@ -25,7 +24,7 @@ def agent(own: str) -> tuple[Finding, str]:
         return Finding("agent", "ok", "none runs; a job will start one"), own
     restart = "restart `switchsum agent`, from the same installation and as the same user"
     with connection:
-        hello = messages.Hello(protocol=VERSION, group=secrets.token_hex(8), address=own)
+        hello = messages.Hello(protocol=messages.VERSION, group=secrets.token_hex(8), address=own)
         connection.settimeout(_AGENT_SECONDS)
         try:
             with contextlib.suppress(BrokenPipeError):
@@ -35,8 +34,10 @@ def agent(own: str) -> tuple[Finding, str]:
             return Finding("agent", "failed", "it runs, but does not answer", restart), own
     if answer[:1] != messages.WELCOME:
         text = answer[1:].decode(errors="replace") or "it hung up"
-        cure = ADDRESS_CURE if "cannot listen" in text else restart
-        return Finding("versions" if "protocol" in text else "agent", "failed", text, cure), own
+        cause = messages.Cause.of(answer)
+        cure = ADDRESS_CURE if cause == messages.Cause.ADDRESS else restart
+        topic = "versions" if cause == messages.Cause.VERSION else "agent"
+        return Finding(topic, "failed", text, cure), own
     host = messages.Host.model_validate_json(answer[1:])
     return Finding("agent", "ok", f"{host.name} sends from {host.ends[0][0]}"), host.ends[0][0]
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client
-from hostagent.engine.engine import open_socket
+from hostagent.ipc.udp import open_socket
 from p4src.protocol import HEADER_BYTES, RESULT, VERSION
 from switchsum.doctor import host
 from switchsum.doctor.finding import ADDRESS_CURE, Finding

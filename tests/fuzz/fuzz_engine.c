@@ -1,7 +1,6 @@
 /* Any datagrams into the agent's engine, in the middle of a transfer.
  *
  * Input: two bytes of set-up, then records of a 16-byte header, a length and a sender. */
-#include "codec.c"
 #include "engine.c"
 
 enum { BLOCKS = 24, RAW_BYTES = 5000, RECORD = 16 + 3 };
@@ -9,21 +8,24 @@ enum { BLOCKS = 24, RAW_BYTES = 5000, RECORD = 16 + 3 };
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 2) return 0;
     const uint32_t words = 32u << data[0] % 4, packets = BLOCK_WORDS / words;
-    const uint32_t lanes = data[0] & 8 ? 2 : 1, rank = 0;
+    const struct codec *codec = codec_at(data[0] >> 3 & 1);
+    const uint32_t rank = 0, count = BLOCKS * codec->block_values;
     const struct tree_spec trees[] = {{1, 3 * packets, words, INADDR_LOOPBACK, 1},
                                       {2, 2, BLOCK_WORDS, INADDR_LOOPBACK, 2}};
     const uint32_t cells[] = {0, 1, 0, 1};
     struct engine_stats stats = {0};
     struct engine *e = engine_new(-1, trees, 2, cells, 4, &stats); /* every send fails */
 
-    float *values = calloc(BLOCKS, BLOCK_BYTES * lanes);
+    void *memory = calloc(1, buffer_bytes(codec, count));
     uint8_t *raw = calloc(5, BLOCK_BYTES), *done = calloc(BLOCKS, 1);
     uint16_t *exponents = calloc(BLOCKS, sizeof *exponents);
     uint32_t blocks[BLOCKS];
-    const uint64_t filled = BLOCKS, *all_filled = &filled;
-    const uint32_t magnitudes[BLOCKS] = {1, 0x3f800000, 0x7f800000}, *largest = magnitudes;
-    const struct tensor tensor = {&values, &largest, &all_filled, done, BLOCKS, 0, 1,
-                                  2u + (lanes == 2 ? data[1] % 63u : data[1] * 4u), 1, lanes, &rank};
+    const struct buffer buffer = buffer_at(memory, codec, count);
+    buffer.header->filled = BLOCKS;
+    memcpy(buffer.largest, (uint32_t[]){1, 0x3f800000, 0x7f800000}, 3 * sizeof(uint32_t));
+    const uint32_t world = 2 + data[1] * 4u % (codec->most_ranks - 1);
+    const struct tensor tensor = {codec, &rank, 1, world, 1, BLOCKS, done, 1,
+                                  {{0, BLOCKS, {buffer}}}};
     for (uint32_t i = 0; i < BLOCKS; i++) blocks[i] = i;
     if (data[0] & 4)
         engine_start_raw(e, raw, RAW_BYTES);
@@ -42,11 +44,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         uint8_t *packet = malloc(length); /* of the exact size, so that any read past it shows */
         memset(packet, data[17], length);
         memcpy(packet, data, length < 16 ? length : 16);
-        engine_receive(e, &t->address, packet, length, now);
+        take_datagram(e, &t->address, packet, length, now);
         free(packet);
         if (e->oldest > e->ended || e->ended > e->next || e->next > e->count) abort();
     }
     engine_free(e);
-    free(values), free(raw), free(done), free(exponents);
+    free(memory), free(raw), free(done), free(exponents);
     return 0;
 }

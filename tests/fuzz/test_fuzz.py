@@ -1,4 +1,4 @@
-"""libFuzzer, with AddressSanitizer and UBSan, on the C that reads packets.
+"""libFuzzer, with AddressSanitizer and UBSan, on the C that reads packets and requests.
 
 A fixed number of seeded runs by default; `make fuzz` sets FUZZ_SECONDS for a longer search.
 """
@@ -16,6 +16,8 @@ from scapy.layers.inet import IP, TCP
 from scapy.layers.l2 import ARP, Ether
 
 from controlplane.entries import Identity, Lease, Neighbour, Route, lease_entries, switch_entries
+from hostagent.engine import build
+from hostagent.ipc.request import Kind, Type
 from softswitch.datapath import Datapath, Impairment
 from tests.support.inprocess import MAC, Switch, frame
 
@@ -70,8 +72,25 @@ def test_the_engine(tmp_path):
                         [0, 7, tree]
                     )
 
-    seeds = [bytes([mode, 1]) + b"".join(results(8 >> mode % 4)) for mode in range(8)]
-    fuzz(tmp_path, ROOT / "hostagent/engine/native", [HERE / "fuzz_engine.c"], seeds, "dequantize")
+    seeds = [bytes([mode, 1]) + b"".join(results(8 >> mode % 4)) for mode in range(12)]
+    fuzz_agent(tmp_path, "fuzz_engine.c", seeds, "decode_32")
+
+
+def test_the_queue_of_requests(tmp_path):
+    def request(kind, count, buffer=0, type_=Type.FLOAT32):
+        return struct.pack("<BBBBIQQ", kind, 0, type_, 0, 5, count, buffer)
+
+    sums = request(Kind.SUM, 3000, 1 << 20) + request(Kind.SUM, 300, (1 << 20) + (1 << 16))
+    seeds = [bytes([mode]) + sums + request(Kind.BARRIER, 0) for mode in range(4)]
+    seeds += [b"\1" + request(Kind.EXACT, 300, type_=each) for each in Type]
+    fuzz_agent(tmp_path, "fuzz_requests.c", seeds, "reduce_int16")
+
+
+def fuzz_agent(folder, harness, seeds, must_reach):
+    """The harness includes engine.c, whose functions are static."""
+    (folder / "protocol.h").write_text(build.protocol_header())
+    sources = [path for path in build.NATIVE.glob("*.c") if path.name != "engine.c"]
+    fuzz(folder, build.NATIVE, [HERE / harness, *sources], seeds, must_reach)
 
 
 class Recorder(Datapath):

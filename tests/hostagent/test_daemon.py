@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import secrets
 import socket
 import subprocess
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from hostagent.ipc import address, messages, shared
-from hostagent.ipc.buffer import Buffer
-from hostagent.ipc.messages import Submit
-from p4src.protocol import VERSION
+from hostagent.engine._native import ffi, lib
+from hostagent.ipc import messages, shared
+from hostagent.ipc.messages import VERSION, Cause
+from hostagent.ipc.request import Kind, Operation, Type
+from tests.support.fake_rank import FakeRank
 from tests.support.labs import SWITCHSUM, eventually, switchsum
 
 
@@ -30,39 +32,6 @@ def agents():
         yield started
 
 
-class FakeRank:
-    def __init__(self, agent, group, protocol=VERSION):
-        self.socket = address.connect(agent)
-        self.socket.settimeout(60)
-        hello = messages.Hello(protocol=protocol, group=group, address="127.0.0.1")
-        self.socket.send(messages.HELLO + hello.model_dump_json().encode())
-        self.welcome = self.hear()
-
-    def join(self, rank, ranks, key="key", timeout=60):
-        hosts = [messages.Host.model_validate_json(other.welcome[1:]) for other in ranks]
-        order = list(range(len(ranks)))
-        join = messages.Join(
-            job="j",
-            rank=rank,
-            hosts=hosts,
-            placement=order,
-            labels=order,
-            key=key,
-            timeout=timeout,
-            controller=None,
-            token=None,
-            ca=None,
-        )
-        self.socket.send(messages.JOIN + join.model_dump_json().encode())
-
-    def hear(self):
-        while True:
-            with contextlib.suppress(ConnectionResetError):
-                message = self.socket.recv(1 << 16)
-                if message[:1] not in (messages.PULSE, messages.NOTE):
-                    return message
-
-
 def pair(agents):
     group = secrets.token_hex(4)
     return [FakeRank(agent, group) for agent in agents]
@@ -73,7 +42,7 @@ def test_a_peer_with_another_key_is_refused(agents):
     for number, rank in enumerate(ranks):
         rank.join(number, ranks, key=f"key{number}", timeout=2)
     first, second = (rank.hear() for rank in ranks)
-    assert first[:1] == second[:1] == messages.ERROR
+    assert Cause.of(first) == Cause.of(second) == Cause.FAULT
     assert b"another key" in first + second
 
 
@@ -81,7 +50,11 @@ def test_strangers_do_not_keep_a_group_from_forming(agents):
     ranks = pair(agents)
     port = messages.Host.model_validate_json(ranks[0].welcome[1:]).ends[0][1]
     with contextlib.ExitStack() as stack:
-        for noise in b"", b"GET / HTTP/1.1\r\n" * 9, b"switchsum\0\1\0\1" + bytes(48):
+        for noise in (
+            b"",
+            b"GET / HTTP/1.1\r\n" * 9,
+            b"switchsum" + bytes([0, VERSION, 0, 1]) + bytes(48),
+        ):
             stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(noise)
         for number, rank in enumerate(ranks):
             rank.join(number, ranks)
@@ -102,32 +75,87 @@ def test_an_agent_of_another_protocol_version_is_refused(agents):
         assert f"speaks protocol {VERSION + 1} and this one {VERSION}".encode() in ranks[0].hear()
 
 
-@pytest.mark.parametrize(
-    ("message", "memory", "cause"),
-    [
-        (Submit(b"x", 9, blocks=9, buffer=1).pack(), lambda: Buffer.allocate(4), "does not fit"),
-        (Submit(b"x", 9, blocks=9, buffer=1).pack(), None, "does not fit"),
-        (Submit(b"x", 9, blocks=9, buffer=1).pack(), lambda: shared.create(1 << 20), "not sealed"),
-        (Submit(b"x", 9, blocks=1 << 30).pack(), None, "limit of 64 GiB"),
-        (Submit(b"x", 9, payload=bytes(9000)).pack(), None, "cannot have 9000 bytes"),
-        (Submit(b"x", 9, dtype=b"O8").pack(), None, "unknown"),
-        (messages.SUBMIT + b"short", None, "malformed"),
-        (b"Zzz", None, "out of turn"),
-    ],
-    ids=range(8),
-)
-def test_a_bad_request_ends_its_group_only(agents, message, memory, cause):
+def formed(agents):
     ranks = pair(agents)
     for number, rank in enumerate(ranks):
         rank.join(number, ranks)
     assert [rank.hear()[:1] for rank in ranks] == [messages.READY] * 2
-    descriptors = [memory()] if memory else []
-    socket.send_fds(ranks[1].socket, [message], descriptors)
-    for descriptor in descriptors:
-        os.close(descriptor)
+    return ranks
+
+
+def require_refusal(ranks, cause):
     for rank in ranks:
         assert "refused rank 1 (b)" in (text := rank.hear().decode())
         assert cause in text
+
+
+SUM = {"kind": Kind.SUM, "type": Type.FLOAT32}
+BEYOND_QUEUE = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "buffer", "cause"),
+    [
+        ({**SUM, "count": 1 << 20}, BEYOND_QUEUE, "does not fit"),
+        ({**SUM, "count": 2000}, 1 << 40, "does not fit"),
+        ({**SUM, "count": 2000}, 2**64 - 64, "does not fit"),
+        ({**SUM, "count": 2000}, 0, "does not fit"),
+        ({**SUM, "count": 2000}, BEYOND_QUEUE + 1, "malformed"),
+        ({**SUM, "count": 1 << 40}, BEYOND_QUEUE, "limit of 64 GiB"),
+        ({**SUM, "count": 2000, "operation": Operation.MAX}, BEYOND_QUEUE, "unknown"),
+        ({"kind": Kind.EXACT, "count": 9000}, 0, "cannot have over 8192 bytes"),
+        ({"kind": Kind.EXACT, "type": 99}, 0, "unknown"),
+        ({"kind": 99}, 0, "malformed"),
+        ({"described": lib.DESCRIPTION_BYTES + 1}, 0, "malformed"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_request_ends_its_group_only(agents, fields, buffer, cause):
+    others, ranks = formed(agents), formed(agents)
+    os.ftruncate(ranks[1].queue.descriptor, 2 * BEYOND_QUEUE)
+    ranks[1].post(fields, buffer)
+    require_refusal(ranks, cause)
+    FakeRank.barrier(others)
+
+
+def test_a_message_out_of_turn_ends_its_group(agents):
+    ranks = formed(agents)
+    ranks[1].socket.send(b"Zzz")
+    require_refusal(ranks, "out of turn")
+
+
+@pytest.mark.parametrize(
+    ("memory", "cause"),
+    [
+        (lambda: [shared.create(ffi.sizeof("struct queue"))], "not sealed"),
+        (lambda: [shared.allocate(64)], "cannot be mapped"),
+        (list, "without its shared memory"),
+    ],
+    ids=["unsealed", "short", "missing"],
+)
+def test_a_bad_queue_is_refused(agents, memory, cause):
+    rank = pair(agents)[0]
+    rank.join(0, [rank], descriptors=(descriptors := memory()))
+    for descriptor in descriptors:
+        os.close(descriptor)
+    assert cause in rank.hear().decode()
+
+
+@pytest.mark.parametrize("left", [0, 1, 40])
+def test_an_agent_without_descriptors_refuses_the_newcomer(agents, left):
+    ranks, (name, process) = formed(agents), next(iter(agents.items()))
+    FakeRank.barrier(ranks)
+    limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+    used = set(map(int, os.listdir(f"/proc/{process.pid}/fd")))
+    first_free = min(set(range(len(used) + 1)) - used)
+    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (first_free + left, limits[1]))
+    try:
+        newcomers = [FakeRank(name, secrets.token_hex(4)) for _ in range(40)]
+        assert b"run out of file descriptors" in newcomers[-1].welcome
+        FakeRank.barrier(ranks)
+    finally:
+        resource.prlimit(process.pid, resource.RLIMIT_NOFILE, limits)
+    FakeRank.barrier(formed(agents))
 
 
 def test_an_idle_agent_does_not_wake(agents):

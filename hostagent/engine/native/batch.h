@@ -8,8 +8,9 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "engine.h"
+
 enum {
-    BATCH_BYTES = 65000,
     BATCH_SEGMENTS = 128, /* since Linux 6.9; 64 before */
     INBOX_READS = 8,
     INBOX_BYTES = 65536,

@@ -2,153 +2,83 @@
 
 #include <endian.h>
 #include <math.h>
-#include <sched.h>
-#include <string.h>
+#include <stddef.h>
 
-/* The loops below are written for the vectorizer; the loader picks the widest build that the
- * processor runs. Arm's vector instructions are part of its base set. */
-#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
-#define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
-#elif defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORIZED
-#endif
-
-enum { YIELD_BLOCKS = 512, INFINITY_BITS = 0x7f800000 };
-
-typedef uint32_t __attribute__((aligned(1), may_alias)) word;
+#include "queue.h"
+#include "vector.h"
 
 /* The bits of a lane that stay free so that `world` values add without a carry. */
-static inline int headroom(const struct tensor *t) {
-    return t->world > 1 ? 32 - __builtin_clz(t->world - 1) : 1;
-}
+static inline int headroom(uint32_t world) { return world > 1 ? 32 - __builtin_clz(world - 1) : 1; }
 
 /* A value times 2^shift fills the signed range of a 32-bit lane. */
-static inline int shift(const struct tensor *t, uint16_t exponent) {
-    return 31 - headroom(t) - (exponent - EXPONENT_BIAS);
+static inline int shift(const struct scale *s) {
+    return 31 - headroom(s->world) - ((int)s->exponent - EXPONENT_BIAS);
 }
 
-static inline uint32_t bias(const struct tensor *t) { return 1u << (31 - headroom(t)); }
+static inline uint32_t bias(const struct scale *s) { return 1u << (31 - headroom(s->world)); }
 
 static inline float power_of_two(int power) {
     union { uint32_t bits; float value; } number = {(uint32_t)(power + 127) << 23};
     return number.value;
 }
 
-static inline float *values(const struct tensor *t, uint32_t rank, uint32_t block) {
-    return t->data[rank] + (size_t)block * BLOCK_WORDS * t->lanes;
+/* What 1 in a 32-bit lane stands for in the result. */
+static inline double unit(const struct scale *s) {
+    union { uint64_t bits; double value; } number = {(uint64_t)(1023 - shift(s)) << 52};
+    return number.value / s->divisor;
 }
 
-static inline int fits_lanes(uint16_t exponent) { return exponent <= 128 + EXPONENT_BIAS; }
+/* ---- 32-bit lanes ---- */
 
-/* The part that holds a block. `block` becomes its number there. */
-static inline const struct tensor *locate(const struct tensor *t, uint32_t *block) {
-    for (; t->more && *block >= t->count; t++) *block -= t->count;
-    return t;
-}
-
-uint64_t tensor_filled(const struct tensor *t) {
-    for (uint64_t before = 0;; before += t++->count) {
-        uint64_t least = t->count;
-        for (uint32_t rank = 0; rank < t->local; rank++) {
-            uint64_t filled = __atomic_load_n(t->filled[rank], __ATOMIC_ACQUIRE);
-            least = filled < least ? filled : least;
-        }
-        if (least < t->count || !t->more) return before + least;
-    }
-}
-
-/* Finding the largest value here, while the block is in registers, saves the agent a pass. */
-VECTORIZED static uint32_t copy_block(word *to, const word *from) {
-    uint32_t largest = 0;
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
-    for (int i = 0; i < BLOCK_WORDS; i++) {
-        uint32_t magnitude = (to[i] = from[i]) & 0x7fffffff;
-        largest = magnitude > largest ? magnitude : largest;
-    }
-    return largest;
-}
-
-void buffer_fill(float *data, uint32_t *largest, uint64_t *filled, uint64_t first,
-                 const float *from, uint64_t count, uint32_t lanes, uint32_t ceiling) {
-    const uint64_t size = BLOCK_WORDS * lanes;
-    for (uint64_t at = 0, block = first; at < count; at += size) {
-        float *to = data + block * size;
-        const float *source = from + at;
-        if (count - at < size) {
-            source = memmove(to, source, (count - at) * sizeof *to);
-            memset(to + (count - at), 0, (size - (count - at)) * sizeof *to);
-        }
-        uint32_t most = 0;
-        for (uint64_t i = 0; i < size; i += BLOCK_WORDS) {
-            uint32_t magnitude = copy_block((word *)to + i, (const word *)source + i);
-            most = magnitude > most ? magnitude : most;
-        }
-        /* A block that is left out is its own result, which must not be -0 on some ranks. */
-        if (!most) memset(to, 0, size * sizeof *to);
-        largest[block] = most < ceiling ? most : INFINITY_BITS;
-        if (++block % 64 == 0 || count - at <= size)
-            __atomic_store_n(filled, block, __ATOMIC_RELEASE);
-        /* On a busy host, what is copied can then leave while the rest is. */
-        if (block * lanes % YIELD_BLOCKS == 0) sched_yield();
-    }
-}
-
-int has_zero_blocks(const void *data, uint64_t blocks, uint32_t block_words,
-                    uint32_t mask, uint64_t enough) {
-    for (const word *block = data; enough && blocks--; block += block_words) {
-        uint32_t bits = 0;
-        if (block[0] & mask) continue;
-        for (uint32_t i = 0; i < block_words; i++) bits |= block[i];
-        enough -= !(bits & mask);
-    }
-    return !enough;
-}
-
-void block_prefetch(const struct tensor *t, uint32_t block) {
-    t = locate(t, &block);
-    for (uint32_t rank = 0; rank < t->local; rank++)
-        for (uint32_t i = 0; i < BLOCK_WORDS * t->lanes; i += 16)
-            __builtin_prefetch(values(t, rank, block) + i);
-}
-
-uint16_t block_exponent(const struct tensor *t, uint32_t block) {
-    t = locate(t, &block);
-    uint32_t largest = 0;
-    for (uint32_t rank = 0; rank < t->local; rank++)
-        largest = t->largest[rank][block] > largest ? t->largest[rank][block] : largest;
-    if (largest == 0) return 0;
-    /* Rounding up must stay inside a 16-bit lane, since clamping would bias it. */
-    if (t->lanes == 2)
-        largest += largest >> 23 ? (1u << (9 + headroom(t))) - 1 : largest >> (14 - headroom(t));
+static uint16_t exponent_32(uint32_t largest, uint32_t world) {
+    if (!largest) return 0;
     int exponent = largest >> 23 ? (int)(largest >> 23) + 23 : 32 - __builtin_clz(largest);
-    return exponent + headroom(t) >= 128 + EXPONENT_BIAS ? EXPONENT_REDO : (uint16_t)exponent;
+    return exponent + headroom(world) >= 128 + EXPONENT_BIAS ? EXPONENT_REDO : (uint16_t)exponent;
 }
 
-VECTORIZED static void quantize_32(const struct tensor *t, uint32_t block, uint16_t exponent,
-                                   const word *addend, word *lanes) {
-    uint32_t sum[BLOCK_WORDS] __attribute__((aligned(64)));
-    const uint32_t offset = bias(t) * t->local;
-    const int32_t limit = (int32_t)bias(t) - 1;
-    /* In two factors, because one float cannot hold the scale that denormals need. */
-    const int power = shift(t, exponent);
-    const float first = power_of_two(power / 2), second = power_of_two(power - power / 2);
+static inline uint32_t round_nearest(float value, float first, float second, uint32_t offset) {
+    const int32_t lane = (int32_t)rintf(value * first * second), limit = (int32_t)offset - 1;
+    return (uint32_t)(lane > limit ? limit : lane) + offset;
+}
 
-    if (addend)
-        for (int i = 0; i < BLOCK_WORDS; i++) sum[i] = offset + be32toh(addend[i]);
+VECTORIZED static void encode_32(const struct scale *s, uint32_t rank, const float *restrict x,
+                                 bool add, uint8_t *restrict bytes) {
+    (void)rank;
+    word *lanes = (word *)bytes;
+    const uint32_t offset = bias(s);
+    /* In two factors, because one float cannot hold the scale that denormals need. */
+    const int power = shift(s);
+    const float first = power_of_two(power / 2), second = power_of_two(power - power / 2);
+    if (add)
+        for (int i = 0; i < BLOCK_WORDS; i++)
+            lanes[i] = htobe32(be32toh(lanes[i]) + round_nearest(x[i], first, second, offset));
     else
-        for (int i = 0; i < BLOCK_WORDS; i++) sum[i] = offset;
-    for (uint32_t rank = 0; rank < t->local; rank++) {
-        const float *x = values(t, rank, block);
-        for (int i = 0; i < BLOCK_WORDS; i++) {
-            int32_t q = (int32_t)rintf(x[i] * first * second);
-            sum[i] += (uint32_t)(q > limit ? limit : q);
-        }
-    }
-    for (int i = 0; i < BLOCK_WORDS; i++) lanes[i] = htobe32(sum[i]);
+        for (int i = 0; i < BLOCK_WORDS; i++)
+            lanes[i] = htobe32(round_nearest(x[i], first, second, offset));
+}
+
+VECTORIZED static void decode_32(const struct scale *s, const uint8_t *restrict bytes,
+                                 float *restrict x) {
+    const word *lanes = (const word *)bytes;
+    const uint32_t offset = bias(s) * s->world;
+    const double scale = unit(s);
+    /* Either way the result is rounded once: a normal float times a power of two is exact, and
+     * so is the product in a double (for a sum). */
+    if (!(s->divisor & (s->divisor - 1)) && scale >= 0x1p-126)
+        for (int i = 0; i < BLOCK_WORDS; i++)
+            x[i] = (float)(int32_t)(be32toh(lanes[i]) - offset) * (float)scale;
+    else
+        for (int i = 0; i < BLOCK_WORDS; i++)
+            x[i] = (float)((double)(int32_t)(be32toh(lanes[i]) - offset) * scale);
+}
+
+/* ---- 16-bit lanes. Word i holds value i in its high half, and i + BLOCK_WORDS in its low. ---- */
+
+/* Rounding up must stay inside the lane, since clamping would bias it. */
+static uint16_t exponent_16(uint32_t largest, uint32_t world) {
+    const int free = headroom(world);
+    return exponent_32(largest + (largest >> 23 ? (1u << (9 + free)) - 1 : largest >> (14 - free)),
+                       world);
 }
 
 static inline uint32_t scramble(uint32_t bits) {
@@ -164,51 +94,25 @@ static inline uint32_t round_randomly(float value, float first, float second, ui
     return (uint32_t)((fine + (int32_t)(scramble(number.bits ^ seed) & 0xffff)) >> 16);
 }
 
-/* Word i holds value i in its high half, and value i + BLOCK_WORDS in its low half. */
-VECTORIZED static void quantize_16(const struct tensor *t, uint32_t block, uint16_t exponent,
-                                   const word *addend, word *lanes) {
-    const uint32_t stride = 0x9e3779b9u;
-    uint32_t sum[BLOCK_WORDS] __attribute__((aligned(64)));
-    const uint32_t offset = (bias(t) >> 16) * t->local * 0x10001u;
-    const int power = shift(t, exponent);
+VECTORIZED static void encode_16(const struct scale *s, uint32_t rank, const float *restrict x,
+                                 bool add, uint8_t *restrict bytes) {
+    word *lanes = (word *)bytes;
+    const uint32_t stride = 0x9e3779b9u, offset = (bias(s) >> 16) * 0x10001u;
+    const uint32_t kept = add ? UINT32_MAX : 0;
+    const int power = shift(s);
     const float first = power_of_two(power / 2), second = power_of_two(power - power / 2);
-
-    if (addend)
-        for (int i = 0; i < BLOCK_WORDS; i++) sum[i] = offset + be32toh(addend[i]);
-    else
-        for (int i = 0; i < BLOCK_WORDS; i++) sum[i] = offset;
-    for (uint32_t rank = 0; rank < t->local; rank++) {
-        const float *x = values(t, rank, block);
-        uint32_t seed = scramble(scramble(t->ranks[rank] + 1) + block);
-        for (int i = 0; i < BLOCK_WORDS; i++, seed += 2 * stride)
-            sum[i] += (round_randomly(x[i], first, second, seed) << 16) +
-                      round_randomly(x[i + BLOCK_WORDS], first, second, seed + stride);
-    }
-    for (int i = 0; i < BLOCK_WORDS; i++) lanes[i] = htobe32(sum[i]);
+    uint32_t seed = scramble(scramble(rank + 1) + s->block);
+    for (int i = 0; i < BLOCK_WORDS; i++, seed += 2 * stride)
+        lanes[i] = htobe32((be32toh(lanes[i]) & kept) + offset +
+                           (round_randomly(x[i], first, second, seed) << 16) +
+                           round_randomly(x[i + BLOCK_WORDS], first, second, seed + stride));
 }
 
-static inline void quantize(const struct tensor *t, uint32_t block, uint16_t exponent,
-                            const word *addend, word *lanes) {
-    t = locate(t, &block);
-    (t->lanes == 2 ? quantize_16 : quantize_32)(t, block, exponent, addend, lanes);
-}
-
-void block_encode(const struct tensor *t, uint32_t block, uint16_t exponent, uint8_t *lanes) {
-    if (fits_lanes(exponent))
-        quantize(t, block, exponent, NULL, (word *)lanes);
-    else
-        memset(lanes, 0, BLOCK_BYTES);
-}
-
-VECTORIZED static void dequantize_32(const word *restrict lanes, uint32_t offset, double scale,
-                                     float *restrict x) {
-    /* The product is exact in a double (for a sum), so the result is rounded once. */
-    for (int i = 0; i < BLOCK_WORDS; i++)
-        x[i] = (float)((double)(int32_t)(be32toh(lanes[i]) - offset) * scale);
-}
-
-VECTORIZED static void dequantize_16(const word *restrict lanes, uint32_t offset, double scale,
-                                     float *restrict x) {
+VECTORIZED static void decode_16(const struct scale *s, const uint8_t *restrict bytes,
+                                 float *restrict x) {
+    const word *lanes = (const word *)bytes;
+    const uint32_t offset = (bias(s) >> 16) * s->world;
+    const double scale = unit(s) * 65536;
     for (int i = 0; i < BLOCK_WORDS; i++) {
         uint32_t both = be32toh(lanes[i]);
         x[i] = (float)((double)(int32_t)((both >> 16) - offset) * scale);
@@ -216,35 +120,12 @@ VECTORIZED static void dequantize_16(const word *restrict lanes, uint32_t offset
     }
 }
 
-void block_decode(const struct tensor *t, uint32_t block, uint16_t exponent, const uint8_t *lanes) {
-    if (!fits_lanes(exponent)) return;
-    t = locate(t, &block);
-    union { uint64_t bits; double value; } unit = {(uint64_t)(1023 - shift(t, exponent)) << 52};
-    float *result = values(t, 0, block);
-    const double scale = unit.value / t->divisor;
-    if (t->lanes == 2)
-        dequantize_16((const word *)lanes, (bias(t) >> 16) * t->world, scale * 65536, result);
-    else
-        dequantize_32((const word *)lanes, bias(t) * t->world, scale, result);
-    for (uint32_t rank = 1; rank < t->local; rank++)
-        memcpy(values(t, rank, block), result, BLOCK_BYTES * t->lanes);
-    __atomic_store_n(&t->done[block], 1, __ATOMIC_RELEASE);
-}
+static const struct codec CODECS[] = {
+    {32, BLOCK_WORDS, MOST_RANKS, false, exponent_32, encode_32, decode_32},
+    /* 64 ranks leave each a sign and 9 bits. */
+    {16, 2 * BLOCK_WORDS, 64, true, exponent_16, encode_16, decode_16},
+};
 
-void tensor_exponents(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                      uint16_t *exponents) {
-    for (uint32_t i = 0; i < count; i++) exponents[i] = block_exponent(t, blocks[i]);
-}
-
-void tensor_add(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                const uint16_t *exponents, uint8_t *lanes) {
-    for (uint32_t i = 0; i < count; i++, lanes += BLOCK_BYTES)
-        if (fits_lanes(exponents[i]))
-            quantize(t, blocks[i], exponents[i], (word *)lanes, (word *)lanes);
-}
-
-void tensor_decode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                   const uint16_t *exponents, const uint8_t *lanes) {
-    for (uint32_t i = 0; i < count; i++, lanes += BLOCK_BYTES)
-        block_decode(t, blocks[i], exponents[i], lanes);
+const struct codec *codec_at(uint32_t index) {
+    return index < sizeof CODECS / sizeof *CODECS ? &CODECS[index] : NULL;
 }

@@ -1,19 +1,14 @@
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
 #include "engine.h"
 
 #include <endian.h>
 #include <poll.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "batch.h"
 #include "window.h"
 
-enum { VERSION = 1, CONTRIBUTION = 1, RESULT = 2, MOST_PACKETS = 32, BATCH_BLOCKS = 62, PREFETCH_ITEMS = 3 };
+enum { MOST_PACKETS = 32, PREFETCH_ITEMS = 3 };
 
-#define NEVER UINT64_MAX
 #define REORDERING (300 * MICROSECONDS) /* how late an overtaken result may still come */
 #define INPUT_POLL (200 * MICROSECONDS)
 
@@ -23,6 +18,7 @@ struct __attribute__((packed)) header {
     uint32_t lease, round;
     uint16_t exponent, reserved;
 };
+_Static_assert(sizeof(struct header) == HEADER_BYTES, "the header is not the protocol's");
 
 struct tree {
     struct sockaddr_in address;
@@ -65,21 +61,14 @@ struct engine {
     struct inbox in;
 };
 
-static uint64_t clock_now(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return (uint64_t)t.tv_sec * 1000 * MILLISECONDS + (uint64_t)t.tv_nsec;
-}
-
-static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
-
 static inline struct cell *cell_of(struct engine *e, uint32_t item) {
     return &e->cells[item % e->cell_count];
 }
 
 /* Blocks are read and written by turns, a window apart, which the processor does not foresee. */
 static inline void prefetch(const struct engine *e, uint32_t item) {
-    if (item + PREFETCH_ITEMS < e->count) block_prefetch(e->tensor, e->blocks[item + PREFETCH_ITEMS]);
+    if (item + PREFETCH_ITEMS < e->count)
+        block_prefetch(e->tensor, e->blocks[item + PREFETCH_ITEMS]);
 }
 
 /* ---- Sending ---- */
@@ -109,7 +98,7 @@ static void transmit(struct engine *e, struct cell *c, uint64_t now) {
         if (c->item + e->cell_count < e->count)
             coming = block_exponent(e->tensor, e->blocks[c->item + e->cell_count]);
         uint8_t *into = t->packets == 1 ? packet_for(e, c, 0, coming) : encoded;
-        block_encode(e->tensor, e->blocks[c->item], e->exponents[c->item], into);
+        block_encode(e->tensor, e->blocks[c->item], e->exponents[c->item], false, into);
         if (t->packets == 1) return;
     } else {
         lanes = e->raw + (size_t)c->item * BLOCK_BYTES;
@@ -236,12 +225,12 @@ static bool accept_result(struct engine *e, const struct sockaddr_in *from, cons
     }
     c->missing &= ~(1u << part);
     if (!c->missing) end_item(e, c, lanes, be16toh(h.exponent), now);
-    e->active = now;
+    e->stats->summed_at = e->active = now;
     return true;
 }
 
-void engine_receive(struct engine *e, const struct sockaddr_in *from, const uint8_t *packet,
-                    size_t length, uint64_t now) {
+static void take_datagram(struct engine *e, const struct sockaddr_in *from, const uint8_t *packet,
+                          size_t length, uint64_t now) {
     if (accept_result(e, from, packet, length, now))
         e->stats->results++;
     else
@@ -255,7 +244,7 @@ static bool receive(struct engine *e) {
     for (int i = 0; i < reads; i++) {
         size_t length = e->in.reads[i].msg_len, segment = inbox_segment(&e->in, i);
         for (size_t at = 0; at < length; at += segment)
-            engine_receive(e, &e->in.from[i], e->in.data[i] + at, least(segment, length - at), now);
+            take_datagram(e, &e->in.from[i], e->in.data[i] + at, least(segment, length - at), now);
     }
     return reads == INBOX_READS;
 }
@@ -281,26 +270,23 @@ void engine_start_sum(struct engine *e, const struct tensor *tensor, const uint3
     e->exponents = exponents;
 }
 
-int engine_run(struct engine *e, uint32_t items, uint32_t milliseconds) {
-    uint64_t now = clock_now(), stop = now + milliseconds * MILLISECONDS;
+bool engine_run(struct engine *e, uint32_t items, uint64_t stop) {
     uint64_t enough = (uint64_t)e->ended + items;
     /* What came while the caller had the thread must not pass for lost. */
     bool more = e->next > e->ended && receive(e);
     while (e->ended < e->count) {
-        now = clock_now();
+        const uint64_t now = clock_now();
         uint64_t wake = send_new(e, now) ? least(stop, now + INPUT_POLL) : stop;
         if (!more) wake = least(wake, resend_lost(e, now));
         outbox_flush(&e->out);
         if (e->ended >= enough || now >= stop) break;
         if (!more) {
             struct pollfd readable = {e->out.socket, POLLIN, 0};
-            uint64_t wait = wake > now ? wake - now : 0, second = 1000 * MILLISECONDS;
-            struct timespec timeout = {(time_t)(wait / second), (long)(wait % second)};
+            const struct timespec timeout = duration(wake > now ? wake - now : 0);
             if (ppoll(&readable, 1, &timeout, NULL) <= 0) continue;
         }
         more = receive(e);
     }
-    e->stats->window = e->window.size;
     return e->ended == e->count;
 }
 
@@ -352,13 +338,18 @@ struct engine *engine_new(int socket, const struct tree_spec *trees, uint32_t tr
     int buffer = 0;
     getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &buffer, &(socklen_t){sizeof buffer});
     uint32_t fitting = (uint32_t)buffer / (2 * BLOCK_BYTES);
-    window_init(&e->window, (uint32_t)least(cells, fitting > WINDOW_LEAST ? fitting : WINDOW_LEAST));
+    fitting = fitting > WINDOW_LEAST ? fitting : WINDOW_LEAST;
+    window_init(&e->window, (uint32_t)least(cells, fitting));
     e->stats = stats;
+    stats->round = 0;
+    stats->error = 0;
     e->out.socket = socket;
     e->out.segments = BATCH_SEGMENTS;
     e->out.error = &stats->error;
     return e;
 }
+
+uint32_t engine_cells(const struct engine *e) { return e->cell_count; }
 
 void engine_free(struct engine *e) {
     for (uint32_t i = 0; i < e->tree_count; i++) {

@@ -2,11 +2,7 @@
  * QUEUE_TARGET longer than the shortest one seen (or half longer), and shrinks beyond that. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-
-#define MICROSECONDS 1000ull
-#define MILLISECONDS (1000 * MICROSECONDS)
+#include "wait.h"
 
 /* Enough to keep a link busy while a host is descheduled, and little enough to leave a TCP flow
  * its part of the queue. */

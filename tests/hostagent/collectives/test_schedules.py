@@ -20,15 +20,17 @@ import pytest
 from controlplane.api import controller_pb2 as pb
 from controlplane.entries import Identity, Lease, Neighbour, lease_entries, switch_entries
 from hostagent.collectives import switched
-from hostagent.collectives.collective import Collective
+from hostagent.collectives.collective import Group
 from hostagent.collectives.paths import Paths
-from hostagent.collectives.tensor import Part, Tensor
-from hostagent.engine.engine import open_socket
 from hostagent.group import detector as detector_module
 from hostagent.group.detector import FailureDetector
-from hostagent.group.layout import Layout
-from hostagent.ipc.buffer import Buffer
-from hostagent.ipc.messages import Host, Join, Submit
+from hostagent.group.layout import GroupError, Layout
+from hostagent.group.requests import RequestQueue
+from hostagent.ipc.connection import RankConnection
+from hostagent.ipc.messages import Host, Join
+from hostagent.ipc.queue import Buffer, Call, Outcome, Queue
+from hostagent.ipc.request import DEFAULT_CODEC, Kind, Operation, Request, Type
+from hostagent.ipc.udp import open_socket
 from tests.support.inprocess import MAC, Switch, frame, unframe
 
 HOSTS, LEAF_OF, UPLINK, ROOT = 5, [0, 0, 0, 1, 1], 9, 2
@@ -36,7 +38,7 @@ COLLECTIVES = 16
 
 
 class Fabric:
-    """The switches, the links and the controller. It stands in for every host's PlanWatcher."""
+    """The switches, the links and the controller. It stands in for every PlanWatcher."""
 
     def __init__(self, seed, hosts, stack, words):
         self._random, self._hosts, self._words = random.Random(seed), hosts, words
@@ -145,13 +147,40 @@ def inputs(seed, number, host):
     return values
 
 
-def part(seed, number, host):
-    values = inputs(seed, number, host)
-    with open(Buffer.allocate(len(values))) as memory:
-        buffer = Buffer(memory.fileno())
-    buffer.sparse[0] = number % 3 == 1
-    buffer.fill(0, values.ctypes.data, values.size)
-    return Part(b"sum %d" % number, len(values), [buffer])
+def submit(queue, seed, number, host):
+    """Return the call, where its result will be, and what that must be."""
+    if number % 4 == 3:
+        rows = [
+            np.random.default_rng([seed, number, n]).integers(0, 256, 700) for n in range(HOSTS)
+        ]
+        values, expected = rows[host].astype(np.uint8), np.bitwise_xor.reduce(rows)
+        asked = Request("gather", 600, Kind.EXACT, Operation.BXOR, Type.UINT8, len(values))
+        call = Call(asked, values.ctypes.data)
+    else:
+        own = inputs(seed, number, host).reshape(-1)
+        expected = sum(inputs(seed, number, other) for other in range(HOSTS)).reshape(-1)
+        call = Call(Request(f"sum {number}", 600, Kind.SUM, values=len(own)))
+        assert queue.reserve(call.native) == Outcome.DONE
+        buffer = Buffer(call)
+        buffer.declare_zeros(buffer.enough_zeros * (number % 3 == 1))
+        (values := buffer.values)[:] = own
+        buffer.publish(0, len(own))
+    assert queue.submit(call.native) == Outcome.DONE
+    return call, values, expected
+
+
+def be_rank(seed, host, queue):
+    number = 0
+    while number < COLLECTIVES:
+        # The agent sees some of the sums up to the next gathering wait behind this one.
+        late = random.Random(f"{seed} {number} {host}").random() < 0.1
+        seen = max(3 - number % 4 - late, 1)
+        for call, values, expected in [submit(queue, seed, number + n, host) for n in range(seen)]:
+            while (outcome := queue.wait(call.native)) != Outcome.DONE:
+                assert outcome != Outcome.STOPPED
+            assert np.array_equal(values, expected)
+            queue.finish(call.native)
+        number += seen
 
 
 def be_host(seed, host, udp, streams, watcher):
@@ -161,35 +190,29 @@ def be_host(seed, host, udp, streams, watcher):
     layout = Layout(
         Join(job="j", rank=host, hosts=hosts, placement=order, labels=order, timeout=9, **secrets)
     )
-    detector = FailureDetector(layout, {}, streams)
-    paths = Paths(layout, detector, watcher, udp, lambda path, reason: None)
-    detector.start(paths.release_result)
-    try:
-        while (number := detector.collective) < COLLECTIVES:
-            detector.submits = {host: Submit(b"", 600)}
-            if number % 4 == 3:
-                parts = [random.Random(f"{seed} {number} {n}").randbytes(700) for n in order]
-                paths.run(collective := Collective(number, b"gather", parts[host]))
-                assert collective.gathered == b"".join(parts)
-                detector.advance()
-                continue
-            # This host sees some of the sums up to the next gathering wait behind this one.
-            seen = max(
-                3 - number % 4 - (random.Random(f"{seed} {number} {host}").random() < 0.1), 1
-            )
-            first, *others = [part(seed, number + n, host) for n in range(seen)]
-            collective = Collective(number, first.description, followers=others.copy)
-            collective.take(Tensor([first], HOSTS, layout.local, False))
-            paths.run(collective)
-            for n, summed in enumerate(collective.tensor.parts):
-                expected = sum(inputs(seed, number + n, other) for other in order)
-                assert np.array_equal(summed.buffers[0].blocks, expected)
-            detector.advance(len(collective.tensor.parts))
-    finally:
-        detector.stop("the test is over")
-        detector.close()
-        paths.close()
-    return paths.counters()
+    queue, (own, theirs) = Queue(DEFAULT_CODEC), socket.socketpair()
+    ranks = {host: RankConnection(theirs)}
+    socket.send_fds(own, [b"J"], [queue.descriptor])
+    ranks[host].receive_any()
+    requests = RequestQueue(layout, ranks)
+    detector = FailureDetector(layout, ranks, requests, streams)
+    paths = Paths(Group(layout, requests, detector), watcher, udp, lambda path, reason: None)
+    detector.start(lambda: None)
+    with own, theirs, ThreadPoolExecutor(1) as pool:
+        rank = pool.submit(be_rank, seed, host, queue)
+        rank.add_done_callback(lambda _: detector.stop("the test is over"))
+        try:
+            with pytest.raises(GroupError, match="the test is over"):
+                paths.serve()
+        finally:
+            detector.stop("the agent has failed", at=requests.number)
+            queue.stop()
+            detector.close()
+            paths.close()
+        rank.result()
+    requests.close()
+    queue.close()
+    return queue.totals
 
 
 def run_schedule(seed, words):
@@ -212,6 +235,6 @@ def run_schedule(seed, words):
 def test_every_sum_is_exact(seed, monkeypatch):
     monkeypatch.setattr(switched, "STALL_SECONDS", 0.3)
     monkeypatch.setattr(detector_module, "BEAT_SECONDS", 0.05)
-    for _, to_switch, _, retransmits in run_schedule(seed, 256):
-        assert to_switch > 0
-        assert retransmits > 0
+    for totals in run_schedule(seed, 256):
+        assert totals.switch_bytes > 0
+        assert totals.retransmits > 0

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import ExitStack
 
-from hostagent.transport import connection as line
+from hostagent.transport import connection
 from hostagent.transport.connection import PeerConnection, Tag
 from tests.support.labs import eventually
 
@@ -37,15 +37,17 @@ class Cable:
 
 
 def test_routes_fail_and_come_back(monkeypatch):
-    monkeypatch.setattr(line, "DETOUR_SECONDS", 0.1)
-    draw, received = random.Random(1), queue.SimpleQueue()
+    monkeypatch.setattr(connection, "DETOUR_SECONDS", 0.1)
+    draw, received, failures = random.Random(1), queue.SimpleQueue(), []
     with ExitStack() as stack:
         fabric, spare = Cable(stack), Cable(stack)
         sender, receiver = (
             PeerConnection(ends) for ends in zip(fabric.ends, spare.ends, strict=True)
         )
-        sender.start(lambda tag, body: None, lambda: None)
-        receiver.start(lambda tag, body: tag.kind and received.put((tag, body)), lambda: None)
+        sender.start(lambda tag, body: None, lambda: None, failures.append)
+        receiver.start(
+            lambda tag, body: tag.kind and received.put((tag, body)), lambda: None, failures.append
+        )
         over = threading.Event()
 
         def beat():
@@ -77,3 +79,4 @@ def test_routes_fail_and_come_back(monkeypatch):
             fabric.moving.set()
             eventually(stays_on_fabric)
         assert received.empty()
+        assert not failures

@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 import switchsum
-from hostagent.ipc.buffer import block_values
+from hostagent.ipc.request import CODECS, HEAD_BLOCKS
 from switchsum import settings
 from switchsum.backend import rendezvous
-from switchsum.backend.sums import HEAD_BLOCKS
 from tests.support.learning import same
 from tests.support.sums import assert_sum, digest, values
 
@@ -66,7 +65,7 @@ def test_the_bound_holds_and_the_bits_are_the_same_on_any_path_and_spread(crew):
 
 def around_the_head(rank, dtype):
     """Small whole numbers, whose sums are exact in any lanes."""
-    head = HEAD_BLOCKS * block_values(settings.precision())
+    head = HEAD_BLOCKS * settings.codec().block_values
     for count, zeros in (head, 0), (head + 1, 0), (2 * head + 77, 0), (2 * head, head // 2):
         numbers = (torch.arange(count) % 61 + 1).to(dtype)
         numbers[:zeros] = 0
@@ -131,7 +130,7 @@ def test_a_wrong_precision_is_refused(crew, settings, cause):
 
 def test_too_many_ranks_are_refused():
     with pytest.raises(dist.DistBackendError, match="at most 64 ranks, and the group has 65"):
-        rendezvous.join(dist.HashStore(), 0, list(range(65)), timedelta(seconds=1), 16)
+        rendezvous.join(dist.HashStore(), 0, list(range(65)), timedelta(seconds=1), CODECS[16])
 
 
 def rows_of(rank):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from controlplane.api import credentials
-from hostagent.engine.engine import SOCKET_BYTES
+from hostagent.ipc.udp import SOCKET_BYTES
 from tests.support.faults import nft
 from tests.support.labs import SWITCHSUM, TIMEOUT, eventually, needs_mininet, output, switchsum
 

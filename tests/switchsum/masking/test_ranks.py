@@ -10,6 +10,7 @@ import switchsum
 from tests.support.labs import needs_mininet
 from tests.support.learning import GOSSIP, fingerprint, same, small_net, take_step
 from tests.support.ranks import hear, results, tell
+from tests.support.turns import shared_status
 
 PEER = {"SWITCHSUM_PATH": "peer"}
 
@@ -61,7 +62,7 @@ def sends(rank, sparsity, masked_backward):
     with model.join():
         for step in range(12):
             if step == 2:
-                board = model.path == "gossip" and model._course._line.copy.board
+                board = model.path == "gossip" and shared_status(model)
                 tell(), hear()
                 before = board and board.exchanges
             optimizer.zero_grad()

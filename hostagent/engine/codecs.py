@@ -1,0 +1,31 @@
+"""The table of codecs, as native/codec.c defines it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from hostagent.engine._native import lib
+
+
+@dataclass(frozen=True)
+class Codec:
+    precision: int
+    """Bits in a lane."""
+    block_values: int
+    most_ranks: int
+    carries_halves: bool
+    """Whether float16 and bfloat16 tensors gain by it."""
+    native: Any
+
+
+CODECS: dict[int, Codec] = {
+    entry.precision: Codec(
+        entry.precision, entry.block_values, entry.most_ranks, entry.carries_halves, entry
+    )
+    for entry in itertools.takewhile(bool, map(lib.codec_at, itertools.count()))
+}
+"""By precision."""
+
+DEFAULT_CODEC = next(iter(CODECS.values()))

@@ -1,0 +1,22 @@
+/* Loops over blocks are written for the vectorizer; the loader picks the widest build that the
+ * processor runs. Arm's vector instructions are part of its base set. */
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
+/* Before a loop whose arrays are the same or do not overlap. */
+#ifdef __clang__
+#define INDEPENDENT
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+typedef uint32_t __attribute__((aligned(1), may_alias)) word;

@@ -1,0 +1,107 @@
+"""Asynchronous calls never wait, and a call beyond a limit is refused without harm to the rest."""
+
+import os
+import resource
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hostagent.ipc.request import MOST_TENSORS
+from switchsum.backend import channel
+from tests.support.labs import eventually
+from tests.support.ranks import hear, results, tell
+
+
+def queue_then_wait(rank, sizes, refuse=None):
+    """Rank 0 queues everything before rank 1 begins. Returns the refusal of one more tensor."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+    tensors = [torch.full((size,), float(index % 1000)) for index, size in enumerate(sizes)]
+    extra, refusal = torch.ones(4_000_000), None
+    if rank == 1:
+        hear()
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+    if rank == 0:
+        if refuse is not None:
+            with refuse(), pytest.raises(dist.DistBackendError) as raised:
+                dist.all_reduce(extra, async_op=True)
+            refusal = str(raised.value)
+        tell()
+    for index, (work, tensor) in enumerate(zip(works, tensors, strict=True)):
+        work.wait()
+        assert tensor.eq(2 * (index % 1000)).all()
+    dist.all_reduce(extra)
+    assert extra.eq(2).all()
+    return refusal
+
+
+class Limit:
+    """Leaves the process 8 MiB more of a resource."""
+
+    def __init__(self, which=None):
+        self._which = which
+
+    def __enter__(self):
+        if self._which is not None:
+            self._before = resource.getrlimit(self._which)
+            with open("/proc/self/statm") as facts:
+                size = int(facts.read().split()[0]) * os.sysconf("SC_PAGESIZE")
+            used = size if self._which == resource.RLIMIT_AS else 0
+            resource.setrlimit(self._which, (used + (8 << 20), self._before[1]))
+
+    def __exit__(self, *_):
+        if self._which is not None:
+            resource.setrlimit(self._which, self._before)
+
+
+def queues(rank, sizes, refused=False, which=None):
+    return queue_then_wait(rank, sizes, (lambda: Limit(which)) if refused else None)
+
+
+def refusal_of(crew, *arguments):
+    first, second = ranks = crew.start(queues, [1, 1], *arguments)
+    assert first.hear() is None
+    second.tell()
+    return results(ranks)[0]
+
+
+def test_small_collectives_queue_without_a_limit(crew):
+    assert refusal_of(crew, [3] * (MOST_TENSORS + 500)) is None
+
+
+def test_the_documented_tensors_fit_few_descriptors_and_one_more_is_refused(crew):
+    agents = [crew.lab.pid(host) for host in ("h1", "h2")]
+    limits = [resource.prlimit(agent, resource.RLIMIT_NOFILE) for agent in agents]
+    try:
+        for agent, (_, hard) in zip(agents, limits, strict=True):
+            resource.prlimit(agent, resource.RLIMIT_NOFILE, (200, hard))
+        assert "4096 tensors are in flight" in refusal_of(crew, [2000] * 4096, True)
+    finally:
+        for agent, before in zip(agents, limits, strict=True):
+            resource.prlimit(agent, resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.parametrize(
+    "which", [resource.RLIMIT_AS, resource.RLIMIT_FSIZE], ids=["mapping", "allocating"]
+)
+def test_a_tensor_without_shared_memory_is_refused(crew, which):
+    assert "no shared memory" in refusal_of(crew, [2000] * 100, True, which)
+
+
+def shared_bytes():
+    return os.fstat(dist.group.WORLD._channel._queue.descriptor).st_blocks * 512
+
+
+def rests(rank):
+
+    channel.IDLE_SECONDS = 0.2
+    for size in range(1, 9):
+        dist.all_reduce(torch.ones(size << 18))
+    assert 8 << 20 < shared_bytes() < 17 << 20  # the last two
+    eventually(lambda: shared_bytes() < 1 << 20)
+    dist.all_reduce(tensor := torch.ones(1 << 20))
+    assert tensor.eq(2).all()
+
+
+def test_buffers_do_not_pile_up_and_are_given_back(crew):
+    crew.run(rests, [1, 1])
