@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.figures import figure, main
+from switchsum.bench import mpi
 from switchsum.bench.measure import Result, compare
 from switchsum.bench.sizes import BARRIER, format_size
 from switchsum.lab.fabric import Fabric
@@ -26,14 +27,38 @@ def seconds(fabric: Fabric, size: int, iterations: int) -> float:
 
 
 def headline() -> None:
-    for rate, least in ("500mbit", 1.6), ("1gbit", 1.5):
+    for rate, least in ("500mbit", 1.6), ("1gbit", 1.6):
         (result,) = compare(replace(USUAL, rate=rate), [16 * MIB], 15).results
         speedup(f"8 hosts, {rate}", result, least)
 
 
+def unshaped() -> None:
+    """Here the cores are the limit."""
+    fabric = replace(USUAL, rate=None)
+    (result,) = compare(fabric, [64 * MIB], 15).results
+    speedup("8 hosts, unshaped", result, 0.9)
+    assert result.gloo
+    ours, gloo = result.switchsum.cpu_seconds_per_gb, result.gloo.cpu_seconds_per_gb
+    switch = result.switchsum.switch_cpu_seconds_per_gb
+    assert ours and gloo and switch
+    detail = f"{gloo:.2f} and {ours:.2f} s for each GB and host"
+    figure(
+        "Gloo's CPU time over our ranks' and agents'", gloo / ours, "×", least=1.43, detail=detail
+    )
+    figure("Gbit/s of tensors that one core of a host carries", 8 / ours)
+    figure("Gbit/s from all its hosts that one core of a switch carries", 8 / switch)
+    (result,) = compare(replace(fabric, switch="bridge"), [64 * MIB], 15).results
+    speedup("8 hosts, unshaped, no switch", result, 0.6)
+
+
 def small() -> None:
-    for result in compare(USUAL, [BARRIER, 1024], 15).results:
-        speedup("8 hosts, 500mbit", result, 5)
+    over_mpi = {BARRIER: None, 1 << 10: 0.6, 16 << 10: 0.8, 256 << 10: 1.2}
+    for result in compare(USUAL, list(over_mpi), 25, with_mpi=bool(mpi.launcher())).results:
+        speedup("8 hosts, 500mbit", result, 5 if result.bytes <= 1024 else 1)
+        if result.mpi:
+            theirs = result.mpi.median_seconds
+            ratio, least = theirs / result.switchsum.median_seconds, over_mpi[result.bytes]
+            figure("  over Open MPI", ratio, "×", least=least, detail=f"{1e3 * theirs:.4g} ms")
 
 
 def sizes() -> None:
@@ -65,4 +90,4 @@ def targets() -> None:
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (headline, small, sizes, loss, peer, targets)})
+    main({part.__name__: part for part in (headline, unshaped, small, sizes, loss, peer, targets)})
