@@ -14,7 +14,7 @@ C_INPUTS := setup.py hostagent/engine/build.py p4src/protocol.py \
 	$(shell find hostagent/engine/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test test-manual test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages
+.PHONY: demo test test-slow test-manual test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
@@ -22,6 +22,9 @@ demo: setup
 
 test: test-packages setup
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-slow: test-packages setup
+	$(BIN)/pytest -m 'slow or manual' $(PYTEST_FLAGS)
 
 test-manual: test-packages setup
 	$(BIN)/pytest -m manual $(PYTEST_FLAGS)
@@ -31,7 +34,7 @@ test-install: setup
 
 FUZZ_SECONDS ?= 600
 fuzz: test-packages setup
-	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest tests/fuzz
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -m slow tests/fuzz
 
 BENCHMARKS ?= allreduce training recovery host fabrics placement competition gossip lanes masking profiles
 benchmarks: test-packages setup

@@ -171,6 +171,7 @@ def test_a_tree_is_on_all_its_switches_before_its_plan_and_moves_off_a_dead_spin
     assert leases == {(plan.version, *pair) for pair in [("s4", ""), ("s1", "s4"), ("s2", "s4")]}
 
 
+@pytest.mark.slow
 def test_a_frozen_switch_and_a_frozen_agent_are_noticed_and_hold_nobody_up(plane):
     plane.describe(Topology((), (Switch("s1", socket=True), Switch("s2", socket=True)), ()))
     switch, _ = plane.switch("s1"), plane.switch("s2")

@@ -63,6 +63,7 @@ def header(kind, slot, lease, round_, exponent=150):
     return struct.pack("!BBHIIHH", 1, kind, slot, lease, round_, exponent, 0)
 
 
+@pytest.mark.slow
 def test_the_engine(tmp_path):
     def results(packets):
         for round_ in range(1, 7):
@@ -76,6 +77,7 @@ def test_the_engine(tmp_path):
     fuzz_agent(tmp_path, "fuzz_engine.c", seeds, "decode_32")
 
 
+@pytest.mark.slow
 def test_the_queue_of_requests(tmp_path):
     def request(kind, count, buffer=0, type_=Type.FLOAT32):
         return struct.pack("<BBBBIQQ", kind, 0, type_, 0, 5, count, buffer)
@@ -114,6 +116,7 @@ class Recorder(Datapath):
         return f"(const void *)(const uint64_t[]){{{', '.join(f'{word}u' for word in words)}}}"
 
 
+@pytest.mark.slow
 def test_the_native_switch(tmp_path):
     own, ends = ("10.0.0.99", 9), [(f"10.0.0.{n}", 9) for n in range(4)]
     identity = Identity(MAC, *own)

@@ -34,6 +34,7 @@ def assert_exhausted_without_error(report: str) -> None:
     assert "max search depth too small" not in report, report
 
 
+@pytest.mark.slow
 def test_accepted_results_hold_each_contribution_once_under_all_faults(tmp_path):
     assert_exhausted_without_error(search(tmp_path))
 

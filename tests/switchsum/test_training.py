@@ -68,10 +68,12 @@ def test_bmv2_gives_the_same_bits(native_weights):
 
 
 @needs_mininet
+@pytest.mark.slow
 def test_loss_changes_no_bit(native_weights):
     assert train_briefly("--loss", "0.05", "--seed", "7")[0] == native_weights
 
 
+@pytest.mark.slow
 def test_loopback_says_so_and_gives_the_same_bits(native_weights):
     digest, said = train_briefly(SWITCHSUM_LOOPBACK="1")
     assert "runs on loopback" in said

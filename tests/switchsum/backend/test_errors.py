@@ -76,6 +76,7 @@ def test_a_killed_rank_is_named(slow_crew, what, env):
     ],
     ids=["killed", "frozen"],
 )
+@pytest.mark.slow
 def test_a_lost_agent_is_named(slow_crew, number, here, there):
     ranks, middle = disturbed(slow_crew, "sum")
     with middle as faults:

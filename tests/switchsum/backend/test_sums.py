@@ -228,5 +228,6 @@ def _available_gib():
 
 
 @pytest.mark.skipif(_available_gib() < 10, reason="needs 10 GiB of free memory")
+@pytest.mark.slow
 def test_a_tensor_of_more_than_2_gib(crew):
     assert min(crew.run(huge, [1, 1])) > 2 << 30

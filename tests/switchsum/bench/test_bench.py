@@ -90,6 +90,7 @@ def assert_has_all_of(new, old, where="JSON"):
 
 
 @needs_mininet
+@pytest.mark.slow
 def test_the_json_has_all_that_a_reader_of_version_1_expects():
     flags = ["--topo=star:2", "--sizes=barrier,64K", "--iterations=2", "--rate=1gbit", "--json"]
     done = switchsum("bench", *flags)
@@ -113,6 +114,7 @@ def test_the_json_has_all_that_a_reader_of_version_1_expects():
 
 
 @needs_mininet
+@pytest.mark.slow
 def test_the_switch_sends_a_tensor_once_where_the_baselines_send_more(tmp_path):
     flags = ["--stars=3", "--sizes=barrier,2MiB", "--iterations=3", f"--out={tmp_path}"]
     done = switchsum("bench", *flags)

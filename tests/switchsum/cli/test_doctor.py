@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from controlplane.api import credentials
+from hostagent.ipc.messages import VERSION
 from hostagent.ipc.udp import SOCKET_BYTES
 from tests.support.faults import nft
 from tests.support.labs import SWITCHSUM, TIMEOUT, eventually, needs_mininet, output, switchsum
@@ -58,6 +59,7 @@ def test_a_healthy_lab_passes_every_check_and_keeps_no_lease(lab):
     assert not lab.status().leases
 
 
+@pytest.mark.slow
 def test_the_controller_and_its_credentials(lab, tmp_path):
     credentials.create(tmp_path / "other", [socket.gethostname()])
     token = {"SWITCHSUM_TOKEN": lab.job_environment("named")["SWITCHSUM_TOKEN"]}
@@ -73,11 +75,14 @@ def test_the_controller_and_its_credentials(lab, tmp_path):
 
 
 def test_another_version(lab):
-    code = "import p4src.protocol as p; p.VERSION = 2; from switchsum.cli import main; main()"
+    code = (
+        "import p4src.protocol as p, hostagent.ipc.messages as m; p.VERSION = 2; m.VERSION += 1; "
+        "from switchsum.cli import main; main()"
+    )
     later = [sys.executable, "-c", code]
     only(faults(lab, program=later), "versions", "version 1 and this host 2")
     found = faults(lab, program=later, env={"SWITCHSUM_CONTROLLER": ""})
-    assert "protocol 2 and its agent 1" in found["versions"]
+    assert f"protocol {VERSION + 1} and its agent {VERSION}" in found["versions"]
 
 
 def test_a_frozen_agent(lab):

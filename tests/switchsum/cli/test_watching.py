@@ -29,6 +29,7 @@ def sums_on_cue(rank):
         dist.all_reduce(torch.ones(1 << 18))
 
 
+@pytest.mark.slow
 def test_top_shows_the_rate_and_the_rank_that_the_others_wait_for(crew):
     lab, ranks = crew.lab, crew.start(sums_on_cue, [1, 1, 1], job="watched")
 

@@ -85,6 +85,7 @@ def test_leases_grow_shrink_and_move_while_a_job_sums(launcher, spines, operator
     job.stop()
 
 
+@pytest.mark.slow
 def test_soak(launcher):
     """Jobs come, go and get killed while switches are drained. Ranks check every sum."""
     seconds = float(os.environ.get("SWITCHSUM_SOAK_SECONDS", 20))

@@ -44,6 +44,7 @@ def test_one_copy_of_the_gradient_leaves_each_leaf(launcher, leafspine):
     assert_one_copy(leafspine, launcher.start(leafspine, leafspine.hosts, COUNT), ["s1", "s2"])
 
 
+@pytest.mark.slow
 def test_a_fat_tree_sums_on_three_levels(launcher):
     hosts = ["h1", "h2", "h3", "h15", "h16"]
     with start_lab(Fabric("fattree:4"), agents=hosts) as lab:
