@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hostagent.engine._native import ffi, lib
-from hostagent.ipc import shared
+from hostagent.ipc import memory_limit, shared
 from hostagent.ipc.request import Codec, Request, pack
 
 _CALL, _ADDRESS = ffi.typeof("struct call *"), ffi.typeof("void *")
@@ -82,8 +82,11 @@ class Queue:
         """Raises OSError."""
         self.codec = codec
         self.totals = ffi.new("struct totals *")
+        limit = ffi.new("struct memory_limit *")
+        if found := memory_limit.tightest():
+            limit.bytes, limit.statistics = found[0], bytes(found[1])[: len(limit.statistics) - 1]
         self.descriptor = shared.allocate(ffi.sizeof("struct queue"))
-        if not (client := lib.client_new(self.descriptor, codec.native, self.totals)):
+        if not (client := lib.client_new(self.descriptor, limit, codec.native, self.totals)):
             error = ffi.errno
             os.close(self.descriptor)
             raise OSError(error, os.strerror(error))
@@ -93,6 +96,7 @@ class Queue:
         self.wait: Callable[[Any], int] = functools.partial(lib.client_wait, client)
         self.reserve: Callable[[Any], int] = functools.partial(lib.client_reserve, client)
         self.submit: Callable[[Any], int] = functools.partial(lib.client_submit, client)
+        self.release: Callable[[Any], None] = functools.partial(lib.client_release, client)
         self.finish: Callable[[Any], None] = functools.partial(lib.client_finish, client)
 
     def next(self, idle: float) -> Any:

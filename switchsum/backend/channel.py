@@ -50,6 +50,12 @@ class Operation:
         """Every rank has called the same collective, and the agent's part is done."""
 
 
+class HelperThread(threading.Thread):
+    """Collectives wait for it, so a finalizer that runs on it must not wait for them."""
+
+    in_callbacks = False  # of a future, which may: the thread is then between two operations
+
+
 def _trace(operation: Operation) -> None:
     """Show the operation in torch.profiler's trace, from now until its work ends."""
     name = f"switchsum:{operation.description.partition('(')[0]}"
@@ -73,8 +79,7 @@ class Channel:
         self._broken: str | None = None
         self._died_at: float | None = None
         self._closed = False
-        self._in_callbacks = False  # the channel's thread is between two operations
-        self._thread = threading.Thread(target=self._serve, name="switchsum", daemon=True)
+        self._thread = HelperThread(target=self._serve, name="switchsum", daemon=True)
         self._thread.start()
         _channels.add(self)
 
@@ -127,7 +132,7 @@ class Channel:
             operation.finish(self)
             work.finish()
             return work
-        work.before_waiting = self._finish_up_to
+        work.hurry = self._finish_up_to
         self._background[call.native] = call, operation
         if (outcome := self._queue.submit(call.native)) != Outcome.DONE:
             del self._background[call.native]
@@ -147,7 +152,7 @@ class Channel:
                 self._pinned.add(memory[0])
             fill(buffer)
         except BaseException:
-            self._queue.finish(call.native)
+            self._queue.release(call.native)
             raise
 
     def interrupt(self, cause: str) -> None:
@@ -206,13 +211,12 @@ class Channel:
     def _await_idle(self, patience: float | None) -> bool:
         me, start = threading.get_ident(), time.monotonic()
         while True:
-            # A signal handler may be closing the group above a call of its own thread.
             pending = [
                 call
                 for call in self._direct
                 if call.owner is not None
                 and call.native.submitted
-                and (call.native.thread != me or self._queue.wait(call.native) == Outcome.WAITING)
+                and self._is_pending(call, mine=call.native.thread == me)
             ]
             pending += [
                 call for call, _ in list(self._background.values()) if call.native.submitted
@@ -225,8 +229,14 @@ class Channel:
                 self._queue.stop()
             if me != self._thread.ident:
                 time.sleep(0.002)
-            elif not (self._in_callbacks and self._background and self._finish_next()):
+            elif not (self._thread.in_callbacks and self._background and self._finish_next()):
                 return False
+
+    def _is_pending(self, call: Call, mine: bool) -> bool:
+        """A signal handler may be closing the group above a call that its own thread must end."""
+        if mine:
+            return self._queue.wait(call.native) == Outcome.WAITING
+        return not call.native.answered or bool(call.native.stretch)
 
     def _serve(self) -> None:
         while self._finish_next() or not self._queue.stopped():
@@ -234,19 +244,21 @@ class Channel:
 
     def _finish_next(self) -> bool:
         """Take the oldest background operation to its end. False if none came for a while."""
-        nested, self._in_callbacks = self._in_callbacks, False
+        nested, self._thread.in_callbacks = self._thread.in_callbacks, False
         try:
             if not (native := self._queue.next(IDLE_SECONDS)):
                 return False
             call, operation = self._background[native]
-            operation.work.settle(self._carry(call, operation))
+            failure = self._carry(call, operation)
+            self._queue.release(native)  # so that its place is free once its work has ended
+            operation.work.settle(failure)
             self._queue.finish(native)
             del self._background[native]
-            self._in_callbacks = True
+            self._thread.in_callbacks = True
             operation.work.announce()
             return True
         finally:
-            self._in_callbacks = nested
+            self._thread.in_callbacks = nested
 
     def _carry(self, call: Call, operation: Operation) -> BaseException | None:
         try:
@@ -260,18 +272,20 @@ class Channel:
             return error if harmless else self._break(call, error)
         return None
 
-    def _finish_up_to(self, work: Work) -> None:
+    def _finish_up_to(self, work: Work, must: bool) -> None:
         """A future's callback runs on the channel's thread, and may wait for a later operation."""
-        if threading.current_thread() is self._thread:
-            self._require_free_thread("wait()")
-            while not work.is_completed():
+        if must:
+            self._require_free_thread("a collective's work")
+        if threading.current_thread() is self._thread and self._thread.in_callbacks:
+            while not work.settled:
                 self._finish_next()
 
     def _require_free_thread(self, description: str) -> None:
-        if not self._in_callbacks and threading.current_thread() is self._thread:
+        thread = threading.current_thread()
+        if isinstance(thread, HelperThread) and not thread.in_callbacks:
             raise Failure(
-                f"{description} cannot wait here: a finalizer has called it on the thread that "
-                "finishes this group's collectives; pass async_op=True"
+                f"{description} cannot be waited for here: a finalizer has called it on one of the "
+                "threads that carry collectives; pass async_op=True, and wait elsewhere"
             )
 
     def _gone(self, description: str) -> Failure:
@@ -293,7 +307,8 @@ class Channel:
 
     def _break(self, call: Call, error: BaseException) -> BaseException:
         """No collective can follow this one. Return what to raise."""
-        if not isinstance(error, Failure):
+        # A Failure while this group has not ended is another's, raised by a signal handler.
+        if not isinstance(error, Failure) or self._connection.ended is None:
             self.interrupt("this rank was interrupted")  # so that C lets go of the tensor
             self._broken = self._connection.ended
             return error

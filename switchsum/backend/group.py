@@ -19,6 +19,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
+from hostagent.ipc.request import Kind
 from switchsum import settings
 from switchsum.backend import NAME, reductions, rendezvous
 from switchsum.backend.calls import (
@@ -35,7 +36,7 @@ from switchsum.backend.reductions import barrier_request, operation_name, plain_
 from switchsum.backend.tensors import is_plain
 from switchsum.backend.work import Work
 
-_AllreduceOptions, _STRIDED = c10d.AllreduceOptions, torch.strided
+_AllreduceOptions, _STRIDED, _EXACT = c10d.AllreduceOptions, torch.strided, Kind.EXACT
 _EXIT_SECONDS = 2.0  # for collectives that are still pending when the script ends
 
 
@@ -56,8 +57,7 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
         self.before_shutdown: list[Callable[[], None]] = []
         atexit.register(self._leave)
         self._gpu = torch.cuda.is_available()
-        self._finished = Work([])
-        self._finished.finish()
+        self._finished = Work([]).finish()
 
         # Whatever torch dispatches in C++, past these methods, goes straight to the inner groups.
         kinds = dist.ProcessGroup.BackendType
@@ -118,9 +118,10 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
                     tensor.dtype, tensor.numel(), hash(opts.reduceOp), self._timeout
                 )
             )
-            and self._channel.run(asked[0], asked[1], tensor.data_ptr(), tensor, opts)
+            and (address := tensor.data_ptr())
+            and self._channel.run(asked[0], asked[1], address, tensor, opts)
         ):
-            return self._finished
+            return self._finished if asked[0].kind == _EXACT else Work(tensors).finish()
         tensors, opts = listed(tensors), options_of(_AllreduceOptions, opts, "reduceOp", **named)
         op = operation_name(opts.reduceOp)
         description = describe("all_reduce", tensors, op)
@@ -131,8 +132,7 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
         operation = reductions.choose(tensors[0], op, description, self._codec, self.size())
         if operation is not None and len(tensors) == 1:
             if self._alone:
-                operation.work.finish()
-                return operation.work
+                return operation.work.finish()
             return self._submit(operation, opts)
         return self._delegate(
             description,

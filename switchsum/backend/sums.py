@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import queue
-import threading
 from collections.abc import Callable
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from hostagent.ipc import request
 from hostagent.ipc.queue import Buffer, Call
 from hostagent.ipc.request import HEAD_BLOCKS, Kind, Request
-from switchsum.backend.channel import Channel, Operation
+from switchsum.backend.channel import Channel, HelperThread, Operation
 from switchsum.backend.tensors import is_plain, write_back
 
 _CHUNK_VALUES = 1 << 18
@@ -36,6 +36,11 @@ class Sum(Operation):
 
     def prepare(self, channel: Channel, timeout: float) -> Call:
         self._dense = self._tensor.detach().resolve_neg().contiguous().view(-1)
+        if not self._dense.data_ptr():
+            raise TypeError(
+                f"{self.description} needs a tensor with memory of its own, which this "
+                f"{type(self._tensor).__name__} lacks; pass the tensor that it wraps"
+            )
         asked = Request(self.description, timeout, Kind.SUM, self._operation, values=self._count)
         return self._call(channel, asked)
 
@@ -56,8 +61,11 @@ def _feeder() -> queue.SimpleQueue[Callable[[], None]]:
             jobs.get()()
 
     jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-    threading.Thread(target=feed, name="switchsum-feed", daemon=True).start()
+    HelperThread(target=feed, name="switchsum-feed", daemon=True).start()
     return jobs
+
+
+os.register_at_fork(after_in_child=_feeder.cache_clear)
 
 
 class ConvertedSum(Sum):

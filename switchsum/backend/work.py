@@ -26,37 +26,40 @@ class Work(dist.Work):
 
     def __init__(self, outputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.before_waiting: Callable[[Work], None] = lambda _: None
+        # Lets the thread that is to finish the work do so, if that is the one that asks about it.
+        # With True, it raises on a thread that could never see the work end.
+        self.hurry: Callable[[Work, bool], None] = lambda *_: None
         self._outputs = outputs
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
-        self._over = False
+        self.settled = False
         self._promises: list[torch.futures.Future[Any]] = []
         self._future: torch.futures.Future[Any] | None = None
 
     def settle(self, error: BaseException | None) -> None:
-        self._error, self._over = error, True
+        self._error, self.settled = error, True
 
     def announce(self) -> None:
         """After `settle`: wake those that wait, and run the future's callbacks."""
         self._running.release()
         self._keep_promises()
 
-    def finish(self) -> None:
+    def finish(self) -> Work:
         self.settle(None)
         self.announce()
+        return self
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
-        if not self._over:
+        if not self.settled:
             self._block(timeout)
         if self._error is not None:
             raise self._error
         return True
 
     def get_future(self) -> torch.futures.Future[Any]:
-        if not self._over:
-            self.before_waiting(self)  # a wait for the future would pass this class by
+        if not self.settled:
+            self.hurry(self, True)  # a wait for the future would pass this class by
         if self._future is None:
             devices: list[Any] = list({t.device for t in self._outputs if t.is_cuda})
             promise: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
@@ -64,14 +67,14 @@ class Work(dist.Work):
             future = promise.then(lambda _: self.result())
             self._promises.append(promise)
             self._future = future
-        if self._over:
+        if self.settled:
             self._keep_promises()
         return self._future
 
     def _block(self, timeout: timedelta | None) -> None:
-        self.before_waiting(self)
+        self.hurry(self, True)
         deadline = time.monotonic() + timeout.total_seconds() if timeout else math.inf
-        while not self._over:
+        while not self.settled:
             if (left := deadline - time.monotonic()) <= 0:
                 raise Failure(f"the collective has not finished after {timeout}")
             # In slices: Python runs no handler for a signal that another thread has taken.
@@ -91,7 +94,9 @@ class Work(dist.Work):
         return self._outputs
 
     def is_completed(self) -> bool:
-        return self._over
+        if not self.settled:
+            self.hurry(self, False)
+        return self.settled
 
     def is_success(self) -> bool:
         return self._error is None

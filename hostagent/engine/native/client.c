@@ -17,6 +17,7 @@ struct client {
     struct totals *totals;
     struct bell work; /* for the background thread */
     uint32_t notices; /* that callers have been told of */
+    uint32_t reserving; /* threads that use the pool's descriptor without the lock */
 
     pthread_mutex_t lock; /* guards the rest, and the calls in the lists */
     bool stopped, closed;
@@ -70,23 +71,45 @@ static void exchange_slots(struct client *c) {
     }
 }
 
-enum outcome client_reserve(struct client *c, struct call *call) {
-    const uint64_t count = call->request->count;
+/* Give back the buffers that are only kept for later tensors. Returns whether there were any. */
+static bool discard_spare(struct client *c) {
+    for (bool any = false;; any = true) {
+        struct stretch *s;
+        {
+            LOCKED(c);
+            s = pool_take_unused(&c->pool, NEVER, false, LOAD(c->queue->released));
+        }
+        if (!s) return any;
+        client_discard(c, s);
+    }
+}
+
+static enum outcome take_stretch(struct client *c, struct call *call) {
+    const uint64_t bytes = buffer_bytes(c->codec, call->request->count);
     struct stretch *s;
     {
         LOCKED(c);
         if (c->stopped) return OUTCOME_STOPPED;
         if (c->pool.taken >= MOST_TENSORS) return OUTCOME_TOO_MANY;
         if (!c->pool.first) bell_ring(&c->work); /* from now on there is something to expire */
-        s = pool_take(&c->pool, buffer_bytes(c->codec, count), LOAD(c->queue->released));
+        s = pool_take(&c->pool, bytes, LOAD(c->queue->released));
     }
-    if ((call->error = !s ? ENOMEM : s->start ? 0 : stretch_map(s, c->pool.memory))) {
+    if ((call->error = !s ? ENOMEM : s->start ? 0 : stretch_map(s, &c->pool))) {
         LOCKED(c);
         if (s) pool_remove(&c->pool, s);
         return OUTCOME_NO_MEMORY;
     }
     call->stretch = s;
-    call->buffer = buffer_at(s->start, c->codec, count);
+    return OUTCOME_DONE;
+}
+
+enum outcome client_reserve(struct client *c, struct call *call) {
+    __atomic_add_fetch(&c->reserving, 1, __ATOMIC_SEQ_CST);
+    enum outcome outcome = take_stretch(c, call);
+    if (outcome == OUTCOME_NO_MEMORY && discard_spare(c)) outcome = take_stretch(c, call);
+    __atomic_sub_fetch(&c->reserving, 1, __ATOMIC_SEQ_CST);
+    if (outcome) return outcome;
+    call->buffer = buffer_at(call->stretch->start, c->codec, call->request->count);
     *call->buffer.header = (struct buffer_header){0};
     return OUTCOME_DONE;
 }
@@ -180,7 +203,7 @@ enum outcome client_wait(struct client *c, struct call *call) {
             if (LOAD(c->closed)) return OUTCOME_STOPPED; /* the buffer may have turned to zeros */
             call->finished = finished;
         }
-        if (outcome == OUTCOME_DONE && !call->background) client_finish(c, call);
+        if (outcome == OUTCOME_DONE && !call->background) client_release(c, call);
         if (outcome != OUTCOME_WAITING || !bell_wait(bell, rings, deadline)) return outcome;
     }
 }
@@ -206,8 +229,13 @@ struct call *client_next(struct client *c, double idle) {
 }
 
 void client_finish(struct client *c, struct call *call) {
+    client_release(c, call);
     LOCKED(c);
     if (call == c->oldest_background) STORE(c->oldest_background, call->next_background);
+}
+
+void client_release(struct client *c, struct call *call) {
+    LOCKED(c);
     if (call->stretch) pool_give_back(&c->pool, call->stretch, call->number + 1);
     call->stretch = NULL;
 }
@@ -215,7 +243,7 @@ void client_finish(struct client *c, struct call *call) {
 struct stretch *client_take_idle(struct client *c, double idle) {
     const uint64_t now = clock_now(), since = now - least(now, (uint64_t)(idle * SECONDS));
     LOCKED(c);
-    return c->stopped ? NULL : pool_take_unused(&c->pool, since, LOAD(c->queue->released));
+    return c->stopped ? NULL : pool_take_unused(&c->pool, since, true, LOAD(c->queue->released));
 }
 
 void client_discard(struct client *c, struct stretch *s) {
@@ -226,7 +254,8 @@ void client_discard(struct client *c, struct stretch *s) {
 
 uint32_t client_pulses(struct client *c) { return LOAD(c->queue->pulses); }
 
-struct client *client_new(int memory, const struct codec *codec, struct totals *totals) {
+struct client *client_new(int memory, const struct memory_limit *limit, const struct codec *codec,
+                          struct totals *totals) {
     struct client *c = calloc(1, sizeof *c);
     if (!c) return NULL;
     c->queue = mmap(NULL, sizeof *c->queue, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
@@ -237,6 +266,7 @@ struct client *client_new(int memory, const struct codec *codec, struct totals *
     c->codec = codec;
     c->totals = totals;
     c->pool.memory = memory;
+    c->pool.limit = *limit;
     return c;
 }
 
@@ -263,6 +293,7 @@ static void detach(void *start, uint64_t bytes) {
 
 void client_close(struct client *c) {
     client_stop(c);
+    while (LOAD(c->reserving)) usleep(1000);
     LOCKED(c);
     if (c->closed) return;
     STORE(c->closed, true);

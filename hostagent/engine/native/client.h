@@ -38,7 +38,8 @@ struct client;
 
 /* `memory` has room for a queue, and is now the client's. It keeps `totals` up to date. Returns
  * NULL with errno. */
-struct client *client_new(int memory, const struct codec *codec, struct totals *totals);
+struct client *client_new(int memory, const struct memory_limit *limit, const struct codec *codec,
+                          struct totals *totals);
 /* Give up on the calls that have no answer yet, and refuse new ones. */
 void client_stop(struct client *c);
 /* Whether it has, and no background call is left to finish. */
@@ -62,7 +63,9 @@ enum outcome client_submit(struct client *c, struct call *call);
 /* The oldest background call that has not been finished. It waits for one; NULL says that the
  * client has stopped, or that buffers have been idle for that many seconds. */
 struct call *client_next(struct client *c, double idle);
-/* The caller is done with the call that `client_next` gave, or with one that it only reserved. */
+/* The caller is done with the call's buffer. */
+void client_release(struct client *c, struct call *call);
+/* And with the whole call that `client_next` gave. */
 void client_finish(struct client *c, struct call *call);
 
 /* A buffer that has been idle for that many seconds, or NULL. It is to be discarded. */

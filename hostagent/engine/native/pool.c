@@ -63,9 +63,10 @@ void pool_give_back(struct pool *p, struct stretch *s, uint64_t kept_until) {
     p->taken--;
 }
 
-struct stretch *pool_take_unused(struct pool *p, uint64_t since, uint64_t released) {
+struct stretch *pool_take_unused(struct pool *p, uint64_t since, bool pinned, uint64_t released) {
     for (struct stretch *s = p->first; s; s = s->next)
-        if (is_free(s, released) && s->used_at <= since) return mark_taken(p, s);
+        if (is_free(s, released) && s->used_at <= since && (pinned || !s->pinned))
+            return mark_taken(p, s);
     return NULL;
 }
 
@@ -77,21 +78,37 @@ void pool_remove(struct pool *p, struct stretch *s) {
     free(s);
 }
 
-/* The kernel would not refuse more than this, but kill some process. */
-static uint64_t available_bytes(void) {
-    FILE *facts = fopen("/proc/meminfo", "re");
-    if (!facts) return UINT64_MAX;
-    unsigned long long total = 0, kibibytes;
-    for (char line[128]; fgets(line, sizeof line, facts);)
-        if (sscanf(line, "MemAvailable: %llu", &kibibytes) == 1 ||
-            sscanf(line, "SwapFree: %llu", &kibibytes) == 1)
-            total += kibibytes << 10;
-    fclose(facts);
-    return total ? total : UINT64_MAX;
+/* The sum of the numbers that follow these words, at the start of a file's lines. */
+static uint64_t add_up(const char *path, const char *const *words) {
+    FILE *file = fopen(path, "re");
+    if (!file) return 0;
+    uint64_t total = 0;
+    for (char line[128]; fgets(line, sizeof line, file);)
+        for (const char *const *word = words; *word; word++)
+            if (!strncmp(line, *word, strlen(*word)))
+                total += strtoull(line + strlen(*word), NULL, 10);
+    fclose(file);
+    return total;
 }
 
-int stretch_map(struct stretch *s, int memory) {
-    if (s->bytes > available_bytes()) return ENOMEM;
+#define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+/* The kernel would not refuse more than this, but kill some process. */
+static uint64_t available_bytes(const struct memory_limit *limit) {
+    const uint64_t unused = add_up("/proc/meminfo", WORDS("MemAvailable:")) << 10;
+    uint64_t room = unused ? unused : UINT64_MAX / 2;
+    if (limit->bytes) {
+        /* What cannot be reclaimed, in the words of cgroup v1 or else of v2. */
+        uint64_t used = add_up(limit->statistics, WORDS("total_rss ", "total_shmem "));
+        used = used ? used : add_up(limit->statistics, WORDS("anon ", "shmem "));
+        room = least(room, limit->bytes - least(used, limit->bytes));
+    }
+    return room + (add_up("/proc/meminfo", WORDS("SwapFree:")) << 10);
+}
+
+int stretch_map(struct stretch *s, const struct pool *p) {
+    const int memory = p->memory;
+    if (s->bytes > available_bytes(&p->limit)) return ENOMEM;
     void *start =
         mmap(NULL, s->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, (off_t)s->offset);
     if (start == MAP_FAILED) return errno;

@@ -16,8 +16,15 @@ struct stretch {
     uint64_t used_at;
 };
 
+/* A cgroup's limit on memory, and the path of its memory.stat. */
+struct memory_limit {
+    uint64_t bytes; /* 0: none */
+    char statistics[1024];
+};
+
 struct pool {
     int memory; /* the descriptor */
+    struct memory_limit limit;
     uint32_t taken;
     struct stretch *first;
 };
@@ -26,11 +33,11 @@ struct pool {
  * if there is no memory. */
 struct stretch *pool_take(struct pool *p, uint64_t bytes, uint64_t released);
 void pool_give_back(struct pool *p, struct stretch *s, uint64_t kept_until);
-/* Take a free stretch that has not been used since then, if there is one. */
-struct stretch *pool_take_unused(struct pool *p, uint64_t since, uint64_t released);
+/* Take a free stretch that has not been used since then, perhaps a `pinned` one, or NULL. */
+struct stretch *pool_take_unused(struct pool *p, uint64_t since, bool pinned, uint64_t released);
 /* Forget a taken stretch that is not mapped. */
 void pool_remove(struct pool *p, struct stretch *s);
 
 /* These take long, and need no lock. `stretch_map` returns 0 or an errno. */
-int stretch_map(struct stretch *s, int memory);
+int stretch_map(struct stretch *s, const struct pool *p);
 void stretch_unmap(struct stretch *s, int memory);

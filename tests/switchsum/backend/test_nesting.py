@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from switchsum.backend.delegated import Stage
+from switchsum.backend.sums import ConvertedSum
 from tests.support.ranks import hear, results, tell
 
 PATHS = pytest.mark.parametrize("env", [{}, {"SWITCHSUM_PATH": "peer"}], ids=["switch", "peer"])
@@ -186,6 +187,9 @@ def from_callbacks(rank):
         check("gloo", 3, async_op=True)
         tensor = torch.ones(5000)
         dist.all_reduce(tensor, async_op=True).get_future().wait()
+        polled = dist.all_reduce(torch.ones(3), async_op=True)
+        while not polled.is_completed():
+            time.sleep(0.01)
         # This one must not wait for the other rank, which is about to wait for this one.
         if rank == 1:
             hear()
@@ -231,10 +235,50 @@ def from_finalizers(rank):
     Stage.finish = collect  # in the middle of an operation, on the channel's thread
     check("gloo", 1, async_op=True)
     check("small", 2)
+
+    def feed(operation, start, end, copy_in=ConvertedSum._copy_in):
+        while start and not dist.group.WORLD._channel._background:
+            time.sleep(0.01)
+        if start:  # the part after the head, on the thread that feeds buffers
+            time.sleep(0.05)
+            Saver()
+        copy_in(operation, start, end)
+
+    ConvertedSum._copy_in = feed
+    check("half", 1)
     return outcomes
 
 
 def test_a_finalizer_sums_or_raises_and_the_group_goes_on(crew):
-    for on_caller, on_channel in crew.run(from_finalizers, [1, 1]):
+    for on_caller, on_channel, on_feeder in crew.run(from_finalizers, [1, 1], env=HALVES):
         assert on_caller == "summed"
         assert "a finalizer has called it" in on_channel
+        assert "a finalizer has called it" in on_feeder
+
+
+def abandons(rank):
+    def fail_elsewhere(*_):
+        side.abort()
+        dist.barrier(side)
+
+    side = dist.new_group()
+    if rank == 0:
+        signal.signal(signal.SIGALRM, fail_elsewhere)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(dist.DistBackendError):
+            dist.barrier()
+        tell()
+        return hear()  # it stays alive
+    hear()
+    with pytest.raises(dist.DistBackendError, match="rank 0"):
+        for _ in range(2):
+            dist.barrier()
+
+
+def test_a_handler_that_raises_through_a_collective_ends_its_group_for_all(crew):
+    first, second = ranks = crew.start(abandons, [1, 1], destroy=False, timeout=600)
+    assert first.hear() is None
+    second.tell()
+    results([second])
+    first.tell()
+    results(ranks[:1])

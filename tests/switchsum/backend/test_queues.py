@@ -2,6 +2,7 @@
 
 import os
 import resource
+from datetime import timedelta
 
 import pytest
 import torch
@@ -105,3 +106,47 @@ def rests(rank):
 
 def test_buffers_do_not_pile_up_and_are_given_back(crew):
     crew.run(rests, [1, 1])
+
+
+def makes_room(rank):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40 << 20, 40 << 20))
+    if rank == 1:
+        hear()
+    works = [dist.all_reduce(torch.ones(1 << 18), async_op=True) for _ in range(30)]
+    if rank == 0:
+        tell()
+    for work in works:
+        work.wait()
+    dist.barrier()
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    (result,) = dist.group.WORLD.allreduce([torch.ones(5 << 20)], options).get_future().wait()
+    assert result.eq(2).all()
+
+
+def test_spare_buffers_make_room_for_a_larger_tensor(crew):
+    first, second = ranks = crew.start(makes_room, [1, 1])
+    assert first.hear() is None
+    second.tell()
+    results(ranks)
+
+
+def forks(rank, store):
+    def sum_halves():
+        dist.all_reduce(tensor := torch.ones(1_400_000, dtype=torch.bfloat16))
+        dist.destroy_process_group()
+        return tensor.eq(2).all()
+
+    assert sum_halves()
+    if not (child := os.fork()):
+        try:
+            dist.init_process_group("switchsum", store, timedelta(seconds=20), 2, rank)
+            os._exit(not sum_halves())
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_forked_child_feeds_its_own_buffers(crew, tmp_path):
+    store, env = f"file://{tmp_path}/store", {"SWITCHSUM_PRECISION": "16"}
+    assert crew.run(forks, [1, 1], store, env=env, destroy=False) == [0, 0]
