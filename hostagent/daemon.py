@@ -214,7 +214,7 @@ def _keep_freed_memory() -> None:
     trim_threshold, mmap_threshold = -1, -3
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(mmap_threshold, 2 * PIECE_BYTES)
-    mallopt(trim_threshold, 16 * PIECE_BYTES)
+    mallopt(trim_threshold, 8 * PIECE_BYTES)
 
 
 def serve(options: Options) -> None:

@@ -16,7 +16,8 @@ from p4src.protocol import BLOCK_BYTES
 PIECE_BYTES = 1 << 20  # at most, in one message of the ring; so large that Python costs little
 _PIECE_BLOCKS = PIECE_BYTES // BLOCK_BYTES
 _LEAST_PIECE_BLOCKS = 16
-_RINGS = 4  # under way at once, so that a link has a piece to carry while its host adds another
+# Rings are under way at once, so that a link has a piece to carry while its host adds another.
+_RINGS, _RINGS_OF_LARGEST_PIECES = 4, 2
 _REDO_BLOCKS = 8192  # of raw values that one host reduces at a time
 
 
@@ -45,11 +46,12 @@ class PeerSum:
         hosts = len(self._layout.hosts)
         piece = -(-len(blocks) // (hosts * _RINGS))
         step = hosts * min(max(piece, _LEAST_PIECE_BLOCKS), _PIECE_BLOCKS)
+        most = _RINGS if piece < _PIECE_BLOCKS else _RINGS_OF_LARGEST_PIECES
         waiting = deque(range(0, len(blocks), step))
         rings: deque[Iterator[bool]] = deque()
         # All hosts take the rings' turns in the same order, so one stream carries them all.
         while waiting or rings:
-            if waiting and len(rings) < _RINGS:
+            if waiting and len(rings) < most:
                 part = slice(start := waiting.popleft(), start + step)
                 ring = self._ring(blocks[part], exponents[part])
             else:

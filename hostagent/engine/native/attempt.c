@@ -57,7 +57,7 @@ static enum step gather_exponents(const struct context *x, uint32_t followers, e
     uint16_t *rows = gather(x, (uint64_t)x->r->hosts * length * sizeof *rows);
     if (!rows) return end_with(x->a, EVENT_NO_MEMORY);
     uint16_t *own = rows + (size_t)x->r->host * length;
-    tensor_exponents(x->t, x->a->sent.start, window, own);
+    tensor_exponents(x->t, x->a->sent, window, own);
     own[window + FACT_FOLLOWERS] = (uint16_t)followers;
     own[window + FACT_SPARSE] = tensor_sparse(x->t);
     return next;
@@ -77,7 +77,7 @@ static uint32_t least_fact(const struct context *x, uint32_t fact) {
 
 /* The next step needs the input of the first `count` blocks that are to be sent. */
 static void need(struct attempt *a, uint32_t count) {
-    a->needed = count ? ((const uint32_t *)a->sent.start)[count - 1] + 1 : 0;
+    a->needed = count ? a->sent[count - 1] + 1 : 0;
 }
 
 /* ---- The steps. Each returns the next. ---- */
@@ -98,10 +98,9 @@ static enum step gather_payloads(const struct context *x) {
 
 static enum step await_head(const struct context *x) {
     struct attempt *a = x->a;
-    if (!scratch_reserve(&a->sent, a->count * sizeof(uint32_t)) ||
-        !scratch_reserve(&a->exponents, a->count * sizeof(uint16_t)))
+    if (!scratch_reserve(&x->r->exponents, a->count * sizeof(uint16_t)))
         return end_with(a, EVENT_NO_MEMORY);
-    memcpy(a->sent.start, a->blocks.start, a->count * sizeof(uint32_t));
+    a->sent = a->blocks.start;
     a->sent_count = a->count;
     need(a, first_window(x));
     return STEP_OPEN;
@@ -131,7 +130,7 @@ static size_t counter_bytes(const struct context *x) { return x->r->hosts < 256 
 
 static enum step count_zeros(const struct context *x) {
     const size_t size = counter_bytes(x);
-    const uint32_t *blocks = x->a->sent.start;
+    const uint32_t *blocks = x->a->sent;
     uint8_t *counters = gather(x, x->a->sent_count * size);
     if (!counters) return end_with(x->a, EVENT_NO_MEMORY);
     for (size_t i = 0; i < x->a->sent_count; i++)
@@ -142,25 +141,28 @@ static enum step count_zeros(const struct context *x) {
 static enum step skip_zeros(const struct context *x) {
     const size_t size = counter_bytes(x);
     const uint8_t *counters = collective_gathered(x->c, x->r->hosts);
-    uint32_t *blocks = x->a->sent.start, kept = 0;
+    const uint32_t *blocks = x->a->sent;
+    uint32_t *nonzero = scratch_reserve(&x->r->nonzero, x->a->count * sizeof *nonzero), kept = 0;
+    if (!nonzero) return end_with(x->a, EVENT_NO_MEMORY);
     for (size_t i = 0; i < x->a->sent_count; i++)
         if (counters[i * size] | counters[(i + 1) * size - 1])
-            blocks[kept++] = blocks[i];
+            nonzero[kept++] = blocks[i];
         else
             x->t->done[blocks[i]] = 1;
+    x->a->sent = nonzero;
     x->a->sent_count = kept;
     return gather_exponents(x, 0, STEP_STREAM);
 }
 
 static enum step stream_blocks(const struct context *x) {
     const uint32_t window = first_window(x);
-    uint16_t *exponents = memset(x->a->exponents.start, 0, window * sizeof *exponents);
+    uint16_t *exponents = memset(x->r->exponents.start, 0, window * sizeof *exponents);
     for (uint32_t host = 0; host < x->r->hosts; host++) {
         const uint16_t *row = gathered_row(x, host);
         for (uint32_t i = 0; i < window; i++)
             exponents[i] = row[i] > exponents[i] ? row[i] : exponents[i];
     }
-    engine_start_sum(x->e, x->t, x->a->sent.start, x->a->sent_count, exponents);
+    engine_start_sum(x->e, x->t, x->a->sent, x->a->sent_count, exponents);
     x->a->transferring = true;
     requests_ask_for_input(x->r);
     return STEP_JUDGE;

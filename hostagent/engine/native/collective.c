@@ -49,8 +49,7 @@ uint8_t *collective_gathered(const struct collective *c, uint32_t hosts) {
 }
 
 void collective_free(struct collective *c) {
-    const struct scratch all[] = {c->payloads,       c->gathered,     c->done,
-                                  c->attempt.blocks, c->attempt.sent, c->attempt.exponents};
+    const struct scratch all[] = {c->payloads, c->gathered, c->done, c->attempt.blocks};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i].start);
 }
 

@@ -43,9 +43,8 @@ struct attempt {
     bool gathering;     /* and that transfer is an all-gather, whose digests must match */
     uint64_t digest;
     uint32_t followers; /* that this host has offered */
+    const uint32_t *sent; /* `blocks`, without those that are zero on every host */
     uint32_t sent_count;
-    struct scratch sent;      /* `blocks`, without those that are zero on every host */
-    struct scratch exponents; /* of those */
 };
 
 struct collective {

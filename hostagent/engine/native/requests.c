@@ -62,6 +62,9 @@ void requests_free(struct requests *r) {
     collective_free(&r->collectives[0]);
     collective_free(&r->collectives[1]);
     memset(r->collectives, 0, sizeof r->collectives);
+    free(r->nonzero.start);
+    free(r->exponents.start);
+    r->nonzero = r->exponents = (struct scratch){0};
     r->current = r->last = NULL;
     r->local = 0;
 }

@@ -43,6 +43,7 @@ struct requests {
      * No host lacks it by the time that the next one has ended here. */
     struct collective collectives[2];
     struct collective *current, *last;
+    struct scratch nonzero, exponents; /* for the blocks that the current attempt sends */
 
     struct engine_stats stats; /* of all the group's engines */
     uint64_t peer_bytes;       /* these two are set by Python, for the ranks to read */
