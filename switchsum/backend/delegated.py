@@ -1,6 +1,6 @@
 """Collectives that Gloo carries.
 
-The ranks first meet through their agents and compare what they called. Gloo alone aborts the
+The ranks first compare what they called, through their agents. Gloo alone aborts the
 process on a mismatch, or returns garbage, and cannot say which rank it is waiting for.
 """
 
