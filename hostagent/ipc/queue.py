@@ -80,7 +80,6 @@ class Queue:
 
     def __init__(self, codec: Codec) -> None:
         """Raises OSError."""
-        self.codec = codec
         self.totals = ffi.new("struct totals *")
         limit = ffi.new("struct memory_limit *")
         if found := memory_limit.tightest():

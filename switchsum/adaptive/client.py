@@ -6,21 +6,19 @@ import logging
 import os
 import select
 import socket
-import time
 import weakref
 from collections.abc import Callable
 
 from hostagent.ipc import address, messages
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Attach, Signal, Word
-from switchsum.backend.connection import Failure
+from switchsum.backend.connection import Failure, Silence, receive_waiting
 from switchsum.backend.group import ProcessGroupSwitchsum
 
 log = logging.getLogger("switchsum")
 
 LONGEST_WAIT_SECONDS = 30.0  # that ranks wait for slower ones at a resync
 _POLL_SECONDS = 0.001
-_SILENCE_SECONDS = 10.0
 
 
 class GossipClient:
@@ -86,27 +84,18 @@ class GossipClient:
 
     def wait(self, done: Callable[[], bool]) -> None:
         """Receive until `done()`. Raises Failure if the agent's heartbeat stops."""
-        status, silent = self.copy.status, 0.0
-        heartbeat, last = status.heartbeat, time.monotonic()
+        silence = Silence()
         while not done():
             self._readable.poll(_POLL_SECONDS * 1000)
             self.receive()
-            now = time.monotonic()
-            # A long gap means that this process was suspended, and perhaps the agent with it.
-            silent = 0.0 if status.heartbeat != heartbeat else silent + min(now - last, 1.0)
-            heartbeat, last = status.heartbeat, now
-            if silent > _SILENCE_SECONDS:
-                self._ended = f"this host's agent has not answered for {_SILENCE_SECONDS:g} s"
+            if complaint := silence.complaint(self.copy.status.heartbeat):
+                self._ended = complaint
 
     def receive(self) -> None:
         """Handle the messages that have come from the agent, without waiting for more."""
         while not self._ended:
-            try:
-                message = self._socket.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)
-            except BlockingIOError:
+            if (message := receive_waiting(self._socket)) is None:
                 return
-            except ConnectionResetError:
-                continue  # what the agent sent before it hung up is still there
             if message:
                 self._handle(Signal.unpack(message))
             else:

@@ -69,7 +69,7 @@ class Channel:
     """
 
     def __init__(self, connection: Connection, queue: Queue) -> None:
-        self._connection, self._queue, self.codec = connection, queue, queue.codec
+        self._connection, self._queue = connection, queue
         self.counters = Counters(queue.totals)
         # C points to the calls under way, and to their values, so these keep them alive.
         self._direct: list[Call] = []

@@ -58,6 +58,17 @@ def _start_agent(name: str | None) -> socket.socket:
             time.sleep(0.02)
 
 
+def receive_waiting(connection: socket.socket) -> bytes | None:
+    """The agent's next message, if one has come. It is empty once the agent has hung up."""
+    while True:
+        try:
+            return connection.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
+        except ConnectionResetError:
+            continue  # what the agent sent before it hung up is still there
+
+
 class Silence:
     """Measures for how long the agent has shown no sign of life, while a rank waits for it."""
 
@@ -134,13 +145,7 @@ class Connection:
 
     def _read(self) -> bytes | None:
         """Log notes and note an end. Return any other message that has come."""
-        while self.ended is None:
-            try:
-                message = self._socket.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                break
-            except ConnectionResetError:
-                continue  # what the agent sent before it hung up is still there
+        while self.ended is None and (message := receive_waiting(self._socket)) is not None:
             if not message:
                 self.ended, self.death = self.ended or "this host's agent was killed", True
             elif (cause := Cause.of(message)) is not None:
