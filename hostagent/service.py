@@ -34,6 +34,8 @@ class GroupService:
         """Connect to the other hosts. Raises GroupError or OSError."""
         self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
+        declines = join.forced in ("peer", "gossip")
+        insists = join.forced == "switch" and len(layout.hosts) > 1
         with contextlib.ExitStack() as parts:
             self._requests = requests = RequestQueue(layout, lobby.ranks)
             parts.callback(requests.close)
@@ -50,14 +52,14 @@ class GroupService:
                 name=layout.here,
                 address=address,
                 udp_port=port,
-                declines=f"SWITCHSUM_PATH is {join.forced}" if join.forced else "",
+                declines=f"SWITCHSUM_PATH is {join.forced}" if declines else "",
             )
             self._plans = plans = PlanWatcher(
                 controller, request, requests.interrupt, detector.fail
             )
             parts.callback(plans.close)
             self._paths = paths = Paths(
-                Group(layout, requests, detector), plans, lobby.udp, self._announce
+                Group(layout, requests, detector), plans, lobby.udp, self._announce, insists
             )
             parts.callback(paths.close)
             parts.callback(detector.close)

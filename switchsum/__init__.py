@@ -41,6 +41,7 @@ def stats() -> dict[str, Any]:
     path         "gossip" while a model gossips; else "switch" or "peer", for the oldest group
                  that is alive; None before there is one
     bytes        sent by this host's agent for these groups, by path
+    delegated    bytes of the tensors that these groups have handed to Gloo or NCCL
     retransmits  packets that it sent again
     distance     between this rank's copy and the other at its last exchange; 0 outside gossip
     """
@@ -48,9 +49,12 @@ def stats() -> dict[str, Any]:
 
 
 def _register() -> None:
-    from switchsum.backend import register
+    import torch.distributed
 
-    register()
+    if torch.distributed.is_available():
+        from switchsum.backend.registration import register
+
+        register()
 
 
 _imports.after_import("torch", _register)

@@ -15,6 +15,7 @@ class Counters:
         self.totals = totals
         self.alive = True
         self.gossip_bytes = 0
+        self.delegated = 0
         self.gossiping = False
         self.distance = 0.0
         _groups.append(self)
@@ -37,6 +38,7 @@ def snapshot() -> dict[str, Any]:
             "peer": sum(group.totals.peer_bytes for group in _groups),
             "gossip": sum(group.gossip_bytes for group in _groups),
         },
+        "delegated": sum(group.delegated for group in _groups),
         "retransmits": sum(group.totals.retransmits for group in _groups),
         "distance": max(distances, default=0.0),
     }

@@ -12,10 +12,18 @@ from typing import Literal
 from hostagent.ipc.request import CODECS, DEFAULT_CODEC, Codec
 
 _SIOCGIFADDR = 0x8915
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 def _get(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
+
+
+def enabled() -> bool:
+    """Whether groups that name Gloo, NCCL or no backend are to be ours."""
+    if (value := (_get("SWITCHSUM_ENABLE") or "0").lower()) not in _SWITCH:
+        raise ValueError(f"SWITCHSUM_ENABLE is {value!r}; set it to 1 or 0")
+    return _SWITCH[value]
 
 
 def controller() -> str | None:
@@ -42,15 +50,19 @@ def codec() -> Codec:
     return known[bits]
 
 
-def forced_path() -> Literal["peer", "gossip"] | None:
+def forced_path() -> Literal["switch", "peer", "gossip"] | None:
     match path := (_get("SWITCHSUM_PATH") or "").lower():
         case "":
             return None
+        case "switch":
+            return "switch"
         case "peer":
             return "peer"
         case "gossip":
             return "gossip"
-    raise ValueError(f"SWITCHSUM_PATH is {path!r}; set it to gossip or peer, or leave it unset")
+    raise ValueError(
+        f"SWITCHSUM_PATH is {path!r}; set it to switch, gossip or peer, or leave it unset"
+    )
 
 
 def authority() -> str | None:
@@ -83,6 +95,11 @@ def address() -> str:
         except OSError:
             return "127.0.0.1"
         return str(probe.getsockname()[0])
+
+
+def address_for_gloo() -> str | None:
+    """None if Gloo has been given its own."""
+    return None if _get("GLOO_SOCKET_IFNAME") else address()
 
 
 def address_of(interface: str) -> str | None:

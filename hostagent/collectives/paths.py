@@ -23,6 +23,7 @@ from hostagent.transport.mesh import Kind
 
 # Trying a switch that takes leases but no packets costs a stall, so tries get rarer.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 16.0
+_INSISTING_TRIES, _INSISTING_PAUSE_SECONDS = 100, 0.02
 
 
 class Paths:
@@ -34,8 +35,11 @@ class Paths:
         plans: PlanWatcher,
         udp: socket.socket,
         announce: Callable[[Path, str], None],
+        insists: bool = False,
     ) -> None:
-        """`announce` hears of each change of path, with the reason."""
+        """`announce` hears of each change of path, with the reason. A group that `insists` on the
+        switch ends rather than take the peer path."""
+        self._insists = insists
         self._group, self._plans, self._udp, self._announce = group, plans, udp, announce
         self._requests, self._mesh = group.requests, group.detector.mesh
         self._failover = Failover(group)
@@ -78,13 +82,18 @@ class Paths:
         self._helper.shutdown()
 
     def _run(self, collective: Collective) -> None:
+        patience = _INSISTING_TRIES if self._insists else 0
         while True:
             if self._switch is None:
                 statements = self._open(collective)
-                if self._switch is None:
+                if self._switch is None and patience:
+                    # When slots are shared out anew, the hosts get their plans a moment apart.
+                    patience -= 1
+                    time.sleep(_INSISTING_PAUSE_SECONDS)
+                elif self._switch is None:
                     self._take(Path.PEER, self.why_no_switch())
                     return collective.finish_on_peers(statements)
-            if self._attempt(collective, self._switch):
+            if self._switch is not None and self._attempt(collective, self._switch):
                 return None
             collective.retry()
 
@@ -98,7 +107,9 @@ class Paths:
         statements = compare(layout, {**theirs, layout.index: own})
         if own.version and all(said.version == own.version for said in statements):
             try:
-                self._switch = SwitchPath(plan, self._udp, self._group, self._objection)
+                self._switch = SwitchPath(
+                    plan, self._udp, self._group, self._objection, self._insists
+                )
             except ValueError as error:
                 raise GroupError(f"the controller's plan is unusable: {error}") from None
         return statements
@@ -146,6 +157,8 @@ class Paths:
         return Objection(version, Fault.REVOKED, text)
 
     def _take(self, path: Path, reason: str) -> None:
+        if path == Path.PEER and self._insists:
+            raise GroupError(f"SWITCHSUM_PATH is switch, but the job cannot use one: {reason}")
         if path != self._requests.path:
             self._announce(path, reason)
             self._requests.native.path, self.reason = path, reason

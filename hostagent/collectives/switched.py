@@ -31,13 +31,17 @@ class SwitchPath:
         udp: socket.socket,
         group: Group,
         objection: Callable[[int], Objection | None],
+        whole: bool = False,
     ) -> None:
-        """`objection` gives the reason, if there is one, to stop using a plan's version."""
+        """`objection` gives the reason, if there is one, to stop using a plan's version.
+
+        With `whole`, the switches sum all of a tensor, however few slots they have for it.
+        """
         self.plan = plan
         self.proven = False  # it has carried a collective
         self._group, self._objection = group, objection
         self._engine = Engine(udp, plan.trees, group.requests.native)
-        self._share = min(round(sum(tree.share for tree in plan.trees), 6), 1.0)
+        self._share = 1.0 if whole else min(round(sum(tree.share for tree in plan.trees), 6), 1.0)
 
     def serve(self) -> Event:
         """Let C take, run and answer collectives, until it needs a decision."""

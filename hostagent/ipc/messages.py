@@ -78,7 +78,7 @@ class Join(BaseModel, frozen=True):
     token: str | None
     ca: str | None
     precision: int = DEFAULT_CODEC.precision  # of a codec
-    forced: Literal["peer", "gossip"] | None = None  # a path for which the group wants no leases
+    forced: Literal["switch", "peer", "gossip"] | None = None  # the only path that it may take
 
 
 _LOSSES = struct.Struct("<cdI")

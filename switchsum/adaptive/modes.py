@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hostagent.ipc.signals import Word
-from switchsum import settings
+from switchsum import compat, settings
 from switchsum.adaptive import rates
 from switchsum.adaptive.client import GossipClient
 from switchsum.adaptive.phase import GossipPhase
@@ -62,9 +62,9 @@ class ModeController:
     def finish(self) -> None:
         """Take part until every rank has run out of data, and leave all with the same model."""
         if self.steps.close() and self._phase is None:
-            self._send_zeros()  # the others may have finished the step that this rank began
+            compat.shadow_backward(self._ddp)  # the others may have finished this rank's last step
         while self._open_step(working=False):
-            self._send_zeros()
+            compat.shadow_backward(self._ddp)
         self._vote = None
         self._finish_at_shutdown(False)
 
@@ -111,7 +111,7 @@ class ModeController:
     def _begin_gossip(self) -> None:
         assert self._client is not None
         self._report_progress()
-        self._ddp.reducer._reset_state()  # DDP's reducer may still expect a backward pass
+        compat.reset_reducer(self._ddp)  # DDP's reducer may still expect a backward pass
         self._phase, self._vote = GossipPhase(self.group, self._client, self._weights), None
         self._finish_at_shutdown(True)
         self._cast_vote(f"the start of gossip over {self._phase.count} values", True).wait()
@@ -138,7 +138,7 @@ class ModeController:
         self._cast_vote(_RESYNC, working).wait()  # after this, no exchange is under way anywhere
         phase.end()
         self._phase = None
-        self._ddp.reducer._reset_state()  # forget which weights gossip's backward passes used
+        compat.reset_reducer(self._ddp)  # forget which weights gossip's backward passes used
         # The votes above have tried the switch, so a rank on the peer path could not use it.
         failed = self._on_any_rank(_RESYNC, self.group.counters.path != "switch")
         outcome = (vote := self._cast_vote(_RESYNC, working)).wait()
@@ -203,12 +203,3 @@ class ModeController:
                 self.steps.count,
                 100 * self._client.copy.status.distance,
             )
-
-    def _send_zeros(self) -> None:
-        """Match the collectives of a DDP step, as DDP's own join does."""
-        ddp = self._ddp
-        ddp.reducer._rebuild_buckets()
-        ddp._match_all_reduce_for_bwd_pass()
-        if ddp.find_unused_parameters:
-            ddp._match_unused_params_allreduce()
-        ddp.reducer._push_all_rebuilt_params()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hostagent.ipc.model import Copy
+from switchsum import compat
 from switchsum.masking.layers import Masked
 
 
@@ -19,7 +20,7 @@ class Weights:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        ignored = compat.ignored_by_ddp(module)
         self.parameters = [
             p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
         ]
@@ -37,7 +38,7 @@ class Weights:
         chosen = []
         for owner, name in self._buffers:
             buffer = real(getattr(owner, name))
-            persistent = name not in owner._non_persistent_buffers_set
+            persistent = compat.is_persistent(owner, name)
             if averaged in (None, persistent and buffer.is_floating_point()):
                 chosen.append(buffer)
         return chosen

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from switchsum import compat
 from switchsum.adaptive.modes import ModeController
 from switchsum.adaptive.steps import held_by
 from switchsum.backend.group import ProcessGroupSwitchsum
@@ -44,8 +45,8 @@ class AdaptiveDataParallel(nn.Module):
             process_group=group,
             find_unused_parameters=find_unused_parameters,
             bucket_cap_mb=bucket_cap_mb,
-            forward_sync_buffers=False,  # ModeController copies them, from a rank that has data
         )
+        compat.stop_buffer_broadcasts(ddp)  # ModeController copies them, from a rank that has data
         self.__dict__["_ddp"] = ddp  # as a submodule it would list every weight twice
         self._modes = ModeController(ddp, optimizer, fallback)
         self.register_load_state_dict_pre_hook(_accept_bare_names)  # type: ignore[no-untyped-call]
@@ -104,7 +105,10 @@ def _check(module: object, optimizer: object, fallback: object, group: object) -
     if fallback not in ("gossip", "peer"):
         raise ValueError(f"fallback is {fallback!r}; choose 'gossip' or 'peer'")
     if not isinstance(group, ProcessGroupSwitchsum):
-        raise RuntimeError('AdaptiveDataParallel needs dist.init_process_group("switchsum") first')
+        raise RuntimeError(
+            'AdaptiveDataParallel needs dist.init_process_group("switchsum") first, or any '
+            "backend's name with SWITCHSUM_ENABLE=1"
+        )
     if held_by(optimizer).isdisjoint(map(id, module.parameters())):
         raise ValueError("the optimizer holds none of the module's parameters")
     for name, layer in module.named_modules():

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from hostagent.ipc.request import Codec
 
 _LONGEST_DESCRIPTION = 200
 
@@ -27,6 +24,11 @@ def describe(name: str, tensors: Iterable[Tensor], *details: object) -> str:
     return f"{name}({text})"
 
 
+def operation_name(op: Any) -> str:
+    """Of a ReduceOp, or of its type."""
+    return str(getattr(op, "op", op).name)
+
+
 def options_of(kind: Any, given: Any, field: str, **named: Any) -> Any:
     """Torch's own code also calls with a bare operation or root in place of the options."""
     if isinstance(given, kind):
@@ -40,9 +42,27 @@ def options_of(kind: Any, given: Any, field: str, **named: Any) -> Any:
     return options
 
 
+def copy_options(kind: Any, given: Any) -> Any:
+    """Options of that kind, with the fields that it shares with the given ones."""
+    options = kind()
+    for field in "reduceOp", "rootRank", "timeout", "asyncOp":
+        if hasattr(given, field) and hasattr(options, field):
+            setattr(options, field, getattr(given, field))
+    return options
+
+
 def timeout_of(opts: Any) -> float:
     """The seconds that a call's options allow it, or 0 if they leave that to the group."""
     return max(float(opts.timeout.total_seconds()), 0.0) if opts is not None else 0.0
+
+
+def is_blocking(opts: Any) -> bool:
+    return not getattr(opts, "asyncOp", True)
+
+
+def duration(timeout: timedelta | float | None) -> timedelta:
+    """Torch's C++ takes a number of seconds wherever it takes a timedelta."""
+    return timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout or 0)
 
 
 def listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
@@ -53,26 +73,9 @@ def nested(tensors: list[Any]) -> list[list[Tensor]]:
     return [tensors] if tensors and isinstance(tensors[0], Tensor) else tensors
 
 
-def called_by_powersgd() -> bool:
-    """That hook starts collectives from futures' callbacks. Their order, among the next bucket's,
-    is the same on all ranks only if each future is complete before the hook goes on."""
-    module = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
-    frame: Any = sys._getframe(2)
-    for _ in range(4):
-        if module is None or frame is None:
-            break
-        if frame.f_globals is module.__dict__:
-            return True
-        frame = frame.f_back
-    return False
-
-
-def needs_native_future(tensor: Tensor, codec: Codec) -> bool:
-    """DDP's float16 hook in C++ refuses a future that was made in Python."""
-    if tensor.dtype != torch.float16 or not tensor.is_cpu or not tensor.is_contiguous():
-        return False
-    # That hook's tensor is new, while a bucket of a float16 model shares its memory with views.
-    if codec.carries_halves and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2:
-        return False
-    caller = sys._getframe(1).f_back
-    return caller is None or caller.f_code.co_name not in ("all_reduce", "allreduce_coalesced")
+def require_parts(name: str, whole: Tensor, part: Tensor, size: int) -> None:
+    if whole.numel() != size * part.numel() or whole.dtype != part.dtype:
+        raise ValueError(
+            f"{name} over {size} ranks needs a whole of {size} parts of one type, "
+            f"not {whole.dtype}[{whole.numel()}] and {part.dtype}[{part.numel()}]"
+        )

@@ -15,12 +15,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
 from hostagent.ipc.queue import Buffer, Call, Outcome, Queue
 from hostagent.ipc.request import MOST_TENSORS, Request
 from switchsum._stats import Counters
+from switchsum.backend import gpus
 from switchsum.backend.calls import timeout_of
+from switchsum.backend.carriers import unmarked
 from switchsum.backend.connection import Connection, Failure, Silence
 from switchsum.backend.work import Work
 
@@ -34,13 +35,15 @@ class Operation:
 
     in_background = False
     """Whether only the channel's thread may finish it, even for a caller that waits."""
+    waits_for_gpu = False
+    """Whether `prepare` waits for kernels, which a caller that does not wait must be spared."""
 
     def __init__(self, description: str, outputs: list[torch.Tensor]) -> None:
         self.description = description
         self.work = Work(outputs)
 
     def prepare(self, channel: Channel, timeout: float) -> Call:
-        """Called on the caller's thread."""
+        """Called when its turn has come, perhaps on another thread than the caller's."""
         return Call(Request(self.description, timeout))
 
     def progress(self, blocks: int) -> None:
@@ -56,13 +59,6 @@ class HelperThread(threading.Thread):
     in_callbacks = False  # of a future, which may: the thread is then between two operations
 
 
-def _trace(operation: Operation) -> None:
-    """Show the operation in torch.profiler's trace, from now until its work ends."""
-    name = f"switchsum:{operation.description.partition('(')[0]}"
-    with profiler.record_function(name, operation.description) as span:
-        span._call_end_callbacks_on_future(operation.work.get_future())
-
-
 class Channel:
     """A caller that waits for its collective does so in C, if none is in the background. That
     saves two thread switches. The channel's thread finishes all others, in order.
@@ -75,7 +71,7 @@ class Channel:
         self._direct: list[Call] = []
         self._spare: list[Call] = []  # those of them that are free for another collective
         self._background: dict[Any, tuple[Call, Operation]] = {}
-        self._pinned: set[int] = set()
+        self._pinned: dict[int, torch.device] = {}
         self._broken: str | None = None
         self._died_at: float | None = None
         self._closed = False
@@ -84,8 +80,9 @@ class Channel:
         _channels.add(self)
 
     @property
-    def broken(self) -> bool:
-        return self._broken is not None
+    def cause(self) -> str | None:
+        """Why a collective has failed, if one has. No other can follow it."""
+        return self._broken
 
     def run(self, request: Request, packed: Any, address: int, owner: object, opts: Any) -> bool:
         """Carry a collective on this thread. False if it has to be submitted, behind others.
@@ -120,19 +117,14 @@ class Channel:
     def submit(self, operation: Operation, timeout: float, wait: bool) -> Work:
         """With `wait`, the collective has ended on return, or raises."""
         work = operation.work
-        if self._closed or self._broken:
-            raise self._gone(operation.description)
-        if wait:
-            self._require_free_thread(operation.description)
-        if profiler._is_profiler_enabled:
-            _trace(operation)
+        self.require_open(operation.description, wait)
         call = operation.prepare(self, timeout)
         direct = wait and not operation.in_background
         if direct and self.run(call.request, call.packed, call.address, operation, None):
             operation.finish(self)
             work.finish()
             return work
-        work.hurry = self._finish_up_to
+        work.hurry = self.finish_up_to
         self._background[call.native] = call, operation
         if (outcome := self._queue.submit(call.native)) != Outcome.DONE:
             del self._background[call.native]
@@ -141,15 +133,21 @@ class Channel:
             work.wait()
         return work
 
-    def reserve(self, call: Call, pinned: bool, fill: Callable[[Buffer], None]) -> None:
-        """Give a call its shared memory, and have the operation start to `fill` it."""
+    def require_open(self, description: str, wait: bool) -> None:
+        if self._closed or self._broken:
+            raise self._gone(description)
+        if wait:
+            self._require_free_thread(description)
+
+    def reserve(self, call: Call, gpu: torch.device | None, fill: Callable[[Buffer], None]) -> None:
+        """Give a call its shared memory, pinned for that GPU, and have it start to `fill` that."""
         if (outcome := self._queue.reserve(call.native)) != Outcome.DONE:
             raise self._refusal(call, outcome)
         try:
             buffer = Buffer(call)
-            if pinned and (memory := buffer.pin()):
-                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(*memory, 1))
-                self._pinned.add(memory[0])
+            if gpu is not None and (memory := buffer.pin()):
+                gpus.pin(gpu, *memory)
+                self._pinned[memory[0]] = gpu
             fill(buffer)
         except BaseException:
             self._queue.release(call.native)
@@ -161,7 +159,9 @@ class Channel:
         self._queue.stop()
 
     def watch(self) -> None:
-        """For an operation that waits on Gloo: raise if a rank's death means waiting for ever."""
+        """For those who wait on Gloo or NCCL: raise if that would be waiting for ever."""
+        if self._broken is not None:
+            raise Failure(self._broken)
         self._connection.listen()
         if self._connection.death:
             self._died_at = self._died_at or time.monotonic()
@@ -181,7 +181,7 @@ class Channel:
         if self._closed:
             return
         self._closed = True
-        if not (idle := self._await_idle(patience)):
+        if not (idle := self.await_idle(patience)):
             self._connection.interrupt("this rank is exiting")
         self._queue.stop()
         if threading.current_thread() is not self._thread:
@@ -208,7 +208,7 @@ class Channel:
                 self.interrupt(complaint)
             outcome = queue.wait(call.native)
 
-    def _await_idle(self, patience: float | None) -> bool:
+    def await_idle(self, patience: float | None) -> bool:
         me, start = threading.get_ident(), time.monotonic()
         while True:
             pending = [
@@ -240,7 +240,10 @@ class Channel:
 
     def _serve(self) -> None:
         while self._finish_next() or not self._queue.stopped():
-            self._queue.discard_idle(IDLE_SECONDS, self._unpin)
+            try:
+                self._queue.discard_idle(IDLE_SECONDS, self._unpin)
+            except Exception as error:
+                self.interrupt(f"this rank could not release a buffer: {error!r}")
 
     def _finish_next(self) -> bool:
         """Take the oldest background operation to its end. False if none came for a while."""
@@ -272,7 +275,7 @@ class Channel:
             return error if harmless else self._break(call, error)
         return None
 
-    def _finish_up_to(self, work: Work, must: bool) -> None:
+    def finish_up_to(self, work: Work, must: bool) -> None:
         """A future's callback runs on the channel's thread, and may wait for a later operation."""
         if must:
             self._require_free_thread("a collective's work")
@@ -290,7 +293,7 @@ class Channel:
 
     def _gone(self, description: str) -> Failure:
         cause = self._broken or self._connection.ended or "the process group was destroyed"
-        return Failure(f"{description} failed: {cause}")
+        return Failure(f"{unmarked(description)} failed: {cause}")
 
     def _refusal(self, call: Call, outcome: int) -> Failure:
         """For a call that was not submitted. Unless the group has ended, it may be repeated."""
@@ -314,13 +317,17 @@ class Channel:
             return error
         self._queue.stop()
         self._broken = self._broken or str(error)
-        number = call.native.number
-        return Failure(f"{call.request.description}, collective #{number}, failed: {error}")
+        description, number = unmarked(call.request.description), call.native.number
+        return Failure(f"{description}, collective #{number}, failed: {error}")
 
     def _unpin(self, address: int) -> None:
-        if address in self._pinned:
-            self._pinned.remove(address)
-            torch.cuda.cudart().cudaHostUnregister(address)
+        if (gpu := self._pinned.pop(address, None)) is not None:
+            gpus.unpin(gpu, address)
+
+
+def causes() -> list[str]:
+    """Why this process's groups have failed."""
+    return [channel.cause for channel in list(_channels) if channel.cause]
 
 
 def _forget_after_fork() -> None:

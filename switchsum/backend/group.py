@@ -1,88 +1,103 @@
-"""The process group: sends each collective to the agent, to Gloo or to NCCL."""
+"""The process group: torch's interface, in front of the carriers."""
 
+# The methods take all of their overloads' arguments in one signature.
 # mypy: disable-error-code="override"
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch.autograd import profiler
 
 from hostagent.ipc.request import Kind
-from switchsum import settings
-from switchsum.backend import NAME, reductions, rendezvous
+from switchsum import compat
+from switchsum.backend import gpus, rendezvous
+from switchsum.backend.advice import tally
 from switchsum.backend.calls import (
+    copy_options,
     describe,
+    is_blocking,
     listed,
-    needs_native_future,
+    nested,
+    operation_name,
     options_of,
+    require_parts,
+    timeout_of,
 )
+from switchsum.backend.carriers import Carrier
 from switchsum.backend.channel import Operation
-from switchsum.backend.coalesced import CoalescedCollectives
 from switchsum.backend.connection import Failure
-from switchsum.backend.delegated import Delegated, Stage
-from switchsum.backend.reductions import barrier_request, operation_name, plain_request
-from switchsum.backend.tensors import is_plain
-from switchsum.backend.work import Work
+from switchsum.backend.dispatch import Arguments, Dispatcher
+from switchsum.backend.reductions import SmallReduction, barrier_request, plain_request
+from switchsum.backend.registration import NAME, Asked
+from switchsum.backend.tensors import OnHost, Stage, lend
+from switchsum.backend.work import Several, Work
+from switchsum.compat import c10d, profiling
 
-_AllreduceOptions, _STRIDED, _EXACT = c10d.AllreduceOptions, torch.strided, Kind.EXACT
+_AllreduceOptions, _EXACT = c10d.AllreduceOptions, Kind.EXACT
 _EXIT_SECONDS = 2.0  # for collectives that are still pending when the script ends
 
 
-class ProcessGroupSwitchsum(CoalescedCollectives):
+@compat.called_by_torch
+class ProcessGroupSwitchsum(dist.ProcessGroup):
     """After a collective has failed, every later one raises the same cause."""
 
     def __init__(
-        self, store: c10d.Store, rank: int, size: int, timeout: timedelta, labels: list[int]
+        self,
+        store: compat.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        labels: list[int],
+        asked: Asked,
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._timeout = timeout.total_seconds()
         self._store = store = rendezvous.fresh_store(store, size)
-        self._codec = codec = settings.codec()
-        self.connection, self._channel = rendezvous.join(store, rank, labels, timeout, codec)
-        self._alone = size == 1
-        self.counters = self._channel.counters
+        self._carriers = carriers = Dispatcher(store, rank, labels, timeout, asked)
+        self._channel, self._held = carriers.channel, carriers.sequencer.pending
+        self.connection, self.counters = carriers.connection, self._channel.counters
+        self.bound_gpu = asked.device
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
-        atexit.register(self._leave)
-        self._gpu = torch.cuda.is_available()
+        self._first = labels[rank] == 0 and dist.group.WORLD is None
+        self._short = size > 1  # whether blocking calls may take the short way
         self._finished = Work([]).finish()
+        self._batches: list[list[dist.Work]] = []
+        atexit.register(self._leave)
 
-        # Whatever torch dispatches in C++, past these methods, goes straight to the inner groups.
-        kinds = dist.ProcessGroup.BackendType
-        self._gloo = c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", store), rank, size, timeout)
-        self._register_backend(torch.device("cpu"), kinds.GLOO, self._gloo)
-        self._set_default_backend(kinds.GLOO)
-        self._nccl = None
-        if self._gpu and dist.is_nccl_available():
-            options = c10d.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self._nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size, options)
-            self._register_backend(torch.device("cuda"), kinds.NCCL, self._nccl)
+        compat.attach_backend(self, "cpu", carriers.gloo.backend, "gloo")
+        if carriers.nccl is not None:
+            compat.attach_backend(self, "cuda", carriers.nccl.backend, "nccl")
+            carriers.on_shared_gpu = self._attach_gloo_for_gpus
+        elif torch.cuda.is_available():
+            self._attach_gloo_for_gpus()
+        if asked.device is not None:
+            carriers.connect(asked.device)
+
+    def _attach_gloo_for_gpus(self) -> None:
+        compat.attach_backend(self, "cuda", self._carriers.gloo.backend, "gloo")
+        self._carriers.on_shared_gpu = lambda: None
 
     @property
     def timeout(self) -> float:
-        return self._timeout
+        return self._carriers.timeout
 
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> c10d.Store:
+    def get_group_store(self) -> compat.Store:
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds()
+        self._carriers.timeout = timeout.total_seconds()
         super().set_timeout(timeout)
 
     def shutdown(self) -> None:
@@ -90,18 +105,35 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
             for finish in list(self.before_shutdown):
                 with contextlib.suppress(Failure):
                     finish()
+        # NCCL first: it waits for its kernels, and is aborted if a rank dies meanwhile.
+        if (nccl := self._carriers.nccl) is not None and self._carriers.settle():
+            nccl.backend.shutdown()
         self._leave(None)
-        super().shutdown()
 
     def abort(self) -> None:
+        if self._carriers.nccl is not None:
+            self._carriers.nccl.abort("this rank has aborted the process group")
         self._leave(0.0)
 
     def _leave(self, patience: float | None = _EXIT_SECONDS) -> None:
         atexit.unregister(self._leave)
-        self._channel.close(patience)
-        if self._channel.broken:
-            # Gloo's destructor waits for its threads, which may be waiting for the dead rank.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+        self._carriers.close(patience)
+        if self._first and self._channel.cause is None:
+            tally.advise()
+
+    def _call(
+        self, description: str, sample: Tensor, opts: Any, method: str, arguments: Arguments
+    ) -> dist.Work:
+        op = operation_name(opts.reduceOp) if hasattr(opts, "reduceOp") else ""
+        work = self._carriers.collective(description, sample, op, opts, method, arguments)
+        return self._batched(work)
+
+    def _batched(self, work: dist.Work) -> dist.Work:
+        for batch in self._batches:
+            batch.append(work)
+        return work
+
+    # Reductions
 
     def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> dist.Work:
         # The short way, for a blocking call with a tensor that C can read as it is.
@@ -109,57 +141,237 @@ class ProcessGroupSwitchsum(CoalescedCollectives):
             type(opts) is _AllreduceOptions
             and type(tensors) is list
             and len(tensors) == 1
-            and not (opts.asyncOp or self._alone or profiler._is_profiler_enabled)
-            and (tensor := tensors[0]).is_cpu
-            and tensor.layout is _STRIDED
-            and is_plain(tensor)
+            and self._short
+            and not (opts.asyncOp or self._held or profiling())
+            and (memory := lend(tensor := tensors[0]))
             and (
                 asked := plain_request(
-                    tensor.dtype, tensor.numel(), hash(opts.reduceOp), self._timeout
+                    tensor.dtype, tensor.numel(), hash(opts.reduceOp), self._carriers.timeout
                 )
             )
-            and (address := tensor.data_ptr())
-            and self._channel.run(asked[0], asked[1], address, tensor, opts)
+            and self._channel.run(asked[0], asked[1], memory.address, memory, opts)
         ):
+            memory.follow()
+            tally.carried += asked[2]
             return self._finished if asked[0].kind == _EXACT else Work(tensors).finish()
         tensors, opts = listed(tensors), options_of(_AllreduceOptions, opts, "reduceOp", **named)
-        op = operation_name(opts.reduceOp)
-        description = describe("all_reduce", tensors, op)
-        if op == "SUM" and needs_native_future(tensors[0], self._codec):
-            self._channel.submit(Operation(description, []), self._timeout, wait=True)
-            native: dist.Work = self._gloo.allreduce(tensors, opts)
-            return native
-        operation = reductions.choose(tensors[0], op, description, self._codec, self.size())
-        if operation is not None and len(tensors) == 1:
-            if self._alone:
-                return operation.work.finish()
-            return self._submit(operation, opts)
-        return self._delegate(
+        description = describe("all_reduce", tensors, operation_name(opts.reduceOp))
+        if len(tensors) > 1:
+            description = f"multi_{description}"  # of several devices, which only delegates take
+        return self._call(
             description,
             tensors[0],
             opts,
-            lambda base: base.allreduce(tensors, opts),
-            lambda stage: self._gloo_allreduce(stage, stage.writes(tensors), opts.reduceOp),
+            "allreduce",
+            lambda s: ([s.write_sparse(t) if t.is_sparse else s.write(t) for t in tensors],),
         )
 
     def maximum(self, description: str, values: Tensor, timeout: float, wait: bool) -> Work:
         """An all-reduce of a few values, which errors call by that description."""
-        operation = reductions.SmallReduction(description, [values], values, "MAX")
-        return self._channel.submit(operation, timeout, wait)
+        operation = SmallReduction(description, values, "MAX", self.size())
+        return self._carriers.submit(operation, timeout, wait)
 
     def sum_floats(self, tensor: Tensor) -> None:
         """Sum in floating point, for values whose magnitudes lie too far apart for lanes."""
-        stage, total = Stage(), dist.ReduceOp(dist.ReduceOp.SUM)
-        start = self._gloo_allreduce(stage, stage.writes([tensor]), total)
-        operation = Delegated(describe("average_copies", [tensor]), stage, start)
-        self._channel.submit(operation, self._timeout, wait=True)
+        description, stage = Carrier.GLOO.mark(describe("average_copies", [tensor])), Stage(OnHost)
+        arguments = stage.writes([tensor]), _AllreduceOptions()
+        operation = self._carriers.gloo.operation(description, stage, "allreduce", *arguments)
+        self.counters.delegated += stage.bytes
+        self._carriers.submit(operation, 0.0, wait=True)
+
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **named: Any) -> dist.Work:
+        tensors, opts = listed(tensors), options_of(c10d.ReduceOptions, opts, "rootRank", **named)
+        if op is not None:
+            opts.reduceOp = op
+        text = describe("reduce", tensors, operation_name(opts.reduceOp), f"to {opts.rootRank}")
+        return self._call(text, tensors[0], opts, "reduce", lambda s: (s.writes(tensors),))
+
+    def reduce_scatter(
+        self, outputs: Any, inputs: Any, opts: Any = None, **named: Any
+    ) -> dist.Work:
+        outputs, inputs = listed(outputs), nested(inputs)
+        opts = options_of(c10d.ReduceScatterOptions, opts, "reduceOp", **named)
+        return self._call(
+            describe("reduce_scatter", inputs[0], operation_name(opts.reduceOp)),
+            outputs[0],
+            opts,
+            "reduce_scatter",
+            lambda s: (s.writes(outputs), list(map(s.reads, inputs))),
+        )
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        opts = options_of(c10d.ReduceScatterOptions, opts, "reduceOp")
+        require_parts("reduce_scatter", input, output, self.size())
+        return self._call(
+            describe("reduce_scatter", [output] * self.size(), operation_name(opts.reduceOp)),
+            output,
+            opts,
+            compat.REDUCE_SCATTER_SINGLE,
+            lambda s: (s.write(output), s.read(input)),
+        )
+
+    # Collectives that only move values
+
+    def broadcast(self, tensors: Any, opts: Any = None, **named: Any) -> dist.Work:
+        tensors = listed(tensors)
+        opts = options_of(c10d.BroadcastOptions, opts, "rootRank", **named)
+
+        def arguments(stage: Stage) -> tuple[list[Tensor]]:
+            if opts.rootRank != self.rank() or len(tensors) > 1:
+                return (stage.writes(tensors),)
+            stage.outputs += tensors
+            return (stage.reads(tensors),)
+
+        description = describe("broadcast", tensors, f"from {opts.rootRank}")
+        return self._call(description, tensors[0], opts, "broadcast", arguments)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> dist.Work:
+        outputs, inputs = nested(outputs), listed(inputs)
+        return self._call(
+            describe("all_gather", outputs[0]),
+            inputs[0],
+            options_of(c10d.AllgatherOptions, opts, "", **named),
+            "allgather",
+            lambda s: (list(map(s.writes, outputs)), s.reads(inputs)),
+        )
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        require_parts("all_gather", output, input, self.size())
+        return self._call(
+            describe("all_gather", [input], "into one tensor"),
+            input,
+            options_of(c10d.AllgatherOptions, opts, ""),
+            compat.ALL_GATHER_SINGLE,
+            lambda s: (s.write(output), s.read(input)),
+        )
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> dist.Work:
+        outputs, inputs = nested(outputs), listed(inputs)
+        opts = options_of(c10d.GatherOptions, opts, "rootRank", **named)
+        return self._call(
+            describe("gather", inputs, f"to {opts.rootRank}"),
+            inputs[0],
+            opts,
+            "gather",
+            lambda s: (list(map(s.writes, outputs)), s.reads(inputs)),
+        )
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        opts = options_of(c10d.GatherOptions, opts, "rootRank")
+        if here := opts.rootRank == self.rank():
+            require_parts("gather", output, input, self.size())
+
+        def arguments(stage: Stage) -> tuple[Any, ...]:
+            parts = [list(stage.write(output).view(self.size(), *input.shape))] if here else []
+            return parts, stage.reads([input])
+
+        description = describe("gather", [input], f"to {opts.rootRank}")
+        return self._call(description, input, opts, "gather", arguments)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> dist.Work:
+        outputs, inputs = listed(outputs), nested(inputs)
+        opts = options_of(c10d.ScatterOptions, opts, "rootRank", **named)
+        return self._call(
+            describe("scatter", outputs, f"from {opts.rootRank}"),
+            outputs[0],
+            opts,
+            "scatter",
+            lambda s: (s.writes(outputs), list(map(s.reads, inputs))),
+        )
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, taken: list[int], given: list[int], opts: Any = None
+    ) -> dist.Work:
+        return self._call(
+            describe("all_to_all", [], str(input.dtype)[6:], "of one tensor"),
+            input,
+            options_of(c10d.AllToAllOptions, opts, ""),
+            "alltoall_base",
+            lambda s: (s.write(output), s.read(input), taken, given),
+        )
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> dist.Work:
+        return self._call(
+            describe("all_to_all", [], str(inputs[0].dtype)[6:]),
+            inputs[0],
+            options_of(c10d.AllToAllOptions, opts, ""),
+            "alltoall",
+            lambda s: (s.writes(outputs), s.reads(inputs)),
+        )
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
+        return self._batched(self._carriers.transfer("send", tensors, dstRank, tag))
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> dist.Work:
+        return self._batched(self._carriers.transfer("recv", tensors, srcRank, tag))
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
+        return self._batched(self._carriers.transfer("recv_anysource", tensors, None, tag))
+
+    # Barriers
 
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
         if not isinstance(opts, c10d.BarrierOptions):
             opts = options_of(c10d.BarrierOptions, opts, "timeout", **named)
-        if self._gpu and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
-        blocking = not (opts.asyncOp or profiler._is_profiler_enabled)
-        if blocking and self._channel.run(*barrier_request(self._timeout), 0, opts, opts):
+        carriers = self._carriers
+        if carriers.nccl is not None:  # NCCL's barrier also waits for the caller's stream
+            if opts.device_ids:
+                carriers.gpu = torch.device("cuda", opts.device_ids[0])
+            if carriers.gpu is not None:
+                gpus.drain(carriers.gpu)
+        short = not (opts.asyncOp or self._held or profiling())
+        if short and self._channel.run(*barrier_request(carriers.timeout), 0, opts, opts):
             return self._finished
-        return self._submit(Operation("barrier()", []), opts)
+        work = carriers.submit(Operation("barrier()", []), timeout_of(opts), is_blocking(opts))
+        return self._batched(work)
+
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        self._carriers.gloo.monitored_barrier(timeout, wait_all_ranks)
+
+    # Collectives over lists of tensors go one tensor at a time. Torch's functional collectives
+    # call these even for one. Left to the base class, they would pass the channel's queue, and
+    # enter Gloo with the GIL held, which Gloo's threads take while they hold their queue's lock.
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
+        options = copy_options(_AllreduceOptions, opts)
+        options.asyncOp = True  # so that the tensors follow each other without a pause
+        work = self._several([self.allreduce([tensor], options) for tensor in tensors], tensors)
+        if is_blocking(opts):
+            work.wait()
+        return work
+
+    def allgather_coalesced(
+        self, by_rank: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> dist.Work:
+        pairs = list(zip(zip(*by_rank, strict=True), inputs, strict=True))
+        works = [self.allgather([list(outputs)], [input], opts) for outputs, input in pairs]
+        return self._several(works, [tensor for outputs in by_rank for tensor in outputs])
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> dist.Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+        return self._several([self.all_gather_single(*pair, opts) for pair in pairs], outputs)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> dist.Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+        return self._several([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs)
+
+    def start_batch(self, device: torch.device | None = None) -> None:
+        """NCCL gets the calls from here to `end_batch` as one."""
+        if not self._batches and self._carriers.nccl is not None:
+            self._carriers.nccl.start_batch()
+        self._batches.append([])
+
+    def end_batch(self, device: torch.device | None = None) -> dist.Work:
+        """The work stands for every call of the batch, whoever carries it."""
+        works = self._batches.pop()
+        if not self._batches and self._carriers.nccl is not None:
+            self._carriers.nccl.end_batch()
+        outputs = [tensor for work in works for tensor in getattr(work, "outputs", ())]
+        return self._several(works, outputs)
+
+    def _several(self, works: Iterable[dist.Work], outputs: list[Tensor]) -> dist.Work:
+        return Several(works, outputs, self._carriers.sequencer)

@@ -10,68 +10,46 @@ from torch.distributed import ReduceOp
 
 from hostagent.ipc import request
 from hostagent.ipc.queue import Call
-from hostagent.ipc.request import SMALL_BYTES, Codec, Kind, Request, Type
+from hostagent.ipc.request import DEFAULT_CODEC, Kind, Request
+from switchsum.backend import gpus
 from switchsum.backend.calls import describe
+from switchsum.backend.carriers import DELEGATES, HALVES, TYPES, Carrier, Place, choose
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.sums import ConvertedSum, CudaSum, Sum
-from switchsum.backend.tensors import write_back
-
-_TYPES: dict[torch.dtype, Type] = {getattr(torch, each.name.lower()): each for each in Type}
-_HALVES = torch.float16, torch.bfloat16  # they travel as float32
-
-
-def operation_name(op: ReduceOp | ReduceOp.RedOpType) -> str:
-    return str(getattr(op, "op", op).name)  # type: ignore[union-attr]
-
-
-def _kind(dtype: torch.dtype, values: int, op: str, halves: bool) -> Kind | None:
-    """How the agent carries such an all-reduce, if it does. `halves` is the codec's."""
-    wide = torch.float32 if dtype in _HALVES else dtype
-    if wide not in _TYPES or op not in request.Operation.__members__:
-        return None
-    if values * dtype.itemsize <= SMALL_BYTES:
-        return Kind.EXACT if _TYPES[wide].allows(request.Operation[op]) else None
-    in_lanes = dtype == torch.float32 or (halves and dtype in _HALVES)
-    return Kind.SUM if in_lanes and op in ("SUM", "AVG") else None
-
-
-def choose(
-    tensor: torch.Tensor, op: str, description: str, codec: Codec, world: int
-) -> Operation | None:
-    """The operation that carries this all-reduce, or None if it is for Gloo or NCCL."""
-    if tensor.layout != torch.strided:
-        return None
-    outputs = [tensor]
-    if tensor.is_complex() and op in ("SUM", "AVG"):
-        tensor = torch.view_as_real(tensor)
-    match _kind(tensor.dtype, tensor.numel(), op, codec.carries_halves):
-        case Kind.EXACT:
-            return SmallReduction(description, outputs, tensor, op)
-        case Kind.SUM:
-            carrier = (
-                CudaSum if tensor.is_cuda else ConvertedSum if tensor.dtype in _HALVES else Sum
-            )
-            return carrier(description, outputs, tensor, request.Operation[op], world)
-    return None
-
+from switchsum.backend.tensors import Dense, OnHost, divide
 
 _NAMES = {hash(ReduceOp(getattr(ReduceOp, name))): name for name in request.Operation.__members__}
+
+
+def operation(
+    carrier: Carrier, description: str, tensor: torch.Tensor, op: str, world: int
+) -> Operation:
+    if carrier == Carrier.EXACT:
+        return SmallReduction(description, tensor, op, world)
+    kind = CudaSum if gpus.holds(tensor) else ConvertedSum if tensor.dtype in HALVES else Sum
+    return kind(description, Dense(tensor), request.Operation[op], world)
 
 
 @functools.lru_cache(1024)
 def plain_request(
     dtype: torch.dtype, values: int, op: int, timeout: float
-) -> tuple[Request, Any] | None:
-    """For a tensor that C can read as it is: the request, also packed, if the agent carries it.
+) -> tuple[Request, Any, int] | None:
+    """For a tensor that C can read as it is, if the agent can do the whole all-reduce: the request,
+    also packed, and the tensor's bytes.
 
     `op` is the hash of a ReduceOp, which is the cheapest way to tell them apart.
     """
     name = _NAMES.get(op, "")
-    if dtype not in _TYPES or (kind := _kind(dtype, values, name, halves=False)) is None:
+    # Codecs differ only for types that C cannot read.
+    carrier = choose("all_reduce", dtype, values, name, False, Place.NO_NCCL, DEFAULT_CODEC)
+    if carrier in DELEGATES or dtype not in TYPES:
+        return None
+    if not TYPES[dtype].allows(reduction := request.Operation[name]):
         return None
     description = describe("all_reduce", [torch.empty(values, dtype=dtype, device="meta")], name)
-    asked = Request(description, timeout, kind, request.Operation[name], _TYPES[dtype], values)
-    return asked, request.pack(asked)
+    kind = Kind.EXACT if carrier == Carrier.EXACT else Kind.SUM
+    asked = Request(description, timeout, kind, reduction, TYPES[dtype], values)
+    return asked, request.pack(asked), values * dtype.itemsize
 
 
 @functools.lru_cache(8)
@@ -82,19 +60,30 @@ def barrier_request(timeout: float) -> tuple[Request, Any]:
 class SmallReduction(Operation):
     """Every rank's values reach every agent, in one round trip."""
 
-    def __init__(
-        self, description: str, outputs: list[torch.Tensor], tensor: torch.Tensor, op: str
-    ) -> None:
-        super().__init__(description, outputs)
-        self._tensor, self._operation = tensor, request.Operation[op]
+    def __init__(self, description: str, tensor: torch.Tensor, op: str, world: int) -> None:
+        self._own = own = OnHost(tensor)
+        super().__init__(description, [own.tensor])
+        self.waits_for_gpu = own.on_gpu
+        self._divisor = world if op == "AVG" and not own.values.is_floating_point() else 0
+        self._operation = request.Operation["SUM" if self._divisor else op]
+        if not own.on_gpu:
+            self._copy()
 
     def prepare(self, channel: Channel, timeout: float) -> Call:
-        # A copy, since the request may have to wait for a slot long after the call has returned.
-        wide = torch.float32 if self._tensor.dtype in _HALVES else self._tensor.dtype
-        source = self._tensor.detach().resolve_neg()
-        self._values = source.to("cpu", wide, copy=True, memory_format=torch.contiguous_format)
-        details = Kind.EXACT, self._operation, _TYPES[wide], source.numel()
-        return Call(Request(self.description, timeout, *details), self._values.data_ptr())
+        if self._own.on_gpu:
+            self._own.wait()
+            self._copy()
+        values = self._wide.values
+        details = Kind.EXACT, self._operation, TYPES[values.dtype], values.numel()
+        return Call(Request(self.description, timeout, *details), self._wide.memory.address)
 
     def finish(self, channel: Channel) -> None:
-        write_back(self._tensor, self._values)
+        if self._divisor:
+            divide(self._wide.values, self._divisor)
+        self._own.values.copy_(self._wide.values)
+        self._own.write_back()
+
+    def _copy(self) -> None:
+        """The request may have to wait for a slot long after the call has returned."""
+        values = self._own.values
+        self._wide = Dense(values.to(torch.float32) if values.dtype in HALVES else values.clone())

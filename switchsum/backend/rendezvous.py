@@ -9,7 +9,6 @@ from datetime import timedelta
 
 import pydantic
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from hostagent.ipc import messages
 from hostagent.ipc.queue import Queue
@@ -17,6 +16,7 @@ from hostagent.ipc.request import MOST_RANKS, Codec
 from switchsum import settings
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Connection, Failure
+from switchsum.compat import Store, c10d
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _FIRST_COLLECTIVE_SECONDS = 30.0
@@ -25,13 +25,14 @@ _default_job: list[str] = []  # named after this process's first group
 
 def fresh_store(store: Store, size: int) -> Store:
     """A part of the store that an earlier group of the same name has not written to."""
-    return PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
+    fresh: Store = c10d.PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
+    return fresh
 
 
 def join(
     store: Store, rank: int, labels: list[int], timeout: timedelta, codec: Codec
-) -> tuple[Connection, Channel]:
-    """Have this host's agent serve the group."""
+) -> tuple[Connection, Channel, int]:
+    """Have this host's agent serve the group. The number is that of the group's hosts."""
     if len(labels) > MOST_RANKS:
         raise Failure(f"the group has {len(labels)} ranks; the limit is {MOST_RANKS}")
     if len(labels) > codec.most_ranks:
@@ -80,7 +81,7 @@ def join(
             precision=codec.precision,
             forced=forced,
         )
-        return connection, _open_channel(connection, request, codec)
+        return connection, _open_channel(connection, request, codec), len(hosts)
     except BaseException as error:
         connection.close()
         if isinstance(error, pydantic.ValidationError):

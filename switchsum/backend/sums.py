@@ -13,8 +13,9 @@ import torch
 from hostagent.ipc import request
 from hostagent.ipc.queue import Buffer, Call
 from hostagent.ipc.request import HEAD_BLOCKS, Kind, Request
+from switchsum.backend import gpus
 from switchsum.backend.channel import Channel, HelperThread, Operation
-from switchsum.backend.tensors import is_plain, write_back
+from switchsum.backend.tensors import Dense
 
 _CHUNK_VALUES = 1 << 18
 
@@ -23,33 +24,21 @@ class Sum(Operation):
     """Of float32 in main memory, which C copies to and from the buffer while packets flow."""
 
     def __init__(
-        self,
-        description: str,
-        outputs: list[torch.Tensor],
-        tensor: torch.Tensor,
-        operation: request.Operation,
-        world: int,
+        self, description: str, dense: Dense, operation: request.Operation, world: int
     ) -> None:
-        super().__init__(description, outputs)
-        self._tensor, self._operation, self._world = tensor, operation, world
-        self._count, self._plain = tensor.numel(), is_plain(tensor)
+        super().__init__(description, [dense.tensor])
+        self._dense, self._operation, self._world = dense, operation, world
+        self._flat, self._count = dense.values.view(-1), dense.values.numel()
 
     def prepare(self, channel: Channel, timeout: float) -> Call:
-        self._dense = self._tensor.detach().resolve_neg().contiguous().view(-1)
-        if not self._dense.data_ptr():
-            raise TypeError(
-                f"{self.description} needs a tensor with memory of its own, which this "
-                f"{type(self._tensor).__name__} lacks; pass the tensor that it wraps"
-            )
         asked = Request(self.description, timeout, Kind.SUM, self._operation, values=self._count)
         return self._call(channel, asked)
 
     def finish(self, channel: Channel) -> None:
-        if not self._plain:
-            write_back(self._tensor, self._dense)
+        self._dense.write_back()
 
     def _call(self, channel: Channel, asked: Request) -> Call:
-        return Call(asked, self._dense.data_ptr())
+        return Call(asked, self._dense.memory.address)
 
 
 @functools.cache
@@ -75,6 +64,7 @@ class ConvertedSum(Sum):
     """
 
     in_background = True
+    _gpu: torch.device | None = None
 
     def progress(self, blocks: int) -> None:
         self._copy_out(min(blocks * self._buffer.block_values, self._count))
@@ -89,35 +79,35 @@ class ConvertedSum(Sum):
             if rest := self._start_copying():
                 _feeder().put(functools.partial(_feed, channel, rest))
 
-        channel.reserve(call := Call(asked), self._dense.is_cuda, fill)
+        channel.reserve(call := Call(asked), self._gpu, fill)
         return call
 
     def _start_copying(self) -> Callable[[], None] | None:
         """Return what copies the rest."""
         head = min(self._count, HEAD_BLOCKS * self._buffer.block_values)
-        self._buffer.look_for_zeros(self._dense.data_ptr(), self._dense.element_size())
+        self._buffer.look_for_zeros(self._dense.memory.address, self._flat.itemsize)
         self._copy_in(0, head)
         return functools.partial(self._copy_in, head, self._count) if head < self._count else None
 
     def _copy_in(self, start: int, end: int) -> None:
         ceiling = math.inf
-        if self._dense.element_size() < 4:
+        if self._flat.itemsize < 4:
             # Rounding in lanes must not decide whether a sum overflows its type.
             terms = self._world if self._operation == request.Operation.SUM else 1
-            ceiling = 0.99 * torch.finfo(self._dense.dtype).max / terms
+            ceiling = 0.99 * torch.finfo(self._flat.dtype).max / terms
         for first in range(start, end, _CHUNK_VALUES):
             last = min(first + _CHUNK_VALUES, end)
-            self._copy(self._values, self._dense, first, last)
+            self._copy(self._values, self._flat, first, last)
             self._buffer.publish(first, last, ceiling)
 
     def _copy_out(self, end: int) -> None:
         if end > self._copied:
-            self._copy(self._dense, self._values, self._copied, end)
+            self._copy(self._flat, self._values, self._copied, end)
             self._copied = end
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
-        with torch.inference_mode(target.is_inference()):
-            target.data[start:end].copy_(source[start:end])
+        with torch.inference_mode():  # the buffer's tensor may have been made in that mode
+            target[start:end].copy_(source[start:end])
 
 
 def _feed(channel: Channel, copy: Callable[[], None]) -> None:
@@ -127,37 +117,50 @@ def _feed(channel: Channel, copy: Callable[[], None]) -> None:
         channel.interrupt(f"this rank could not give its part: {error!r}")
 
 
-@functools.cache
-def _side_stream(device: torch.device, inbound: bool) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 class CudaSum(ConvertedSum):
     """Staged through the shared buffer, pinned, on streams of its own.
 
     The copy out of the GPU waits for the kernels queued before the call, on the helper thread, so
-    that the caller can queue more. The copy back has ended before the work does, so any stream may
-    read the result after `wait`.
+    that the caller can queue more. Each chunk goes on the wire as soon as it has arrived, and each
+    stretch of results goes back while later ones are summed. The copy back has ended before the
+    work does, so any stream may read the result after `wait`.
     """
 
+    _gpu: torch.device
+
+    def __init__(
+        self, description: str, dense: Dense, operation: request.Operation, world: int
+    ) -> None:
+        super().__init__(description, dense, operation, world)
+        self._gpu = dense.values.device
+        self._produced = gpus.mark(self._gpu)
+
+    def finish(self, channel: Channel) -> None:
+        self._copy_out(self._count)
+        with gpus.beside(self._gpu, self._produced, inbound=True) as stream:
+            self._dense.write_back()
+        stream.synchronize()
+
     def _start_copying(self) -> Callable[[], None]:
-        self._produced = torch.cuda.current_stream(self._tensor.device).record_event()
         return self._copy_all
 
     def _copy_all(self) -> None:
         size = self._buffer.block_values
         whole = self._count // size
-        with torch.cuda.stream(self._stream(inbound=False)):
-            blocks = self._dense[: whole * size].view(whole, size)
+        self._require_memory()
+        with gpus.beside(self._gpu, self._produced, inbound=False):
+            blocks = self._flat[: whole * size].view(whole, size)
             self._buffer.declare_zeros(whole - int(blocks.any(1).sum()))
         self._copy_in(0, self._count)
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
-        with torch.cuda.stream(stream := self._stream(target.is_cuda)):
-            super()._copy(target, source, start, end)
-        stream.synchronize()
+        if not (inbound := target is self._flat):
+            self._require_memory()
+        if self._dense.memory.exists():
+            with gpus.beside(self._gpu, self._produced, inbound) as stream:
+                super()._copy(target, source, start, end)
+            stream.synchronize()
 
-    def _stream(self, inbound: bool) -> torch.cuda.Stream:
-        stream = _side_stream(self._tensor.device, inbound)
-        stream.wait_event(self._produced)
-        return stream
+    def _require_memory(self) -> None:
+        if not self._dense.memory.exists():
+            raise RuntimeError("the tensor's memory was freed before its values had been read")

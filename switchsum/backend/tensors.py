@@ -1,16 +1,223 @@
-"""Reading and writing the tensors that a caller hands to a collective."""
+"""Reading and writing the tensors that a caller hands to a collective.
+
+C, Gloo and NCCL work on raw memory, long after the call has returned. Meanwhile the caller may
+give its tensor other data, or resize it. So they never get the caller's tensor, but a plain, dense
+alias of the memory that it had at the call, or a copy.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
 
 import torch
+from torch import Tensor, UntypedStorage, nn
+
+from switchsum import compat
+from switchsum.backend import gpus
+
+_PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory holds exactly its values, in order."""
-    return tensor.is_contiguous() and not tensor.is_neg()
+class Memory:
+    """Some bytes of a storage. In main memory they last as long as this, even after a resize."""
+
+    __slots__ = ("_end", "_offset", "_start", "_storage", "address", "owner")
+
+    def __init__(self, storage: UntypedStorage, offset: int, size: int, on_cpu: bool) -> None:
+        """Raises RuntimeError if the storage lacks them."""
+        self._storage, self._offset, self._end = storage, offset, offset + size
+        self._start = start = storage.data_ptr()
+        if size and not (start and self._end <= storage.nbytes()):
+            raise RuntimeError("its storage is smaller than its shape needs")
+        self.address = start + offset
+        # Torch recognises shared memory by its owner, so that has to stay the only one.
+        movable = on_cpu and size and storage.resizable() and not storage.is_shared()
+        self.owner = compat.co_owner(storage) if movable else storage
+
+    def exists(self) -> bool:
+        """Whether the caller's storage still has room for these bytes."""
+        return self._end <= self._storage.nbytes()
+
+    def current(self) -> Memory | None:
+        """Where the caller's storage has these bytes now, if it still does."""
+        if self._storage.data_ptr() == self._start and self.exists():
+            return self
+        on_cpu = self._storage.device.type == "cpu"
+        size = self._end - self._offset
+        return Memory(self._storage, self._offset, size, on_cpu) if self.exists() else None
+
+    def follow(self) -> None:
+        """If a resize has moved the caller's storage in main memory, bring the result there."""
+        moved = self.owner is not self._storage and self._storage.data_ptr() != self._start
+        if moved and (new := self.current()):
+            ctypes.memmove(new.address, self.address, self._end - self._offset)
 
 
-def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Write a result as C++ backends do: unseen by autograd, and on any thread."""
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data.copy_(values.view(tensor.shape) if values.dim() == 1 else values)
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
+def lend(tensor: Tensor) -> Memory | None:
+    """The memory of an ordinary tensor on the CPU, if that holds exactly its values, in order."""
+    if not (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        return None
+    try:
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        return Memory(tensor.untyped_storage(), offset, tensor.nbytes, True)
+    except RuntimeError:
+        return None
+
+
+class Dense:
+    """A plain, contiguous stand-in for a caller's tensor, on the same device.
+
+    Raises TypeError for a tensor whose values cannot be had in that form.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor = compat.awaited(tensor)
+        self._wrapper: Tensor | None = None
+        try:
+            # A tensor made in inference mode could be written in that mode alone.
+            with torch.inference_mode(False), torch.no_grad():
+                if tensor.layout != _STRIDED or tensor.is_nested or tensor.is_quantized:
+                    raise RuntimeError("it is sparse, nested or quantized")
+                if not (tensor.is_cpu or tensor.is_cuda):
+                    raise RuntimeError(f"it is on the device {tensor.device}")
+                if compat.is_wrapper(tensor):
+                    self._wrapper, tensor = tensor.detach(), _unwrapped(tensor)
+                self._layout = tensor.dtype, tensor.device, tensor.storage_offset()
+                self._shape, self._strides = tensor.shape, tensor.stride()
+                self._conjugated, self._negated = tensor.is_conj(), tensor.is_neg()
+                self._home = _memory_of(tensor)
+                alias = self._view(self._home)
+                self.values = self._signed(alias).contiguous()
+        except (RuntimeError, AssertionError, TypeError) as error:
+            hint = "its `to_local()`" if hasattr(self.tensor, "to_local") else "an ordinary tensor"
+            cause = str(error).strip().partition("\n")[0]
+            name = type(self.tensor).__name__
+            raise TypeError(f"a collective cannot take this {name}: {cause}; pass {hint}") from None
+        self._aliased = self.values is alias
+        self.in_place = self._aliased and self._wrapper is None
+        self.memory = self._home if self._aliased else _memory_of(self.values)
+
+    def write_back(self) -> None:
+        """Bring `values` to the caller, as C++ backends do: unseen by autograd, on any thread."""
+        if self._wrapper is not None:
+            with torch.inference_mode(self._wrapper.is_inference()):
+                self._wrapper.copy_(self.values)
+        elif self._aliased:
+            self._home.follow()
+        elif home := self._home.current():
+            self._view(home).copy_(self._signed(self.values))
+
+    def _view(self, memory: Memory) -> Tensor:
+        dtype, device, offset = self._layout
+        view = torch.empty(0, dtype=dtype, device=device)
+        return view.set_(memory.owner, offset, self._shape, self._strides)
+
+    def _signed(self, values: Tensor) -> Tensor:
+        values = values.conj_physical() if self._conjugated else values
+        return values.neg() if self._negated else values
+
+
+def _memory_of(tensor: Tensor) -> Memory:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size = (last + 1) * tensor.itemsize if tensor.numel() else 0
+    offset = int(tensor.storage_offset()) * tensor.itemsize
+    return Memory(tensor.untyped_storage(), offset, size, tensor.is_cpu)
+
+
+def _unwrapped(wrapper: Tensor) -> Tensor:
+    if (count := compat.wrapped_count(wrapper)) != 1:
+        raise RuntimeError(f"it wraps {count} tensors")
+    plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device=wrapper.device)
+    if compat.is_wrapper(plain):
+        raise RuntimeError("it has no values")
+    plain.copy_(wrapper)
+    return plain
+
+
+class OnHost:
+    """A stand-in in main memory. That of a CUDA tensor has its values once `wait` returns."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._dense = dense = Dense(tensor)
+        self.tensor, self.values, self.on_gpu = dense.tensor, dense.values, gpus.holds(dense.values)
+        self.memory, self.wait = dense.memory, _nothing
+        if self.on_gpu:
+            self._device = device = dense.values.device
+            self._produced = gpus.mark(device)
+            with torch.inference_mode(False), gpus.beside(device, self._produced, False) as stream:
+                self.values = gpus.pinned_like(dense.values).copy_(dense.values, non_blocking=True)
+                self.wait = stream.record_event().synchronize
+            self.memory = _memory_of(self.values)
+
+    def write_back(self) -> None:
+        """On return any stream may read the result."""
+        if not self.on_gpu:
+            return self._dense.write_back()
+        with gpus.beside(self._device, self._produced, inbound=True) as stream:
+            if self._dense.memory.exists():
+                self._dense.values.copy_(self.values, non_blocking=True)
+                self._dense.write_back()
+        stream.synchronize()
+
+
+def _nothing() -> None:
+    pass
+
+
+class Stage:
+    """The stand-ins for all tensors of a call that goes to Gloo or NCCL."""
+
+    def __init__(self, stand_in: Callable[[Tensor], Dense | OnHost]) -> None:
+        self._stand_in = stand_in
+        self.taken: list[Dense | OnHost] = []
+        self.written: list[Dense | OnHost] = []
+        self.outputs: list[Tensor] = []
+        self.afterwards: list[Callable[[], object]] = []  # before the results are written back
+        self.bytes = 0
+
+    def read(self, tensor: Tensor) -> Tensor:
+        self.taken.append(taken := self._stand_in(tensor))
+        self.bytes += taken.values.nbytes
+        return taken.values
+
+    def write(self, tensor: Tensor) -> Tensor:
+        values = self.read(tensor)
+        self.written.append(self.taken[-1])
+        self.outputs.append(self.taken[-1].tensor)
+        return values
+
+    def reads(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(self.read, tensors))
+
+    def writes(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(self.write, tensors))
+
+    def write_sparse(self, tensor: Tensor) -> Tensor:
+        """Gloo replaces a sparse tensor's indices and values whole, so it needs no alias."""
+        self.outputs.append(tensor)
+        self.bytes += compat.sparse_bytes(tensor)
+        if (own := tensor.cpu()) is not tensor:
+            self.afterwards += [lambda: tensor.copy_(own), lambda: gpus.drain(tensor.device)]
+        return own
+
+    def finish(self) -> None:
+        with torch.inference_mode():
+            for step in self.afterwards:
+                step()
+        for taken in self.written:
+            taken.write_back()
+
+
+def divide(total: Tensor, ranks: int) -> None:
+    """Turn a sum into an average. That of integers is rounded towards zero, as on NCCL."""
+    if total.is_floating_point() or total.is_complex():
+        total.div_(ranks)
+    else:
+        total.copy_(total.long().div(ranks, rounding_mode="trunc"))

@@ -5,19 +5,30 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.futures import Future
 
+from switchsum import compat
+from switchsum.backend import callbacks
+from switchsum.backend.callbacks import Sequencer
+from switchsum.backend.calls import duration
 from switchsum.backend.connection import Failure
 
-_NO_TIMEOUT = timedelta(0)
+Timeout = timedelta | float | None  # None and zero mean no limit
 _SLICE_SECONDS = 0.1
 
 
+def devices_of(tensors: list[torch.Tensor]) -> list[Any]:
+    """A future has to name these, or it refuses a result on a GPU."""
+    return list({tensor.device for tensor in tensors if tensor.is_cuda})
+
+
+@compat.called_by_torch
 class Work(dist.Work):
     """A collective's outcome. A failure is raised by `wait`, and by the future.
 
@@ -29,13 +40,14 @@ class Work(dist.Work):
         # Lets the thread that is to finish the work do so, if that is the one that asks about it.
         # With True, it raises on a thread that could never see the work end.
         self.hurry: Callable[[Work, bool], None] = lambda *_: None
-        self._outputs = outputs
+        self.sequencer: Sequencer | None = None  # where its future's callbacks take their turns
+        self.outputs = outputs
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
         self.settled = False
-        self._promises: list[torch.futures.Future[Any]] = []
-        self._future: torch.futures.Future[Any] | None = None
+        self._promises: list[Future[Any]] = []
+        self._future: Future[Any] | None = None
 
     def settle(self, error: BaseException | None) -> None:
         self._error, self.settled = error, True
@@ -45,33 +57,34 @@ class Work(dist.Work):
         self._running.release()
         self._keep_promises()
 
-    def finish(self) -> Work:
-        self.settle(None)
+    def finish(self, error: BaseException | None = None) -> Work:
+        self.settle(error)
         self.announce()
         return self
 
-    def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
+    def wait(self, timeout: Timeout = None) -> bool:
         if not self.settled:
-            self._block(timeout)
+            self._block(duration(timeout))
         if self._error is not None:
             raise self._error
         return True
 
-    def get_future(self) -> torch.futures.Future[Any]:
+    def get_future(self) -> Future[Any]:
         if not self.settled:
             self.hurry(self, True)  # a wait for the future would pass this class by
         if self._future is None:
-            devices: list[Any] = list({t.device for t in self._outputs if t.is_cuda})
-            promise: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
+            promise: Future[Any] = Future(devices=(devices := devices_of(self.outputs)))
             # Only an exception out of a callback marks a future as failed for C++, where DDP waits.
             future = promise.then(lambda _: self.result())
+            if self.sequencer is not None:
+                callbacks.adopt(future, self.sequencer, devices)
             self._promises.append(promise)
             self._future = future
         if self.settled:
             self._keep_promises()
         return self._future
 
-    def _block(self, timeout: timedelta | None) -> None:
+    def _block(self, timeout: timedelta) -> None:
         self.hurry(self, True)
         deadline = time.monotonic() + timeout.total_seconds() if timeout else math.inf
         while not self.settled:
@@ -91,7 +104,7 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def is_completed(self) -> bool:
         if not self.settled:
@@ -105,27 +118,45 @@ class Work(dist.Work):
         return self._error
 
 
-class Transfer(dist.Work):
-    """A send or a receive that Gloo carries."""
+@compat.called_by_torch
+class Several(dist.Work):
+    """Waits for each part on the caller's thread, which is how NCCL orders the caller's stream."""
 
     def __init__(
-        self, inner: dist.Work, after: Callable[[], None], explain: Callable[[Exception], Exception]
+        self, parts: Iterable[dist.Work], outputs: list[torch.Tensor], sequencer: Sequencer
     ) -> None:
         super().__init__()
-        self._inner, self._after, self._explain = inner, after, explain
+        self._parts, self.outputs, self._sequencer = list(parts), list(outputs), sequencer
 
-    def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
-        try:
-            finished = self._inner.wait(timeout or _NO_TIMEOUT)
-        except RuntimeError as error:
-            raise self._explain(error) from None
-        self._after()
-        return finished
+    def wait(self, timeout: Timeout = None) -> bool:
+        limit, start = duration(timeout), time.monotonic()
+        for part in self._parts:
+            left = limit - timedelta(seconds=time.monotonic() - start)
+            part.wait(limit and max(left, timedelta(milliseconds=1)))
+        return True
+
+    def get_future(self) -> Future[Any]:
+        futures = [part.get_future() for part in self._parts]
+
+        def outputs(_: object) -> list[torch.Tensor]:
+            for each in futures:
+                each.wait()  # raises a part's failure, and orders this stream behind the part
+            return self.outputs
+
+        promise: Future[Any] = Future(devices=(devices := devices_of(self.outputs)))
+        callbacks.adopt(future := promise.then(outputs), self._sequencer, devices)
+        torch.futures.collect_all(futures).add_done_callback(lambda _: promise.set_result(None))
+        return future
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self.outputs
 
     def is_completed(self) -> bool:
-        return self._inner.is_completed()
+        return all(part.is_completed() for part in self._parts)
 
-    def _source_rank(self) -> int:
-        return self._inner._source_rank()
+    def is_success(self) -> bool:
+        return self.exception() is None
 
-    source_rank = _source_rank
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (part.exception() for part in self._parts)), None)

@@ -94,6 +94,7 @@ def _join(backend: str) -> _World:
                 theirs.sum_floats(part.data_ptr(), len(part))
 
         return _World(theirs.rank, theirs.size, theirs.barrier, all_reduce, theirs.close)
+    os.environ.pop("SWITCHSUM_ENABLE", None)  # or we would stand in for the baseline
     dist.init_process_group(backend)
     place = dist.get_rank(), dist.get_world_size()
     return _World(*place, dist.barrier, dist.all_reduce, dist.destroy_process_group)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from switchsum import compat
 from switchsum.masking.blocks import Packing, Tiling, order_of, squared_norms
 from switchsum.masking.kernel import Product, Unpack
 
@@ -109,10 +110,10 @@ class Masked(nn.Module):
 
     def _stored(self) -> Packing:
         order, known = self.block_order, self.__dict__.get("_known")
-        if known is None or known[0] != (order.device, order._version):
+        if known is None or known[0] != (order.device, compat.write_count(order)):
             with torch.inference_mode(False):
                 packing = Packing(self.tiling, order[:-3].long(), int(order[-3]))
-            known = self.__dict__["_known"] = (order.device, order._version), packing
+            known = self.__dict__["_known"] = (order.device, compat.write_count(order)), packing
         stored: Packing = known[1]
         return stored
 

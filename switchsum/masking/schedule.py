@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from switchsum import compat
 from switchsum.masking.blocks import Tiling
 from switchsum.masking.layers import Masked, convert
 from switchsum.masking.optimizer import Narrowing
@@ -178,7 +179,7 @@ def _excluded(net: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Modu
 
 
 def _obstacle(layer: nn.Module, uses: Mapping[int, int], held: Set[int]) -> str:
-    weight = layer._parameters.get("weight")
+    weight = compat.own_parameter(layer, "weight")
     if weight is None or type(weight) is not nn.Parameter or weight.is_meta:
         return "its weight is no plain parameter"
     if not weight.is_floating_point() or not weight.numel():

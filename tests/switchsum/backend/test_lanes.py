@@ -110,8 +110,8 @@ def half_step(rank, hook):
 
 
 @pytest.mark.parametrize("hook", [False, True])
-def test_ddp_sends_a_float16_model_through_the_switch_and_its_own_hook_not(crew, hook):
-    assert same(crew.run(half_step, [1, 1], hook, env=NARROW)) is not hook
+def test_ddp_sends_a_float16_model_and_its_own_hook_through_the_switch(crew, hook):
+    assert same(crew.run(half_step, [1, 1], hook, env=NARROW))
 
 
 def with_precision(rank, settings):

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from switchsum.backend.delegated import Stage
 from switchsum.backend.sums import ConvertedSum
+from switchsum.backend.tensors import Stage
 from tests.support.ranks import hear, results, tell
 
 PATHS = pytest.mark.parametrize("env", [{}, {"SWITCHSUM_PATH": "peer"}], ids=["switch", "peer"])

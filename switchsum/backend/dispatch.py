@@ -1,0 +1,197 @@
+"""Takes one group's calls to their carriers, in one order."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hostagent.ipc.request import Codec
+from switchsum import compat, settings
+from switchsum.backend import advice, gpus, reductions, rendezvous
+from switchsum.backend.callbacks import Sequencer
+from switchsum.backend.calls import is_blocking, timeout_of
+from switchsum.backend.carriers import DELEGATES, Carrier, Place, choose
+from switchsum.backend.channel import Operation
+from switchsum.backend.connection import Failure
+from switchsum.backend.gloo import Gloo
+from switchsum.backend.nccl import GpuMap, Nccl
+from switchsum.backend.registration import Asked
+from switchsum.backend.tensors import Dense, OnHost, Stage
+from switchsum.backend.work import Work
+
+Arguments = Callable[[Stage], tuple[Any, ...]]
+"""Gives the arguments for a backend's method, with the stage's stand-ins for the tensors."""
+
+
+class Dispatcher:
+    def __init__(
+        self, store: compat.Store, rank: int, labels: list[int], timeout: timedelta, asked: Asked
+    ) -> None:
+        """Form the group, with all its carriers."""
+        self._size = size = len(labels)
+        self._labels, self.timeout = labels, timeout.total_seconds()
+        self.codec: Codec = settings.codec()
+        self.connection, self.channel, hosts = rendezvous.join(
+            store, rank, labels, timeout, self.codec
+        )
+        try:
+            # A script for NCCL has never had to tell Gloo which address to use.
+            address = settings.address_for_gloo() if asked.backends == {"nccl"} else None
+            gloo = compat.new_gloo(
+                compat.c10d.PrefixStore("gloo", store), rank, size, timeout, address
+            )
+            nccl = None
+            if asked.backends != {"gloo"}:
+                prefixed = compat.c10d.PrefixStore("nccl", store)
+                nccl = gpus.new_nccl(prefixed, rank, size, timeout, asked.options)
+        except BaseException:
+            self.channel.close(0.0)
+            raise
+        self.gloo = Gloo(gloo, self.channel)
+        self.nccl = None if nccl is None else Nccl(nccl, self.channel)
+        self._gpus = GpuMap(compat.c10d.PrefixStore("gpus", store), rank, size, hosts == 1)
+        self.gpu = asked.device  # the one that this rank has named, or has last used
+        self.on_shared_gpu: Callable[[], None] = lambda: None
+        self.sequencer = Sequencer()
+        advice.tally.speaks |= labels[rank] == 0
+
+    def connect(self, device: torch.device) -> None:
+        """Connect NCCL now rather than at its first use, as `device_id` asks."""
+        if self._place(device) != Place.NO_NCCL and self.nccl is not None:
+            self.nccl.backend.eager_connect_single_device(device)
+
+    def collective(
+        self,
+        description: str,
+        sample: Tensor,
+        op: str,
+        opts: Any,
+        method: str,
+        arguments: Arguments,
+    ) -> dist.Work:
+        """`sample` is the call's first tensor, and `op` the name of its reduction, if any."""
+        if op == "AVG" and sample.dtype == torch.bool:
+            raise TypeError(f"{description}: booleans have no average")
+        name = description.partition("(")[0]
+        if sample.is_complex() and name == "all_reduce" and op in ("SUM", "AVG"):
+            sample = torch.view_as_real(sample)
+        place = self._place(sample.device) if gpus.holds(sample) else Place.NO_NCCL
+        carrier = choose(
+            name, sample.dtype, sample.numel(), op, sample.is_sparse, place, self.codec
+        )
+        if carrier not in DELEGATES:
+            operation = reductions.operation(carrier, description, sample, op, self._size)
+            advice.tally.carried += sample.numel() * sample.itemsize
+            if self._size == 1:
+                return operation.work.finish()
+            return self.submit(operation, timeout_of(opts), is_blocking(opts))
+        stage = Stage(Dense if carrier == Carrier.NCCL else OnHost)
+        given, description = (*arguments(stage), opts), carrier.mark(description)
+        self._count(carrier, advice.reason_for(name, sample, op, place), stage)
+        if carrier == Carrier.GLOO or self.nccl is None:
+            operation = self.gloo.operation(description, stage, method, *given)
+            return self.submit(operation, timeout_of(opts), is_blocking(opts))
+        # Callbacks that have yet to take their turns may have calls for NCCL, which come first.
+        wait = is_blocking(opts) or self.sequencer.busy()
+        compared = self.submit(Operation(description, []), timeout_of(opts), wait)
+        return self.nccl.start(compared, stage, method, *given)
+
+    def transfer(self, method: str, tensors: list[Tensor], peer: int | None, tag: int) -> dist.Work:
+        """A send, or a receive from that peer or from any."""
+        nccl = self.nccl if gpus.holds(tensors[0]) else None
+        if nccl is not None and not self._apart(tensors[0].device, peer):
+            nccl = None
+        if nccl is not None and peer is None:
+            raise dist.DistBackendError(
+                "NCCL carries transfers between GPUs, and cannot receive from any rank; "
+                "name the source"
+            )
+        stage = Stage(OnHost if nccl is None else Dense)
+        staged = stage.reads(tensors) if method == "send" else stage.writes(tensors)
+        self._count(Carrier.GLOO if nccl is None else Carrier.NCCL, advice.Reason.COLLECTIVE, stage)
+        if nccl is not None:
+            return nccl.start(None, stage, method, staged, peer, tag)
+        return self.gloo.transfer(stage, method, staged, *([] if peer is None else [peer]), tag)
+
+    def submit(self, operation: Operation, timeout: float, wait: bool) -> Work:
+        """With `wait`, the collective has ended on return, or raises. 0 is the group's timeout."""
+        work, sequencer, timeout = operation.work, self.sequencer, timeout or self.timeout
+        work.sequencer = sequencer
+        if compat.profiling():
+            name = f"switchsum:{operation.description.partition('(')[0]}"
+            compat.record_until(name, operation.description, work.get_future())
+        late = operation.waits_for_gpu and not wait and not sequencer.is_current()
+        if not (late or sequencer.busy()):
+            return self.channel.submit(operation, timeout, wait)
+        self.channel.require_open(operation.description, wait)
+        work.hurry = functools.partial(self._hurry_held, started := [False])
+        sequencer.put(functools.partial(self._submit_held, operation, timeout, started))
+        if wait:
+            work.wait()
+        return work
+
+    def settle(self) -> bool:
+        """Wait for pending collectives. Return whether the group is still whole."""
+        self.sequencer.drain(None)
+        self.channel.await_idle(None)
+        return self.channel.cause is None and not (self.nccl and self.nccl.aborted)
+
+    def close(self, patience: float | None) -> None:
+        """Wait that long for pending collectives, then leave the group."""
+        self.sequencer.drain(patience)
+        self.channel.close(patience)
+        self.sequencer.close()
+        self.sequencer.join()
+        if self.nccl is not None:
+            self.nccl.close()
+        if self.channel.cause is not None:
+            self.gloo.abandon()
+            if self.nccl is not None:
+                self.nccl.abort(self.channel.cause)
+
+    def _submit_held(self, operation: Operation, timeout: float, started: list[bool]) -> None:
+        try:
+            self.channel.submit(operation, timeout, wait=False)
+        except Exception as error:
+            # The caller has gone on, and its later collectives must not take this one's place.
+            self.channel.interrupt(str(error))
+            operation.work.finish(error)
+        started[0] = True
+
+    def _hurry_held(self, started: list[bool], work: Work, must: bool) -> None:
+        self.sequencer.hurry(lambda: started[0])
+        self.channel.finish_up_to(work, must)
+
+    def _place(self, device: torch.device) -> Place:
+        self.gpu = device
+        if self.nccl is None:
+            return Place.NO_NCCL
+        place = self._gpus.place(device, self._meet)
+        if place == Place.NO_NCCL:
+            self.on_shared_gpu()
+        return place
+
+    def _meet(self) -> None:
+        self.submit(Operation("its first collective on a GPU", []), 0.0, wait=True)
+
+    def _apart(self, device: torch.device, peer: int | None) -> bool:
+        self.gpu, deadline = device, time.monotonic() + self.timeout
+
+        def check() -> None:
+            self.channel.watch()
+            if time.monotonic() > deadline:
+                who = "no rank has" if peer is None else f"rank {self._labels[peer]} has not"
+                raise Failure(f"{who} begun a transfer between GPUs within {self.timeout:g} s")
+
+        return self._gpus.apart(device, peer, check)
+
+    def _count(self, carrier: Carrier, reason: advice.Reason, stage: Stage) -> None:
+        self.channel.counters.delegated += stage.bytes
+        advice.tally.delegated(carrier, reason, stage.bytes)

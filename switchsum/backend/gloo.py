@@ -1,0 +1,205 @@
+"""The calls that Gloo carries.
+
+The ranks first compare what they called, through their agents. Gloo alone aborts the
+process on a mismatch, or returns garbage, and cannot say which rank it is waiting for.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from switchsum import compat
+from switchsum.backend.calls import copy_options, duration, operation_name
+from switchsum.backend.channel import Channel, Operation
+from switchsum.backend.connection import Failure
+from switchsum.backend.tensors import OnHost, Stage, divide
+from switchsum.backend.work import Timeout
+
+_LOOK_UP = timedelta(milliseconds=100)
+_MONITOR_TAG = 2**31 - 7
+
+
+class Gloo:
+    """It takes the calls of NCCL's backend, and makes up for those that Gloo lacks."""
+
+    def __init__(self, backend: Any, channel: Channel) -> None:
+        self.backend, self._channel = backend, channel
+        self._rank, self._size = backend.rank(), backend.size()
+        self._ours: dict[str, Callable[..., dist.Work]] = {
+            "allreduce": self._allreduce,
+            "reduce": self._reduce,
+            "reduce_scatter": self._reduce_scatter,
+            "alltoall": self._all_to_all,
+            compat.REDUCE_SCATTER_SINGLE: self._reduce_scatter_single,
+            compat.ALL_GATHER_SINGLE: self._all_gather_single,
+        }
+
+    def operation(self, description: str, stage: Stage, method: str, *arguments: Any) -> Operation:
+        ours = self._ours.get(method)
+        call = functools.partial(ours, stage) if ours else getattr(self.backend, method)
+        return Delegated(description, stage, functools.partial(call, *arguments))
+
+    def transfer(self, stage: Stage, method: str, *arguments: Any) -> Transfer:
+        _await_values(stage)
+        try:
+            inner = getattr(self.backend, method)(*arguments)
+        except RuntimeError as error:
+            raise self._channel.explain(error) from None
+        return Transfer(inner, stage, self._channel.explain)
+
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
+        """As Gloo's own, which cannot be used: it would take a number among Gloo's collectives, out
+        of turn with those that still wait in the channel."""
+
+        def start(method: str, peer: int) -> Transfer:
+            token = torch.zeros(1, device="cpu")
+            return self.transfer(Stage(OnHost), method, [token], peer, _MONITOR_TAG)
+
+        if self._rank > 0:
+            try:
+                start("send", 0).wait()
+                start("recv", 0).wait()
+            except RuntimeError as error:
+                text = f"rank {self._rank} reached monitoredBarrier, but rank 0 reports a failure"
+                raise Failure(f"{text}; see its output: {error}") from None
+            return
+        deadline, late = time.monotonic() + timeout.total_seconds(), []
+        for peer, arrival in {peer: start("recv", peer) for peer in range(1, self._size)}.items():
+            try:
+                arrival.inner.wait(duration(max(deadline - time.monotonic(), 0.001)))
+            except RuntimeError:
+                late.append(str(peer))
+                if not wait_all_ranks:
+                    break
+        if late:
+            who = f"Rank{'s' * wait_all_ranks} {', '.join(late)}"
+            milliseconds = timeout // timedelta(milliseconds=1)
+            raise Failure(f"[Rank 0]: {who} failed to pass monitoredBarrier in {milliseconds} ms")
+        for release in [start("send", peer) for peer in range(1, self._size)]:
+            release.wait()
+
+    def abandon(self) -> None:
+        """Gloo's destructor waits for its threads, which may be waiting for a dead rank."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.backend))
+
+    def _summing(self, stage: Stage, totals: list[Tensor], kind: Any, opts: Any) -> Any:
+        """The options for Gloo, which leave an average's division to us."""
+        options = copy_options(kind, opts)
+        if operation_name(options.reduceOp) == "AVG":
+            options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM)
+            stage.afterwards += [functools.partial(divide, total, self._size) for total in totals]
+        return options
+
+    def _allreduce(self, stage: Stage, tensors: list[Tensor], opts: Any) -> Any:
+        options = self._summing(stage, tensors, compat.c10d.AllreduceOptions, opts)
+        return self.backend.allreduce(tensors, options)
+
+    def _reduce(self, stage: Stage, tensors: list[Tensor], opts: Any) -> Any:
+        totals = tensors if opts.rootRank == self._rank else []
+        options = self._summing(stage, totals, compat.c10d.ReduceOptions, opts)
+        return self.backend.reduce(tensors, options)
+
+    def _reduce_scatter(
+        self, stage: Stage, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
+    ) -> Any:
+        # Gloo's own does the same, but behind a work that cannot be waited on with a timeout.
+        whole = torch.cat([part.view(-1) for part in inputs[0]])
+        share = whole.split([part.numel() for part in inputs[0]])[self._rank].view(outputs[0].shape)
+        work = self._allreduce(stage, [whole], opts)
+        stage.afterwards.append(lambda: outputs[0].copy_(share))
+        return work
+
+    def _reduce_scatter_single(self, stage: Stage, output: Tensor, input: Tensor, opts: Any) -> Any:
+        parts = list(input.view(self._size, output.numel()))
+        return self._reduce_scatter(stage, [output], [parts], opts)
+
+    def _all_gather_single(self, _: Stage, output: Tensor, input: Tensor, opts: Any) -> Any:
+        parts = list(output.view(self._size, input.numel()))
+        return self.backend.allgather([parts], [input.view(-1)], opts)
+
+    def _all_to_all(
+        self, stage: Stage, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+    ) -> Any:
+        # Gloo's own takes parts of one shape only.
+        taken, given = [t.numel() for t in outputs], [t.numel() for t in inputs]
+        whole, flat = outputs[0].new_empty(sum(taken)), torch.cat([t.view(-1) for t in inputs])
+        for output, part in zip(outputs, whole.split(taken), strict=True):
+            stage.afterwards.append(functools.partial(output.view(-1).copy_, part))
+        return self.backend.alltoall_base(whole, flat, taken, given, opts)
+
+
+def _await_values(stage: Stage) -> None:
+    for taken in stage.taken:
+        if isinstance(taken, OnHost):
+            taken.wait()
+
+
+class Delegated(Operation):
+    in_background = True  # so that Gloo gets them in the order in which the ranks compared them
+
+    def __init__(self, description: str, stage: Stage, start: Callable[[], dist.Work]) -> None:
+        super().__init__(description, stage.outputs)
+        self._stage, self._start = stage, start
+        self._inference = any(t.is_sparse and t.is_inference() for t in stage.outputs)
+
+    def finish(self, channel: Channel) -> None:
+        _await_values(self._stage)
+        with torch.inference_mode(self._inference):
+            work = self._start()
+        while not work.is_completed():
+            try:
+                work.wait(_LOOK_UP)
+            except RuntimeError:
+                if not work.is_completed():
+                    channel.watch()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise channel.explain(error) from None
+        self._stage.finish()
+
+
+@compat.called_by_torch
+class Transfer(dist.Work):
+    """A send or a receive that Gloo carries."""
+
+    def __init__(
+        self, inner: dist.Work, stage: Stage, explain: Callable[[Exception], Exception]
+    ) -> None:
+        super().__init__()
+        self.inner, self._stage, self._explain = inner, stage, explain
+        self._done = False  # a second wait on Gloo's work would wait for a second message
+        self._error: Exception | None = None
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        if not self._done:
+            try:
+                self.inner.wait(duration(timeout))
+                self._stage.finish()
+            except RuntimeError as error:
+                self._error = self._explain(error)
+            self._done = True
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def source_rank(self) -> int:
+        return compat.source_rank(self.inner)

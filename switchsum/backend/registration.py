@@ -1,0 +1,69 @@
+"""Makes torch build our process groups: by our name, and under SWITCHSUM_ENABLE by others too."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import BackendConfig
+
+from switchsum import compat, settings
+
+NAME = "switchsum"
+
+
+class Asked(NamedTuple):
+    """What the script has asked of a group, beyond what torch tells a backend."""
+
+    backends: frozenset[str] = frozenset({NAME})
+    device: torch.device | None = None
+    options: object = None  # the script's `pg_options`
+
+
+@functools.cache
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    compat.intercept(compat.NEW_GROUP, _new_group)
+
+
+def _create(options: Any, asked: object) -> dist.ProcessGroup:
+    from switchsum.backend import patches
+    from switchsum.backend.group import ProcessGroupSwitchsum
+
+    patches.install()
+    return ProcessGroupSwitchsum(
+        options.store,
+        options.group_rank,
+        options.group_size,
+        options.timeout,
+        list(options.global_ranks_in_group or range(options.group_size)),
+        asked if isinstance(asked, Asked) else Asked(options=asked),
+    )
+
+
+def _new_group(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    call = inspect.signature(original).bind(*arguments, **keywords).arguments
+    name = call["backend"]
+    if name != NAME and not os.environ.get("SWITCHSUM_ENABLE"):
+        return original(*arguments, **keywords)
+    backends = frozenset(BackendConfig(name).get_device_backend_map().values())
+    if name != NAME and not (backends <= {"gloo", "nccl"} and settings.enabled()):
+        return original(*arguments, **keywords)
+
+    # The device stays ours alone. As torch's `bound_device_id` it would make DeviceMesh and
+    # `new_group` split NCCL's communicator, past us.
+    device = call.get("device_id") or getattr(dist.group.WORLD, "bound_gpu", None)
+    if device is not None and (device.type == "cpu" or device.index is None):
+        raise ValueError(f"device_id must be a GPU with an index, not {device}")
+    asked = Asked(backends, device, call.get("backend_options"))
+    group, store = original(
+        **{**call, "backend": NAME, "backend_options": asked, "device_id": None}
+    )
+    if store is not None:
+        compat.rename_backend(group, name)  # frameworks branch on the name that they have given
+    return group, store

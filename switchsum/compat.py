@@ -1,0 +1,237 @@
+"""Every private name of torch's that switchsum uses, and what differs between its versions.
+
+tests/switchsum/test_compat.py has a test for each item, and keeps such names out of other modules.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage, nn
+from torch._C import _distributed_c10d
+from torch.autograd import profiler
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+_Code = TypeVar("_Code", bound=Callable[..., Any])
+
+# Process groups
+
+c10d: Any = _distributed_c10d  # has the options of every collective, and Gloo's and NCCL's classes
+Store: TypeAlias = _distributed_c10d.Store
+ALL_GATHER_SINGLE, REDUCE_SCATTER_SINGLE = "_allgather_base", "_reduce_scatter_base"  # of backends
+
+_OTHER_NAMES = {
+    "all_gather_single": [ALL_GATHER_SINGLE],
+    "all_gather_single_coalesced": ["allgather_into_tensor_coalesced"],
+    "all_to_all_single": ["alltoall_base"],
+    "gather_single": ["gather_into_tensor"],
+    "reduce_scatter_single": [REDUCE_SCATTER_SINGLE],
+    "reduce_scatter_single_coalesced": ["reduce_scatter_tensor_coalesced"],
+    "start_batch": ["_start_coalescing"],
+    "end_batch": ["_end_coalescing"],
+    "source_rank": ["_source_rank"],
+}
+
+
+def called_by_torch(cls: _Code) -> _Code:
+    """For a process group or a work: give its methods their names in every version of torch, and
+    keep `torch.compile` out of them."""
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method):
+            hide_from_compiler(method)
+            for other in _OTHER_NAMES.get(name, ()):
+                setattr(cls, other, method)
+    return cls
+
+
+def new_gloo(store: Store, rank: int, size: int, timeout: timedelta, address: str | None) -> Any:
+    """Without an address, Gloo finds its own."""
+    if address is None:
+        return c10d.ProcessGroupGloo(store, rank, size, timeout)
+    options = c10d.ProcessGroupGloo._Options()
+    options._timeout = timeout
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
+    return c10d.ProcessGroupGloo(store, rank, size, options)
+
+
+def nccl_options(given: object, timeout: timedelta) -> Any:
+    kind = c10d.ProcessGroupNCCL.Options
+    options = given if isinstance(given, kind) else kind()
+    options._timeout = timeout
+    return options
+
+
+def attach_backend(group: dist.ProcessGroup, device_type: str, backend: Any, name: str) -> None:
+    """What torch dispatches in C++, past the group's methods, then goes to that backend."""
+    kind = getattr(dist.ProcessGroup.BackendType, name.upper())
+    group._register_backend(torch.device(device_type), kind, backend)
+    if device_type == "cpu":
+        group._set_default_backend(kind)
+
+
+def rename_backend(group: dist.ProcessGroup, name: str) -> None:
+    """Set what `dist.get_backend` and `dist.get_backend_config` say of a group."""
+    world = distributed_c10d._world
+    world.pg_map[group] = name, world.pg_map[group][1]
+    world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(dist.Backend(name)))
+
+
+def start_coalescing(backend: Any) -> None:
+    backend._start_coalescing()
+
+
+def end_coalescing(backend: Any) -> Any:
+    return backend._end_coalescing()
+
+
+def source_rank(work: dist.Work) -> int:
+    return work._source_rank()
+
+
+# Functions of torch's that backend/patches.py steps in front of
+
+NEW_GROUP: Callable[..., Any] = distributed_c10d._new_process_group_helper
+RUN_BACKWARD: Callable[..., Any] = torch.autograd.graph._engine_run_backward
+REGISTER_BUILTIN_HOOK: Callable[..., Any] = DistributedDataParallel._register_builtin_comm_hook
+NativeFuture: Any = torch._C.Future  # the class of what `then` returns
+
+
+def _relay(*arguments: Any, switchsum_replacement: Callable[..., Any], **keywords: Any) -> Any:
+    return switchsum_replacement(*arguments, **keywords)
+
+
+def intercept(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """Make `function(…)` call `replacement(original, …)`.
+
+    The function is changed in place, since scripts may have imported it by name already.
+    """
+    target = inspect.unwrap(function)
+    original = types.FunctionType(
+        target.__code__, target.__globals__, target.__name__, target.__defaults__
+    )
+    original.__kwdefaults__ = target.__kwdefaults__
+    for each in _relay, replacement:
+        hide_from_compiler(each, with_callees=False)
+    target.__kwdefaults__ = {"switchsum_replacement": functools.partial(replacement, original)}
+    target.__code__, target.__wrapped__ = _relay.__code__, original
+
+
+# The compiler and the profiler
+
+
+def hide_from_compiler(function: _Code, with_callees: bool = True) -> _Code:
+    """As `torch.compiler.disable`, which takes seconds to import and adds to every call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def record_until(name: str, details: str, future: torch.futures.Future[Any]) -> None:
+    """Show a span in the profiler's trace, from now until the future is complete."""
+    with profiler.record_function(name, details) as span:
+        span._call_end_callbacks_on_future(future)
+
+
+# Tensors
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The result itself, if this is a functional collective's promise of one."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    while module is not None and isinstance(tensor, module.AsyncCollectiveTensor):
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether Python code defines its operators, so that its memory says nothing of its values."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def wrapped_count(tensor: Any) -> int:
+    """How many tensors a wrapper holds; 1 if it does not say."""
+    return len(tensor.__tensor_flatten__()[0]) if hasattr(tensor, "__tensor_flatten__") else 1
+
+
+def sparse_bytes(tensor: Tensor) -> int:
+    return tensor._indices().nbytes + tensor._values().nbytes
+
+
+def write_count(tensor: Tensor) -> int:
+    """It grows with every change in place."""
+    return tensor._version
+
+
+class _ReturnedStorage(ctypes.Structure):
+    # C++ returns a c10::Storage through a hidden pointer, as C returns a structure of this size.
+    _fields_ = [("implementation", ctypes.c_void_p), ("padding", ctypes.c_void_p * 3)]
+
+
+@functools.cache
+def _storage_functions() -> tuple[Any, Any]:
+    """c10::newStorageImplFromRefcountedDataPtr and THPStorage_Wrap. Python has neither."""
+    library = ctypes.PyDLL(torch._C.__file__)
+    share = library["_ZN3c1035newStorageImplFromRefcountedDataPtrERKNS_7StorageE"]
+    wrap = library["_Z15THPStorage_WrapN3c107StorageE"]
+    share.restype, wrap.restype = _ReturnedStorage, ctypes.py_object
+    return share, wrap
+
+
+def co_owner(storage: UntypedStorage) -> UntypedStorage:
+    """A second storage on the same main memory, which keeps that when the first is resized."""
+    share, wrap = _storage_functions()
+    second = share(ctypes.byref(ctypes.c_void_p(storage._cdata)))
+    wrapped: UntypedStorage = wrap(ctypes.byref(second))
+    return wrapped
+
+
+# Modules
+
+
+def own_parameter(module: nn.Module, name: str) -> nn.Parameter | None:
+    """Unlike `getattr`, it runs no parametrization."""
+    return module._parameters.get(name)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def stop_buffer_broadcasts(ddp: DistributedDataParallel) -> None:
+    """Before each forward pass. From torch 2.13 on, this sets `forward_sync_buffers`."""
+    ddp.broadcast_buffers = False
+
+
+def reset_reducer(ddp: DistributedDataParallel) -> None:
+    """Make DDP forget the pass that it has begun."""
+    ddp.reducer._reset_state()
+
+
+def shadow_backward(ddp: DistributedDataParallel) -> None:
+    """Match the collectives of another rank's backward pass with zeros, as DDP's own join does."""
+    ddp.reducer._rebuild_buckets()
+    ddp._match_all_reduce_for_bwd_pass()
+    if ddp.find_unused_parameters:
+        ddp._match_unused_params_allreduce()
+    ddp.reducer._push_all_rebuilt_params()
