@@ -14,7 +14,7 @@ C_INPUTS := setup.py hostagent/engine/build.py p4src/protocol.py \
 	$(shell find hostagent/engine/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test test-slow test-manual test-install fuzz benchmarks lint p4 tofino setup lab-packages test-packages
+.PHONY: demo test test-slow test-manual test-install test-gpu gpu-kit fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
@@ -31,6 +31,14 @@ test-manual: test-packages setup
 
 test-install: setup
 	TORCH='$(TORCH)' $(BIN)/pytest -m install tests/test_install.py
+
+test-gpu: $(VENV)/.compiled
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	$(BIN)/pytest tests/gpu $(PYTEST_FLAGS)
+
+KIT_PYTHON ?= python3.12
+gpu-kit:
+	$(KIT_PYTHON) tests/gpu/kit/prepare.py build/gpu-kit
 
 FUZZ_SECONDS ?= 600
 fuzz: test-packages setup
