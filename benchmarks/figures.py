@@ -1,5 +1,6 @@
 """Prints a benchmark's figures beside their targets."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 
@@ -25,5 +26,6 @@ def main(parts: Mapping[str, Callable[[], None]]) -> None:
     """Run the parts named on the command line, or all."""
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"no part {', '.join(unknown)}; there are {', '.join(parts)}")
+    os.environ.pop("SWITCHSUM_ENABLE", None)  # it would turn the baselines' Gloo into ours
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -64,10 +64,10 @@ def new_gloo(store: Store, rank: int, size: int, timeout: timedelta, address: st
     return c10d.ProcessGroupGloo(store, rank, size, options)
 
 
-def nccl_options(given: object, timeout: timedelta) -> Any:
+def nccl_options(given: object, timeout: timedelta, ranks: list[int]) -> Any:
     kind = c10d.ProcessGroupNCCL.Options
     options = given if isinstance(given, kind) else kind()
-    options._timeout = timeout
+    options._timeout, options.global_ranks_in_group = timeout, ranks
     return options
 
 
@@ -84,6 +84,11 @@ def rename_backend(group: dist.ProcessGroup, name: str) -> None:
     world = distributed_c10d._world
     world.pg_map[group] = name, world.pg_map[group][1]
     world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(dist.Backend(name)))
+
+
+def premul_factor(op: Any) -> Tensor | float:
+    factor: Tensor | float = op.__getstate__()[1]
+    return factor
 
 
 def start_coalescing(backend: Any) -> None:

@@ -1,4 +1,5 @@
 import compileall
+import os
 import signal
 from pathlib import Path
 
@@ -6,6 +7,7 @@ from pathlib import Path
 def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.pop("SWITCHSUM_ENABLE", None)  # tests compare with the real Gloo
 
 
 def pytest_sessionstart():

@@ -102,11 +102,12 @@ class Queue:
         """The `native` of the oldest background call; or a false value, as `client_next` says."""
         return lib.client_next(self._client, idle)
 
-    def discard_idle(self, idle: float, unpin: Callable[[int], None]) -> None:
-        """Give back the buffers that have not been used for that many seconds."""
+    def discard_idle(self, idle: float) -> None:
+        """Give back the buffers that have not been used for that many seconds.
+
+        Pinned ones stay: unpinning waits for the GPU, and would spoil the capture of a CUDA graph.
+        """
         while stretch := lib.client_take_idle(self._client, idle):
-            if stretch.pinned:
-                unpin(_address(stretch.start))
             lib.client_discard(self._client, stretch)
 
     def set_timeout(self, call: Call, seconds: float) -> None:

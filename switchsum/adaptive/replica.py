@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hostagent.ipc.model import Copy
 from switchsum import compat
+from switchsum.backend import gpus
 from switchsum.masking.layers import Masked
 
 
@@ -86,6 +87,8 @@ class Replica:
         """Add this rank's steps to the shared copy, and the exchanges' changes to the model."""
         trained, statistics = self._weights.trained(), self._weights.buffers(averaged=True)
         rows = zip([*trained, *statistics], self._shared, self._merged, strict=True)
+        for device in {tensor.device for tensor in trained if tensor.is_cuda}:
+            gpus.drain(device)  # or the agent would be locked out while the step's kernels run
         with self._copy.locked():
             for index, (tensor, shared, merged) in enumerate(rows):
                 if index < len(trained):

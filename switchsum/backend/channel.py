@@ -145,8 +145,7 @@ class Channel:
             raise self._refusal(call, outcome)
         try:
             buffer = Buffer(call)
-            if gpu is not None and (memory := buffer.pin()):
-                gpus.pin(gpu, *memory)
+            if gpu is not None and (memory := buffer.pin()) and gpus.pin(gpu, *memory):
                 self._pinned[memory[0]] = gpu
             fill(buffer)
         except BaseException:
@@ -186,8 +185,8 @@ class Channel:
         self._queue.stop()
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        for address in list(self._pinned):
-            self._unpin(address)
+        for address, gpu in self._pinned.items():
+            gpus.unpin(gpu, address)
         self._queue.close()
         if idle and not self._connection.death:
             self._connection.say_goodbye()
@@ -240,10 +239,7 @@ class Channel:
 
     def _serve(self) -> None:
         while self._finish_next() or not self._queue.stopped():
-            try:
-                self._queue.discard_idle(IDLE_SECONDS, self._unpin)
-            except Exception as error:
-                self.interrupt(f"this rank could not release a buffer: {error!r}")
+            self._queue.discard_idle(IDLE_SECONDS)
 
     def _finish_next(self) -> bool:
         """Take the oldest background operation to its end. False if none came for a while."""
@@ -319,10 +315,6 @@ class Channel:
         self._broken = self._broken or str(error)
         description, number = unmarked(call.request.description), call.native.number
         return Failure(f"{description}, collective #{number}, failed: {error}")
-
-    def _unpin(self, address: int) -> None:
-        if (gpu := self._pinned.pop(address, None)) is not None:
-            gpus.unpin(gpu, address)
 
 
 def causes() -> list[str]:

@@ -23,8 +23,8 @@ from switchsum.backend.connection import Failure
 from switchsum.backend.gloo import Gloo
 from switchsum.backend.nccl import GpuMap, Nccl
 from switchsum.backend.registration import Asked
-from switchsum.backend.tensors import Dense, OnHost, Stage
-from switchsum.backend.work import Work
+from switchsum.backend.tensors import Stage
+from switchsum.backend.work import Unchanged, Work
 
 Arguments = Callable[[Stage], tuple[Any, ...]]
 """Gives the arguments for a backend's method, with the stage's stand-ins for the tensors."""
@@ -50,7 +50,7 @@ class Dispatcher:
             nccl = None
             if asked.backends != {"gloo"}:
                 prefixed = compat.c10d.PrefixStore("nccl", store)
-                nccl = gpus.new_nccl(prefixed, rank, size, timeout, asked.options)
+                nccl = gpus.new_nccl(prefixed, rank, labels, timeout, asked.options)
         except BaseException:
             self.channel.close(0.0)
             raise
@@ -65,7 +65,7 @@ class Dispatcher:
     def connect(self, device: torch.device) -> None:
         """Connect NCCL now rather than at its first use, as `device_id` asks."""
         if self._place(device) != Place.NO_NCCL and self.nccl is not None:
-            self.nccl.backend.eager_connect_single_device(device)
+            self.nccl.connect(device)
 
     def collective(
         self,
@@ -90,9 +90,9 @@ class Dispatcher:
             operation = reductions.operation(carrier, description, sample, op, self._size)
             advice.tally.carried += sample.numel() * sample.itemsize
             if self._size == 1:
-                return operation.work.finish()
+                return Unchanged(operation.work.outputs)
             return self.submit(operation, timeout_of(opts), is_blocking(opts))
-        stage = Stage(Dense if carrier == Carrier.NCCL else OnHost)
+        stage = Stage(on_host=carrier == Carrier.GLOO)
         given, description = (*arguments(stage), opts), carrier.mark(description)
         self._count(carrier, advice.reason_for(name, sample, op, place), stage)
         if carrier == Carrier.GLOO or self.nccl is None:
@@ -113,8 +113,8 @@ class Dispatcher:
                 "NCCL carries transfers between GPUs, and cannot receive from any rank; "
                 "name the source"
             )
-        stage = Stage(OnHost if nccl is None else Dense)
-        staged = stage.reads(tensors) if method == "send" else stage.writes(tensors)
+        stage = Stage(on_host=nccl is None)
+        staged = stage.reads(tensors) if method == "send" else stage.updates(tensors)
         self._count(Carrier.GLOO if nccl is None else Carrier.NCCL, advice.Reason.COLLECTIVE, stage)
         if nccl is not None:
             return nccl.start(None, stage, method, staged, peer, tag)

@@ -62,7 +62,7 @@ class Gloo:
 
         def start(method: str, peer: int) -> Transfer:
             token = torch.zeros(1, device="cpu")
-            return self.transfer(Stage(OnHost), method, [token], peer, _MONITOR_TAG)
+            return self.transfer(Stage(on_host=True), method, [token], peer, _MONITOR_TAG)
 
         if self._rank > 0:
             try:
@@ -91,12 +91,17 @@ class Gloo:
         """Gloo's destructor waits for its threads, which may be waiting for a dead rank."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.backend))
 
-    def _summing(self, stage: Stage, totals: list[Tensor], kind: Any, opts: Any) -> Any:
-        """The options for Gloo, which leave an average's division to us."""
+    def _summing(self, stage: Stage, terms: list[Tensor], kind: Any, opts: Any) -> Any:
+        """The options for Gloo, which leave an average's division and a sum's factor to us."""
         options = copy_options(kind, opts)
-        if operation_name(options.reduceOp) == "AVG":
-            options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM)
-            stage.afterwards += [functools.partial(divide, total, self._size) for total in totals]
+        if (name := operation_name(options.reduceOp)) == "PREMUL_SUM":
+            for term in terms:
+                term.mul_(float(compat.premul_factor(options.reduceOp)))
+        elif name != "AVG":
+            return options
+        elif getattr(options, "rootRank", self._rank) == self._rank:
+            stage.afterwards += [functools.partial(divide, total, self._size) for total in terms]
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM)
         return options
 
     def _allreduce(self, stage: Stage, tensors: list[Tensor], opts: Any) -> Any:
@@ -104,8 +109,7 @@ class Gloo:
         return self.backend.allreduce(tensors, options)
 
     def _reduce(self, stage: Stage, tensors: list[Tensor], opts: Any) -> Any:
-        totals = tensors if opts.rootRank == self._rank else []
-        options = self._summing(stage, totals, compat.c10d.ReduceOptions, opts)
+        options = self._summing(stage, tensors, compat.c10d.ReduceOptions, opts)
         return self.backend.reduce(tensors, options)
 
     def _reduce_scatter(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import logging
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
@@ -14,6 +16,7 @@ import torch.distributed as dist
 
 from switchsum import compat
 
+_warn_once = functools.cache(logging.getLogger("switchsum").warning)
 _THREADS = "switchsum"  # how the names of the backend's own threads begin
 
 
@@ -30,17 +33,25 @@ def capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
-def new_nccl(store: compat.Store, rank: int, size: int, timeout: timedelta, options: object) -> Any:
+def new_nccl(
+    store: compat.Store, rank: int, ranks: list[int], timeout: timedelta, given: object
+) -> Any:
     """NCCL's backend, which connects at its first use. None if this process cannot have one."""
     if not (dist.is_nccl_available() and torch.cuda.is_available()):
         return None
-    return compat.c10d.ProcessGroupNCCL(store, rank, size, compat.nccl_options(options, timeout))
+    options = compat.nccl_options(given, timeout, ranks)
+    return compat.c10d.ProcessGroupNCCL(store, rank, len(ranks), options)
 
 
 def mark(device: torch.device) -> torch.cuda.Event:
     """An event that follows the kernels which this thread has queued so far."""
     event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
     return event
+
+
+def await_event(device: torch.device, event: torch.cuda.Event) -> None:
+    adopt(device)
+    event.synchronize()
 
 
 def drain(device: torch.device) -> None:
@@ -55,16 +66,26 @@ def adopt(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+class Copy(enum.Enum):
+    """Each has a stream of its own. In one stream, a sum that is still leaving the GPU would wait
+    for the kernels ahead of a later call."""
+
+    STAGE = enum.auto()  # out of the GPU, queued by the caller
+    FEED = enum.auto()  # out of it, in chunks, by a helper thread
+    RESULT = enum.auto()  # into it
+
+
 @functools.cache
-def _stream(device: torch.device, inbound: bool) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _stream(device: torch.device, copy: Copy) -> torch.cuda.Stream:
+    # Torch hands its 32 ordinary streams to futures' callbacks too, in turn.
+    return torch.cuda.Stream(device, priority=-1)
 
 
 @contextlib.contextmanager
-def beside(device: torch.device, after: torch.cuda.Event, inbound: bool) -> Iterator[Any]:
-    """Queue copies on a stream of ours, one for each direction, while kernels run on."""
+def beside(device: torch.device, after: torch.cuda.Event, copy: Copy) -> Iterator[Any]:
+    """Queue copies on a stream of ours, while kernels run on."""
     adopt(device)
-    with torch.cuda.device(device), torch.cuda.stream(stream := _stream(device, inbound)):
+    with torch.cuda.device(device), torch.cuda.stream(stream := _stream(device, copy)):
         stream.wait_event(after)
         yield stream
 
@@ -73,11 +94,21 @@ def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
-def pin(device: torch.device, address: int, size: int) -> None:
+def pin(device: torch.device, address: int, size: int) -> bool:
+    """Where the system forbids it, copies still work, but more slowly."""
+    adopt(device)
     with torch.cuda.device(device):
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 1))
+        try:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 1))
+        except RuntimeError as error:
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=device)  # or the script's next kernel would raise the error
+            _warn_once(f"switchsum: cannot pin memory, so copies from the GPU are slower: {error}")
+            return False
+    return True
 
 
 def unpin(device: torch.device, address: int) -> None:
+    adopt(device)
     with torch.cuda.device(device):
         torch.cuda.cudart().cudaHostUnregister(address)

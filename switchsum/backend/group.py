@@ -38,7 +38,7 @@ from switchsum.backend.connection import Failure
 from switchsum.backend.dispatch import Arguments, Dispatcher
 from switchsum.backend.reductions import SmallReduction, barrier_request, plain_request
 from switchsum.backend.registration import NAME, Asked
-from switchsum.backend.tensors import OnHost, Stage, lend
+from switchsum.backend.tensors import Stage, lend
 from switchsum.backend.work import Several, Work
 from switchsum.compat import c10d, profiling
 
@@ -107,7 +107,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
                     finish()
         # NCCL first: it waits for its kernels, and is aborted if a rank dies meanwhile.
         if (nccl := self._carriers.nccl) is not None and self._carriers.settle():
-            nccl.backend.shutdown()
+            nccl.shutdown()
         self._leave(None)
 
     def abort(self) -> None:
@@ -159,11 +159,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         if len(tensors) > 1:
             description = f"multi_{description}"  # of several devices, which only delegates take
         return self._call(
-            description,
-            tensors[0],
-            opts,
-            "allreduce",
-            lambda s: ([s.write_sparse(t) if t.is_sparse else s.write(t) for t in tensors],),
+            description, tensors[0], opts, "allreduce", lambda s: (s.updates(tensors),)
         )
 
     def maximum(self, description: str, values: Tensor, timeout: float, wait: bool) -> Work:
@@ -173,8 +169,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
 
     def sum_floats(self, tensor: Tensor) -> None:
         """Sum in floating point, for values whose magnitudes lie too far apart for lanes."""
-        description, stage = Carrier.GLOO.mark(describe("average_copies", [tensor])), Stage(OnHost)
-        arguments = stage.writes([tensor]), _AllreduceOptions()
+        description = Carrier.GLOO.mark(describe("average_copies", [tensor]))
+        arguments = (stage := Stage(on_host=True)).updates([tensor]), _AllreduceOptions()
         operation = self._carriers.gloo.operation(description, stage, "allreduce", *arguments)
         self.counters.delegated += stage.bytes
         self._carriers.submit(operation, 0.0, wait=True)
@@ -184,7 +180,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         if op is not None:
             opts.reduceOp = op
         text = describe("reduce", tensors, operation_name(opts.reduceOp), f"to {opts.rootRank}")
-        return self._call(text, tensors[0], opts, "reduce", lambda s: (s.writes(tensors),))
+        return self._call(text, tensors[0], opts, "reduce", lambda s: (s.updates(tensors),))
 
     def reduce_scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, **named: Any
@@ -218,7 +214,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
 
         def arguments(stage: Stage) -> tuple[list[Tensor]]:
             if opts.rootRank != self.rank() or len(tensors) > 1:
-                return (stage.writes(tensors),)
+                return ([stage.write(each, read=len(tensors) > 1) for each in tensors],)
             stage.outputs += tensors
             return (stage.reads(tensors),)
 

@@ -77,13 +77,19 @@ class Nccl:
         self.backend, self._channel = backend, channel
         self.aborted: str | None = None  # the cause
         self._batch: list[NcclWork] | None = None
+        self._connected = self._shut_down = False
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="switchsum-nccl", daemon=True)
+
+    def connect(self, device: torch.device) -> None:
+        self._connected = True
+        self.backend.eager_connect_single_device(device)
 
     def start(self, compared: Work | None, stage: Stage, method: str, *arguments: Any) -> NcclWork:
         """Call the backend itself: the process group's base class would call us again."""
         self.check()
         if self._watcher.ident is None:
+            self._connected = True
             self._watcher.start()
         if self._batch == []:
             compat.start_coalescing(self.backend)
@@ -118,7 +124,15 @@ class Nccl:
             self.aborted = cause
             self.backend.abort()
 
+    def shutdown(self) -> None:
+        """It waits for NCCL's kernels."""
+        if self.aborted is None and not self._shut_down:
+            self._shut_down = True
+            self.backend.shutdown()
+
     def close(self) -> None:
+        if not self._connected:
+            self.shutdown()  # or torch would warn a script that has never used NCCL
         self._closed.set()
         if self._watcher.is_alive():
             self._watcher.join()

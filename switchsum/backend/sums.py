@@ -15,6 +15,7 @@ from hostagent.ipc.queue import Buffer, Call
 from hostagent.ipc.request import HEAD_BLOCKS, Kind, Request
 from switchsum.backend import gpus
 from switchsum.backend.channel import Channel, HelperThread, Operation
+from switchsum.backend.gpus import Copy
 from switchsum.backend.tensors import Dense
 
 _CHUNK_VALUES = 1 << 18
@@ -137,7 +138,7 @@ class CudaSum(ConvertedSum):
 
     def finish(self, channel: Channel) -> None:
         self._copy_out(self._count)
-        with gpus.beside(self._gpu, self._produced, inbound=True) as stream:
+        with gpus.beside(self._gpu, self._produced, Copy.RESULT) as stream:
             self._dense.write_back()
         stream.synchronize()
 
@@ -148,17 +149,18 @@ class CudaSum(ConvertedSum):
         size = self._buffer.block_values
         whole = self._count // size
         self._require_memory()
-        with gpus.beside(self._gpu, self._produced, inbound=False):
+        with gpus.beside(self._gpu, self._produced, Copy.FEED):
             blocks = self._flat[: whole * size].view(whole, size)
             self._buffer.declare_zeros(whole - int(blocks.any(1).sum()))
         self._copy_in(0, self._count)
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
-        if not (inbound := target is self._flat):
+        if (copy := Copy.RESULT if target is self._flat else Copy.FEED) == Copy.FEED:
             self._require_memory()
         if self._dense.memory.exists():
-            with gpus.beside(self._gpu, self._produced, inbound) as stream:
-                super()._copy(target, source, start, end)
+            with gpus.beside(self._gpu, self._produced, copy) as stream, torch.inference_mode():
+                # A blocking copy would convert halves on the CPU, through unpinned memory.
+                target[start:end].copy_(source[start:end], non_blocking=True)
             stream.synchronize()
 
     def _require_memory(self) -> None:

@@ -8,6 +8,7 @@ alias of the memory that it had at the call, or a copy.
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from switchsum import compat
 from switchsum.backend import gpus
+from switchsum.backend.gpus import Copy
 
 _PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
 
@@ -144,23 +146,26 @@ def _unwrapped(wrapper: Tensor) -> Tensor:
 class OnHost:
     """A stand-in in main memory. That of a CUDA tensor has its values once `wait` returns."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, read: bool = True) -> None:
+        """Without `read`, the collective sets every value, so none is fetched from a GPU."""
         self._dense = dense = Dense(tensor)
         self.tensor, self.values, self.on_gpu = dense.tensor, dense.values, gpus.holds(dense.values)
         self.memory, self.wait = dense.memory, _nothing
         if self.on_gpu:
             self._device = device = dense.values.device
-            self._produced = gpus.mark(device)
-            with torch.inference_mode(False), gpus.beside(device, self._produced, False) as stream:
-                self.values = gpus.pinned_like(dense.values).copy_(dense.values, non_blocking=True)
-                self.wait = stream.record_event().synchronize
+            self._produced = produced = gpus.mark(device)
+            with torch.inference_mode(False), gpus.beside(device, produced, Copy.STAGE) as stream:
+                self.values = gpus.pinned_like(dense.values)
+                if read:
+                    self.values.copy_(dense.values, non_blocking=True)
+                self.wait = functools.partial(gpus.await_event, device, stream.record_event())
             self.memory = _memory_of(self.values)
 
     def write_back(self) -> None:
         """On return any stream may read the result."""
         if not self.on_gpu:
             return self._dense.write_back()
-        with gpus.beside(self._device, self._produced, inbound=True) as stream:
+        with gpus.beside(self._device, self._produced, Copy.RESULT) as stream:
             if self._dense.memory.exists():
                 self._dense.values.copy_(self.values, non_blocking=True)
                 self._dense.write_back()
@@ -174,8 +179,8 @@ def _nothing() -> None:
 class Stage:
     """The stand-ins for all tensors of a call that goes to Gloo or NCCL."""
 
-    def __init__(self, stand_in: Callable[[Tensor], Dense | OnHost]) -> None:
-        self._stand_in = stand_in
+    def __init__(self, on_host: bool) -> None:
+        self._on_host = on_host
         self.taken: list[Dense | OnHost] = []
         self.written: list[Dense | OnHost] = []
         self.outputs: list[Tensor] = []
@@ -183,15 +188,12 @@ class Stage:
         self.bytes = 0
 
     def read(self, tensor: Tensor) -> Tensor:
-        self.taken.append(taken := self._stand_in(tensor))
-        self.bytes += taken.values.nbytes
-        return taken.values
+        return self._take(tensor, read=True).values
 
-    def write(self, tensor: Tensor) -> Tensor:
-        values = self.read(tensor)
-        self.written.append(self.taken[-1])
-        self.outputs.append(self.taken[-1].tensor)
-        return values
+    def write(self, tensor: Tensor, read: bool = False) -> Tensor:
+        self.written.append(taken := self._take(tensor, read))
+        self.outputs.append(taken.tensor)
+        return taken.values
 
     def reads(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(map(self.read, tensors))
@@ -199,12 +201,32 @@ class Stage:
     def writes(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(map(self.write, tensors))
 
-    def write_sparse(self, tensor: Tensor) -> Tensor:
+    def updates(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [self._sparse(t) if t.is_sparse else self.write(t, read=True) for t in tensors]
+
+    def _take(self, tensor: Tensor, read: bool) -> Dense | OnHost:
+        self.taken.append(taken := OnHost(tensor, read) if self._on_host else Dense(tensor))
+        self.bytes += taken.values.nbytes
+        return taken
+
+    def _sparse(self, tensor: Tensor) -> Tensor:
         """Gloo replaces a sparse tensor's indices and values whole, so it needs no alias."""
         self.outputs.append(tensor)
         self.bytes += compat.sparse_bytes(tensor)
-        if (own := tensor.cpu()) is not tensor:
-            self.afterwards += [lambda: tensor.copy_(own), lambda: gpus.drain(tensor.device)]
+        if not gpus.holds(tensor):
+            return tensor
+        own, device, produced = tensor.to("cpu", copy=True), tensor.device, gpus.mark(tensor.device)
+
+        def write_back() -> None:
+            with (
+                torch.inference_mode(tensor.is_inference()),
+                torch.no_grad(),
+                gpus.beside(device, produced, Copy.RESULT) as stream,
+            ):
+                tensor.copy_(own)
+            stream.synchronize()
+
+        self.afterwards.append(write_back)
         return own
 
     def finish(self) -> None:

@@ -119,6 +119,21 @@ class Work(dist.Work):
 
 
 @compat.called_by_torch
+class Unchanged(Work):
+    """A reduction over one rank. On a GPU it is done when the kernels queued so far are."""
+
+    def __init__(self, outputs: list[torch.Tensor]) -> None:
+        super().__init__(outputs)
+        self._future: Future[Any] = Future(devices=devices_of(outputs))
+        self._future.set_result(outputs)
+        self.finish()
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        self._future.wait()
+        return True
+
+
+@compat.called_by_torch
 class Several(dist.Work):
     """Waits for each part on the caller's thread, which is how NCCL orders the caller's stream."""
 

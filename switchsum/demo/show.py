@@ -88,7 +88,8 @@ def _train(lab: Lab, backend: str, epochs: int, progress: Progress) -> _Training
             if stream != STDOUT or (epoch and not progress.console.is_terminal):
                 progress.console.print(f"{backend}: {line}", markup=False)
 
-    lab.run([*machine.PYTHON, "-c", script, f"--epochs={epochs}"], relay=relay).check()
+    command = [*machine.PYTHON, "-c", script, f"--epochs={epochs}"]
+    lab.run(command, env={"SWITCHSUM_ENABLE": "0"}, relay=relay).check()
     sent = None if lab.layout.loopback else statistics.mean(map(lab.sent, lab.hosts))
     [(accuracy, step_ms, gradient_bytes)] = _SUMMARY.findall("\n".join(output))
     return _Training(float(accuracy), float(step_ms), int(gradient_bytes), sent)

@@ -102,6 +102,15 @@ def results(ranks):
     return values
 
 
+def errors(ranks):
+    """Each rank must raise, and then exit by itself as a script with an exception does."""
+    raised = [rank.hear() for rank in ranks]
+    assert all(isinstance(error, Raised) for error in raised), raised
+    for rank in ranks:
+        assert rank.wait() == 1, rank.output
+    return [error.text for error in raised]
+
+
 class Crew:
     def __init__(self, lab):
         self.lab = lab

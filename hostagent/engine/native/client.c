@@ -77,7 +77,7 @@ static bool discard_spare(struct client *c) {
         struct stretch *s;
         {
             LOCKED(c);
-            s = pool_take_unused(&c->pool, NEVER, false, LOAD(c->queue->released));
+            s = pool_take_unused(&c->pool, NEVER, LOAD(c->queue->released));
         }
         if (!s) return any;
         client_discard(c, s);
@@ -243,7 +243,7 @@ void client_release(struct client *c, struct call *call) {
 struct stretch *client_take_idle(struct client *c, double idle) {
     const uint64_t now = clock_now(), since = now - least(now, (uint64_t)(idle * SECONDS));
     LOCKED(c);
-    return c->stopped ? NULL : pool_take_unused(&c->pool, since, true, LOAD(c->queue->released));
+    return c->stopped ? NULL : pool_take_unused(&c->pool, since, LOAD(c->queue->released));
 }
 
 void client_discard(struct client *c, struct stretch *s) {

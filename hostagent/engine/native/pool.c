@@ -63,10 +63,9 @@ void pool_give_back(struct pool *p, struct stretch *s, uint64_t kept_until) {
     p->taken--;
 }
 
-struct stretch *pool_take_unused(struct pool *p, uint64_t since, bool pinned, uint64_t released) {
+struct stretch *pool_take_unused(struct pool *p, uint64_t since, uint64_t released) {
     for (struct stretch *s = p->first; s; s = s->next)
-        if (is_free(s, released) && s->used_at <= since && (pinned || !s->pinned))
-            return mark_taken(p, s);
+        if (is_free(s, released) && s->used_at <= since && !s->pinned) return mark_taken(p, s);
     return NULL;
 }
 

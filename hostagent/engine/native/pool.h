@@ -33,8 +33,8 @@ struct pool {
  * if there is no memory. */
 struct stretch *pool_take(struct pool *p, uint64_t bytes, uint64_t released);
 void pool_give_back(struct pool *p, struct stretch *s, uint64_t kept_until);
-/* Take a free stretch that has not been used since then, perhaps a `pinned` one, or NULL. */
-struct stretch *pool_take_unused(struct pool *p, uint64_t since, bool pinned, uint64_t released);
+/* Take a free stretch that has not been used since then and is not pinned, or NULL. */
+struct stretch *pool_take_unused(struct pool *p, uint64_t since, uint64_t released);
 /* Forget a taken stretch that is not mapped. */
 void pool_remove(struct pool *p, struct stretch *s);
 

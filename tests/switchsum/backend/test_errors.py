@@ -14,18 +14,9 @@ import torch.distributed._functional_collectives as functional
 import switchsum
 from tests.support.faults import mid_collective
 from tests.support.labs import eventually, needs_mininet
-from tests.support.ranks import Raised, hear, results, tell
+from tests.support.ranks import errors, hear, results, tell
 
 PEER = {"SWITCHSUM_CONTROLLER": None}
-
-
-def errors(ranks):
-    """Each rank must raise, and then exit by itself as a script with an exception does."""
-    raised = [rank.hear() for rank in ranks]
-    assert all(isinstance(error, Raised) for error in raised), raised
-    for rank in ranks:
-        assert rank.wait() == 1, rank.output
-    return [error.text for error in raised]
 
 
 def for_ever(rank, what):

@@ -1,0 +1,124 @@
+"""A user can tell whether the switch has helped, and can insist on it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import switchsum
+from tests.support.faults import mid_collective
+from tests.support.labs import Fabric, needs_mininet, start_lab
+from tests.support.ranks import Crew, errors, hear, results, tell
+
+pytestmark = needs_mininet
+INSIST = {"SWITCHSUM_PATH": "switch"}
+
+
+def counting(rank):
+    def grown(function, *arguments):
+        before = switchsum.stats()["delegated"]
+        function(*arguments)
+        return switchsum.stats()["delegated"] - before
+
+    floats = torch.ones(5000)
+    assert grown(dist.all_reduce, floats) == 0
+    assert grown(dist.all_reduce, torch.ones(3).double()) == 0
+    assert grown(dist.barrier) == 0
+    assert grown(dist.all_reduce, floats.bfloat16()) == 10_000
+    assert grown(dist.broadcast, floats, 0) == 20_000
+    assert grown(dist.all_gather_into_tensor, torch.ones(10_000), floats) == 60_000
+    assert grown(dist.send if rank else dist.recv, floats, 1 - rank) == 20_000
+
+
+def test_delegated_counts_the_tensors_that_gloo_gets(crew):
+    crew.run(counting, [1, 1])
+
+
+def training(rank, dtype, steps):
+    model = DistributedDataParallel(torch.nn.Linear(600, 600).to(dtype))
+    for _ in range(steps):
+        model(torch.ones(600, dtype=dtype)).sum().backward()
+    tell()
+    hear()
+
+
+def said(ranks):
+    return "".join(rank.output for rank in ranks).splitlines()
+
+
+def advice(crew, *arguments, **options):
+    """The lines that the ranks have written while training, and those by their end."""
+    ranks = crew.start(training, [1, 1], *arguments, **options)
+    assert [rank.hear() for rank in ranks] == [None, None]
+    early = said(ranks)
+    for rank in ranks:
+        rank.tell()
+    results(ranks)
+    return early, said(ranks)
+
+
+def test_one_line_names_the_setting_that_would_help_and_it_does(crew):
+    (line,), in_the_end = advice(crew, torch.bfloat16, 10)
+    assert in_the_end == [line]
+    assert "100% of this job's bytes have gone to Gloo" in line
+    assert line.endswith("set SWITCHSUM_PRECISION=16")
+    assert advice(crew, torch.bfloat16, 10, env={"SWITCHSUM_PRECISION": "16"}) == ([], [])
+
+
+def test_the_broadcast_at_the_start_is_no_reason_to_speak(crew):
+    assert advice(crew, torch.float32, 1) == ([], [])
+
+
+def test_a_short_job_hears_it_at_its_end(crew):
+    early, (line,) = advice(crew, torch.float64, 3)
+    assert not early
+    assert line.endswith("other than sums of dense float32; no setting changes that")
+
+
+def summing(rank, rounds=1):
+    """Each new group makes the controller share the slots out anew."""
+    groups = [None]
+    for _ in range(rounds):
+        for group in groups:
+            dist.all_reduce(tensor := torch.ones(200_000), group=group)
+            assert tensor.eq(dist.get_world_size()).all()
+        groups.append(dist.new_group())
+    return switchsum.stats()["bytes"]["peer"]
+
+
+def test_a_job_that_insists_stays_on_the_switch_while_slots_are_shared_anew(crew):
+    assert max(crew.run(summing, [1, 2, 1], 5, env=INSIST)) < 100_000  # plans, and no tensor
+
+
+def test_ranks_of_one_host_need_no_switch(crew):
+    crew.run(summing, [2], env=INSIST | {"SWITCHSUM_CONTROLLER": None})
+
+
+def test_a_job_that_insists_raises_without_a_controller(crew):
+    for text in errors(crew.start(summing, [1, 1], env=INSIST | {"SWITCHSUM_CONTROLLER": None})):
+        assert "SWITCHSUM_PATH is switch, but the job cannot use one" in text
+        assert "no controller is set" in text
+
+
+@pytest.mark.slow
+def test_a_job_that_insists_raises_on_a_full_switch():
+    with start_lab(Fabric("star:2", slots=0)) as lab, Crew(lab) as crew:
+        for text in errors(crew.start(summing, [1, 1], env=INSIST)):
+            assert "SWITCHSUM_PATH is switch, but the job cannot use one" in text
+
+
+def for_ever(rank):
+    tell()
+    hear()
+    while True:
+        dist.all_reduce(torch.ones(2_000_000))
+
+
+def test_a_job_that_insists_raises_when_the_switch_dies(slow_crew):
+    ranks = slow_crew.start(for_ever, [1, 1, 1], env=INSIST)
+    for rank in ranks:
+        rank.hear()
+    with mid_collective(slow_crew.lab, lambda: [rank.tell() for rank in ranks]):
+        slow_crew.lab.kill("s1")
+    for text in errors(ranks):
+        assert "SWITCHSUM_PATH is switch, but the job cannot use one" in text

@@ -1,0 +1,238 @@
+"""The route of CUDA tensors, without a GPU. tests/gpu has the tests that need one."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _coalescing_manager
+
+import switchsum
+from tests.support.collectives import calls
+from tests.support.labs import needs_mininet
+from tests.support.mock_gpu import Machine
+from tests.support.ranks import errors, results
+from tests.support.sums import assert_sum, values
+
+pytestmark = needs_mininet
+CPU = torch.device("cpu")
+
+
+def start(rank, gpu=None, backend="switchsum", **options):
+    machine, world = Machine(gpu or f"gpu-{rank}"), int(os.environ["WORLD_SIZE"])
+    limit = timedelta(seconds=600)
+    dist.init_process_group(backend, os.environ["MEETING"], limit, world, rank, **options)
+    return machine
+
+
+def run(crew, function, *arguments, hosts=(1, 1), **options):
+    return crew.run(function, hosts, *arguments, timeout=None, **options)
+
+
+def strided(tensor):
+    return torch.stack([tensor, tensor], 1)[:, 0]
+
+
+def everything(rank, gpu=None, backend="switchsum"):
+    """The names of the calls that NCCL has had."""
+    machine, carried = start(rank, gpu, backend), set()
+    for count in 6, 5000:
+        for make in torch.Tensor.clone, strided:
+            for async_op in False, True:
+                for call in list(calls(count, make))[:-1]:  # the ring would hang on NCCL
+                    before = len(machine.calls)
+                    if work := call.start(async_op):
+                        work.wait()
+                    call.check()
+                    carried |= {(call.name, count)} if machine.calls[before:] else set()
+    dist.destroy_process_group()
+    assert not machine.strays, machine.strays
+    assert not machine.pinned
+    return carried
+
+
+MOVES = "broadcast all_gather all_gather_into_tensor gather scatter all_to_all all_to_all_single"
+REDUCTIONS = "reduce reduce_scatter reduce_scatter_tensor"
+DELEGATED = {(name, count) for name in f"{MOVES} {REDUCTIONS}".split() for count in (6, 5000)}
+SUMS = {(name, n) for name in ("all_reduce", "all_reduce_coalesced", "maximum") for n in (6, 5000)}
+
+
+def test_between_hosts_nccl_gets_what_the_switch_cannot_carry(crew):
+    assert run(crew, everything) == [DELEGATED | {("maximum", 5000)}] * 2
+
+
+def test_within_one_host_nccl_gets_everything(crew):
+    assert run(crew, everything, hosts=[2]) == [DELEGATED | SUMS] * 2
+
+
+def test_ranks_on_one_gpu_do_without_nccl(crew):
+    assert run(crew, everything, "the only one", hosts=[2]) == [set()] * 2
+
+
+def test_a_script_that_names_gloo_does_without_nccl(crew):
+    assert run(crew, everything, None, "gloo", env={"SWITCHSUM_ENABLE": "1"}) == [set()] * 2
+
+
+def beyond_nccl(rank):
+    machine = start(rank)
+    dist.all_reduce(bits := torch.full((5000,), 1 << rank), dist.ReduceOp.BOR)
+    dist.all_reduce(sparse := torch.eye(3).to_sparse())
+    assert bits.eq(3).all()
+    assert torch.equal(sparse.to_dense(), 2 * torch.eye(3))
+    assert not machine.calls
+    machine.capturing = True  # a graph can replay NCCL's kernels, but not our copies
+    dist.all_reduce(floats := torch.ones(5000))
+    assert floats.eq(2).all()
+    assert machine.calls == ["allreduce"]
+
+
+def test_gloo_gets_what_nccl_lacks_and_nccl_what_a_graph_captures(crew):
+    run(crew, beyond_nccl)
+
+
+def large_sums(rank):
+    machine, inputs = start(rank), [values(r, 1_500_001) for r in range(2)]
+    tensors = [inputs[rank].clone() for _ in range(3)]
+    for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        assert_sum(work.get_future().wait()[0], inputs)
+    assert switchsum.stats()["bytes"]["switch"] > 3 * inputs[0].nbytes
+    assert machine.pinned
+    assert (machine.calls, machine.strays, machine.drained) == ([], set(), [])
+
+
+def test_sums_take_the_switch_and_leave_the_compute_stream_alone(crew):
+    run(crew, large_sums)
+
+
+def unpinned(rank):
+    start(rank).may_pin = False
+    for count in 5000, 500_000:
+        dist.all_reduce(tensor := torch.ones(count))
+        assert tensor.eq(2).all()
+
+
+def test_sums_work_where_memory_cannot_be_pinned(crew):
+    results(ranks := crew.start(unpinned, [1, 1], timeout=None))
+    assert ranks[0].output.count("cannot pin memory") == 1
+
+
+def faulty(rank):
+    machine = start(rank)
+    dist.all_reduce(torch.ones(5000))
+    if rank == 0:
+        machine.fault = RuntimeError("CUDA error: an illegal memory access")
+    dist.all_reduce(torch.ones(5000))
+
+
+def test_an_error_on_a_helper_thread_is_raised(crew):
+    own, other = errors(crew.start(faulty, [1, 1], timeout=None))
+    assert "an illegal memory access" in own
+    assert "rank 0 (h1)" in other
+
+
+def disagreeing(rank, async_op):
+    machine, x = start(rank), torch.ones(4)
+    dist.broadcast(x, 0)
+    with pytest.raises(dist.DistBackendError, match="the ranks disagree") as raised:
+        if rank:
+            work = dist.broadcast(x, 0, async_op=async_op)
+        else:
+            work = dist.all_gather([x.clone(), x.clone()], x, async_op=async_op)
+        work.wait()
+    assert "broadcast(float32[4], from 0) via NCCL" in str(raised.value)
+    machine.await_abort()
+    assert not async_op or not work.is_success()
+    for nccl in machine.nccls:
+        nccl.itself = nccl  # Gloo's destructor would wait for the call that never ends
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_mismatch_raises_and_aborts_nccl(crew, async_op):
+    run(crew, disagreeing, async_op)
+
+
+def bereaved(rank):
+    """Rank 1 dies in its kernel, after the ranks have compared their calls."""
+    machine, x = start(rank), torch.ones(4)
+    dist.broadcast(x, 0)
+    if rank == 1:
+        machine.nccls[0].broadcast = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 \(h2\) was killed"):
+        dist.broadcast(x, 1)
+
+
+def test_a_death_ends_the_wait_for_nccl(crew):
+    results(crew.start(bereaved, [1, 1], timeout=None)[:1])
+
+
+def aborting(rank):
+    machine = start(rank)
+    dist.broadcast(torch.ones(4), 0)
+    dist.barrier()
+    dist.group.WORLD.abort()
+    assert machine.nccls[0].aborted.is_set()
+
+
+def test_abort_reaches_nccl(crew):
+    run(crew, aborting)
+
+
+def piping(rank, gpu):
+    """Both send first, which only a batch survives."""
+    machine, peer = start(rank, gpu), 1 - rank
+    out, into = strided(torch.full((5000,), rank + 1.0)), strided(torch.zeros(5000))
+    operations = [dist.P2POp(dist.isend, out, peer), dist.P2POp(dist.irecv, into, peer)]
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
+    assert into.eq(peer + 1).all()
+    if gpu is None:
+        with pytest.raises(dist.DistBackendError, match=r"cannot receive from any rank; name the"):
+            dist.recv(into)
+    else:
+        assert (dist.recv(into) if rank else dist.send(out, 1) or 0) == 0
+    return machine.calls
+
+
+def test_transfers_are_batched(crew):
+    assert run(crew, piping, None) == [["send", "recv"]] * 2
+    assert run(crew, piping, "the only one", hosts=[2]) == [[]] * 2
+
+
+def coalescing(rank, async_ops):
+    machine, x, y = start(rank), torch.ones(5000), torch.full((4,), rank + 1.0)
+    dist.broadcast(y.clone(), 0)
+    time.sleep(0.2 * rank)
+    with _coalescing_manager(device=CPU, async_ops=async_ops) as manager:
+        dist.all_reduce(x)
+        dist.broadcast(y, 1)
+    manager.wait()
+    assert x.eq(2).all()
+    assert y.eq(2).all()
+    assert machine.calls == ["broadcast"] * 2
+
+
+@pytest.mark.parametrize("async_ops", [False, True])
+def test_the_coalescing_manager_waits_for_our_sums_too(crew, async_ops):
+    run(crew, coalescing, async_ops)
+
+
+def bound(rank):
+    gpu = torch.device("cuda", rank)
+    machine = start(rank, None, "nccl", device_id=gpu)
+    assert machine.calls == [f"connect {gpu}"]
+    dist.barrier()
+    dist.barrier(device_ids=[5])
+    assert machine.drained == [gpu, torch.device("cuda", 5)]
+    mesh = DeviceMesh("cpu", [[0, 1]], mesh_dim_names=("outer", "inner"))
+    for group in mesh.get_group("inner"), dist.new_group(), dist.split_group(None, [[0, 1]]):
+        before = switchsum.stats()["bytes"]["switch"]
+        dist.all_reduce(torch.ones(50_000), group=group)
+        assert switchsum.stats()["bytes"]["switch"] - before > 200_000
+
+
+def test_device_id_is_kept_and_no_group_passes_us_by(crew):
+    run(crew, bound, env={"SWITCHSUM_ENABLE": "1"})
