@@ -1,5 +1,6 @@
 """Every example, run as its first lines say. test_training.py has train_digits.py."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,17 +10,26 @@ import pytest
 
 from switchsum.lab import machine
 from tests.support.labs import TIMEOUT, switchsum
+from tests.switchsum.frameworks.offline import OFFLINE
 
 pytestmark = pytest.mark.manual
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+OBSERVE = Path(__file__).parent / "switchsum" / "frameworks" / "observe.py"
 
 
-def run(name, *arguments, flags=(), env=None):
-    command = ["--", "python", str(EXAMPLES / name), *arguments]
+def run(name, *arguments, flags=(), env=None, runner=()):
+    command = ["--", "python", *runner, str(EXAMPLES / name), *arguments]
     done = switchsum("run", "--topo", "star:2", *flags, *command, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_unedited(name):
+    """What an example that does not import switchsum prints, and the least that a rank has sent."""
+    said = run(name, env=OFFLINE | {"SWITCHSUM_ENABLE": "1"}, runner=[str(OBSERVE)])
+    first, second = (json.loads(line)["stats"] for line in re.findall("(?m)^REPORT (.*)", said))
+    return said, min(first["bytes"]["switch"], second["bytes"]["switch"])
 
 
 def numbers(pattern, text):
@@ -38,6 +48,20 @@ def test_masking():
     accuracy, sent = numbers(r"accuracy (\S+)%, (\d+)% of", said)
     assert accuracy > 85
     assert sent < 35
+
+
+def test_trainer():
+    said, sent = run_unedited("trainer.py")
+    loss, guessing = numbers(r"loss (\S+), where guessing has (\S+)", said)
+    assert loss < 0.6 * guessing
+    assert sent > 0.9 * 60 * 4 * 118_000
+
+
+def test_lightning():
+    said, sent = run_unedited("lightning_digits.py")
+    [accuracy] = numbers(r"accuracy (\S+)%", said)
+    assert accuracy > 85
+    assert sent > 0.9 * 60 * 4 * 85_000  # blocks of zeros are left out
 
 
 def test_two_jobs_compete():
