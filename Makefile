@@ -14,7 +14,7 @@ C_INPUTS := setup.py hostagent/engine/build.py p4src/protocol.py \
 	$(shell find hostagent/engine/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test test-slow test-manual test-install test-gpu gpu-kit fuzz benchmarks lint p4 tofino setup lab-packages test-packages
+.PHONY: demo test test-versions test-slow test-manual test-install test-gpu gpu-kit fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
@@ -28,6 +28,18 @@ test-slow: test-packages setup
 
 test-manual: test-packages setup
 	$(BIN)/pytest -m manual $(PYTEST_FLAGS)
+
+# Each of the two environments takes about 6 GB, as PyPI's torch brings CUDA.
+ENVIRONMENTS ?= build
+PYTHON_311 ?= python3.11
+PYTHON_312 ?= python3.12
+TORCH_TESTS := -m 'not manual' $(addprefix tests/switchsum/,test_compat.py test_report.py \
+	test_training.py backend adaptive masking)
+test-versions:
+	$(MAKE) test PYTHON=$(PYTHON_312) TORCH=torch==2.11.0 VENV=$(ENVIRONMENTS)/torch-2.11 \
+		PYTEST_FLAGS="$(TORCH_TESTS) $(PYTEST_FLAGS)"
+	$(MAKE) test PYTHON=$(PYTHON_311) TORCH=torch==2.14.1 VENV=$(ENVIRONMENTS)/torch-2.14 \
+		PYTEST_FLAGS="$(TORCH_TESTS) $(PYTEST_FLAGS)"
 
 test-install: setup
 	TORCH='$(TORCH)' $(BIN)/pytest -m install tests/test_install.py

@@ -210,9 +210,14 @@ def co_owner(storage: UntypedStorage) -> UntypedStorage:
 # Modules
 
 
-def own_parameter(module: nn.Module, name: str) -> nn.Parameter | None:
-    """Unlike `getattr`, it runs no parametrization."""
-    return module._parameters.get(name)
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Unlike `getattr`, it runs no parametrization and no property."""
+    return module._parameters
+
+
+def with_parameters(state: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    """A module's `__getstate__()`, with other parameters."""
+    return state | {"_parameters": parameters}
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

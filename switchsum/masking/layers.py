@@ -38,7 +38,7 @@ class Masked(nn.Module):
 
     @property
     def blocks(self) -> nn.Parameter:
-        blocks = self._parameters["weight"]
+        blocks = compat.own_parameters(self)["weight"]
         assert blocks is not None
         return blocks
 
@@ -103,10 +103,10 @@ class Masked(nn.Module):
         """A copy is a plain layer, since nothing would keep its blocks in this one's order."""
         ours = {*Masked.__annotations__, "frozen", "_known"}
         state = {key: value for key, value in self.__getstate__().items() if key not in ours}
-        parameters = state["_parameters"] = dict(self._parameters)
+        parameters = dict(compat.own_parameters(self))
         parameters["weight"] = nn.Parameter(self._plain_weight(), self.blocks.requires_grad)
         del parameters["block_order"]
-        return object.__new__, (self.plain,), state
+        return object.__new__, (self.plain,), compat.with_parameters(state, parameters)
 
     def _stored(self) -> Packing:
         order, known = self.block_order, self.__dict__.get("_known")

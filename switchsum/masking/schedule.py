@@ -179,7 +179,7 @@ def _excluded(net: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Modu
 
 
 def _obstacle(layer: nn.Module, uses: Mapping[int, int], held: Set[int]) -> str:
-    weight = compat.own_parameter(layer, "weight")
+    weight = compat.own_parameters(layer).get("weight")
     if weight is None or type(weight) is not nn.Parameter or weight.is_meta:
         return "its weight is no plain parameter"
     if not weight.is_floating_point() or not weight.numel():

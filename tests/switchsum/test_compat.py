@@ -1,0 +1,233 @@
+"""A test for each private name of torch's that we use. With a new torch, start here."""
+
+import ast
+import copy
+import inspect
+import re
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.two_tensor import TwoTensor
+
+from switchsum import compat
+
+PACKAGE = Path(compat.__file__).parent
+MINUTE = timedelta(seconds=60)
+
+
+def private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_no_other_module_uses_a_private_name_of_torchs():
+    trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+    del trees[Path(compat.__file__)]
+    for path, tree in trees.items():
+        nodes = list(ast.walk(tree))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name)}
+        for node in attributes:
+            allowed = ast.unparse(node.value) in ("self", "super()", "sys", "os")
+            torchs = hasattr(nn.Module(), node.attr) or hasattr(dist.ProcessGroup, node.attr)
+            if private(node.attr) and node.attr not in own:
+                assert allowed and not torchs, (path, node.attr)
+        for node in nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                text = ast.unparse(node)
+                assert not re.match(r"\w+ torch\b.*\b_", text), (path, text)
+
+
+def test_each_item_has_a_test():
+    tested = set(re.findall(r"compat\.(\w+)", Path(__file__).read_text()))
+    body = ast.parse(inspect.getsource(compat)).body
+    names = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+    for node in body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            found = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+            names |= {each.id for each in found if isinstance(each.ctx, ast.Store)}
+    assert {name for name in names if not private(name)} <= tested
+
+
+@pytest.fixture
+def world(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("address", [None, "127.0.0.1"])
+def test_gloo_is_made_and_attached(address, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.HashStore()
+    assert isinstance(store, compat.Store)
+    gloo, group = compat.new_gloo(store, 0, 1, MINUTE, address), dist.ProcessGroup(store, 0, 1)
+    assert gloo.options._timeout == MINUTE
+    compat.attach_backend(group, "cpu", gloo, "gloo")
+    group.allgather([[gathered := torch.zeros(1)]], [torch.ones(1)]).wait()
+    assert gathered == 1
+    for name in compat.ALL_GATHER_SINGLE, compat.REDUCE_SCATTER_SINGLE:
+        getattr(gloo, name)(result := torch.zeros(2), torch.ones(2)).wait()
+        assert result.eq(1).all()
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch has no NCCL")
+def test_nccls_options():
+    options = compat.nccl_options(None, MINUTE, [3, 4])
+    assert (options._timeout, options.global_ranks_in_group) == (MINUTE, [3, 4])
+    assert compat.nccl_options(options, MINUTE, [3]) is options
+    for method in "abort", "shutdown", "eager_connect_single_device", compat.ALL_GATHER_SINGLE:
+        assert hasattr(compat.c10d.ProcessGroupNCCL, method)
+
+
+def test_the_groups_methods_have_the_names_that_torch_calls(world):
+    calls = []
+
+    def record(self, *arguments):
+        calls.append(len(arguments))
+        return world.barrier()
+
+    names = "all_gather_single", "reduce_scatter_single", "all_to_all_single"
+    Group = compat.called_by_torch(
+        type("Group", (dist.ProcessGroup,), dict.fromkeys(names, record))
+    )
+    group, x = Group(0, 1), torch.ones(1)
+    dist.all_gather_into_tensor(x, x, group)
+    dist.reduce_scatter_tensor(x, x, group=group)
+    dist.all_to_all_single(x, x, group=group)
+    assert calls == [3, 3, 5]
+
+
+def test_a_group_is_renamed(world):
+    compat.rename_backend(world, "nccl")
+    assert (dist.get_backend(), dist.get_backend_config()) == ("nccl", "cuda:nccl")
+
+
+def test_the_factor_of_a_sum():
+    assert compat.premul_factor(dist._make_nccl_premul_sum(0.25)) == 0.25
+
+
+def test_batches_and_the_source_of_a_message(world):
+    gloo = world._get_backend(torch.device("cpu"))
+    for function in compat.start_coalescing, compat.end_coalescing:
+        with pytest.raises(RuntimeError, match=r"does not implement \w+Coalescing"):
+            function(gloo)
+    with pytest.raises(RuntimeError, match="may only be called on work objects"):
+        compat.source_rank(gloo.barrier())
+
+
+def test_the_functions_that_we_step_in_front_of():
+    expected = {"backend", "backend_options", "device_id"}
+    assert expected <= set(inspect.signature(compat.NEW_GROUP).parameters)
+    assert compat.RUN_BACKWARD.__name__ in torch.autograd.backward.__code__.co_names
+    hook = inspect.signature(compat.REGISTER_BUILTIN_HOOK)
+    assert list(hook.parameters) == ["self", "comm_hook_type"]
+    assert type(torch.futures.Future().then(id)) is compat.NativeFuture
+
+
+def test_a_function_is_intercepted_in_place():
+    def function(a, b=2, *, c=3):
+        return a, b, c
+
+    compat.intercept(function, lambda original, *given, **named: [*original(*given, **named)])
+    assert (function(1), function(1, b=5, c=6)) == ([1, 2, 3], [1, 5, 6])
+    assert list(inspect.signature(function).parameters) == ["a", "b", "c"]
+
+
+def test_the_compiler_stays_out():
+    @compat.hide_from_compiler
+    def hidden(x):
+        return x + (lambda: torch.compiler.is_dynamo_compiling())()
+
+    def outer(x):
+        return hidden(x + 10 * torch.compiler.is_dynamo_compiling())
+
+    assert torch.compile(outer, backend="eager")(torch.zeros(1)) == 10
+
+
+def test_a_span_in_the_profile():
+    assert not compat.profiling()
+    with torch.profiler.profile() as profile:
+        assert compat.profiling()
+        compat.record_until("ours", "details", future := torch.futures.Future())
+        torch.ones(1).cos()
+        future.set_result(None)
+    spans = {event.name: event.time_range for event in profile.events()}
+    assert spans["ours"].end >= spans["aten::cos"].end
+
+
+def test_wrappers():
+    plain = torch.ones(2)
+    promise, pair = AsyncCollectiveTensor(plain), TwoTensor(plain, plain)
+    assert compat.awaited(promise) is plain
+    assert [*map(compat.is_wrapper, [plain, nn.Parameter(plain), pair])] == [False, False, True]
+    assert (compat.wrapped_count(promise), compat.wrapped_count(pair)) == (1, 2)
+
+
+def test_sizes_and_writes():
+    assert compat.sparse_bytes(torch.eye(3).to_sparse()) == 3 * (2 * 8 + 4)
+    before = compat.write_count(tensor := torch.ones(2))
+    assert compat.write_count(tensor.add_(1)) == before + 1
+
+
+def test_a_co_owner_keeps_the_memory_and_then_frees_it():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    tensor = torch.full((50_000_000,), 7, dtype=torch.uint8)
+    address, second = tensor.data_ptr(), compat.co_owner(tensor.untyped_storage())
+    tensor.untyped_storage().resize_(0)
+    del tensor
+    assert (second.data_ptr(), second[0], second[49_999_999]) == (address, 7, 7)
+    held = resident()
+    del second
+    assert held - resident() > 40_000_000
+
+
+def test_modules():
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("saved", torch.ones(1))
+    layer.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert (compat.is_persistent(layer, "saved"), compat.is_persistent(layer, "unsaved")) == (1, 0)
+    assert compat.own_parameters(layer) == dict(layer.named_parameters())
+    other = copy.copy(layer)
+    other.__setstate__(compat.with_parameters(layer.__getstate__(), {"bias": layer.bias}))
+    assert [name for name, _ in other.named_parameters()] == ["bias"]
+    assert compat.ignored_by_ddp(layer) == set()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert compat.ignored_by_ddp(layer) == {"bias"}
+
+
+def test_ddp_stops_broadcasting_buffers(world):
+    model = DistributedDataParallel(nn.BatchNorm1d(2))
+    assert model.will_sync_module_buffers()
+    compat.stop_buffer_broadcasts(model)
+    assert not model.will_sync_module_buffers()
+
+
+def test_ddp_forgets_a_pass_and_shadows_one(world):
+    model = DistributedDataParallel(nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]))
+    model.module.forward = model.module[0].forward
+    model(torch.ones(2)).sum().backward()  # leaves the reducer waiting for the second layer
+    compat.reset_reducer(model)
+    model(torch.ones(2))
+
+    model, seen = DistributedDataParallel(nn.Linear(2, 2)), SimpleNamespace(buckets=[])
+
+    def hook(state, bucket):
+        state.buckets.append(bucket.buffer().tolist())
+        (future := torch.futures.Future()).set_result(bucket.buffer())
+        return future
+
+    model.register_comm_hook(seen, hook)
+    compat.shadow_backward(model)
+    assert seen.buckets == [[0] * 6]
