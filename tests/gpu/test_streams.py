@@ -23,7 +23,7 @@ def late_values(rank, device):
     gpu, ranks = torch.get_device_module(device), range(dist.get_world_size())
     producer, reader = gpu.Stream(), gpu.Stream()
     for count, dtype in CARRIED:
-        for late in False, True:
+        for late in False, False, True:
             inputs = [values(r, count, late).to(dtype) for r in ranks]
             source = inputs[rank].to(device)
             dense, gapped = torch.zeros_like(source), strided(torch.zeros_like(source))
@@ -41,7 +41,7 @@ def late_values(rank, device):
 
 
 def test_a_call_follows_a_long_kernel_on_a_side_stream_without_waiting_for_it(machine):
-    assert min(machine.run(late_values, [1, 1])) > 4 * 4 * LARGE
+    assert min(machine.run(late_values, [1, 1])) > 6 * 4 * LARGE
 
 
 def blocking(rank, device):

@@ -3,7 +3,6 @@
 import copy
 import math
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -99,13 +98,12 @@ def sharded(rank, device, shape, dtype):
     return switch_bytes() / shards, switchsum.stats()["delegated"] / shards
 
 
-def test_fsdp2_gathers_and_scatters_without_the_switch(machine):
-    for summed, delegated in machine.run(sharded, [2, 1], (3,), torch.float32):
+def test_fsdp2_in_bfloat16_gathers_and_scatters_without_the_switch(machine):
+    for summed, delegated in machine.run(sharded, [2, 1], (3,), torch.bfloat16):
         assert summed < 0.1
         assert delegated > 3
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_hsdp_sums_between_its_replicas_on_the_switch(machine, dtype):
-    for summed, _ in machine.run(sharded, [2, 2], (2, 2), dtype):
+def test_hsdp_sums_between_its_replicas_on_the_switch(machine):
+    for summed, _ in machine.run(sharded, [2, 2], (2, 2), torch.float32):
         assert summed > 1

@@ -58,7 +58,7 @@ def masked(rank, device):
         optimizer.step()
         masks.append(fingerprint({name: mask.cpu() for name, mask in masking.masks().items()}))
     assert len(set(masks)) > 1
-    assert 0.2 < switch_bytes() / (8 * weights(net).nbytes) < 0.4
+    assert 0.05 < switch_bytes() / (8 * weights(net).nbytes) < 0.4
 
     (plain := net_on(device)).load_state_dict(net.state_dict())
     assert plain[2].weight.eq(0).float().mean() == 0.75

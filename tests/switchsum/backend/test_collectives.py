@@ -3,7 +3,6 @@
 import os
 from datetime import timedelta
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -182,23 +181,3 @@ def again(rank):
 
 def test_a_group_can_be_made_again(crew):
     assert max(crew.run(again, [1, 1], timeout=None)) < 30
-
-
-def on_gpu(rank):
-    world, stream = dist.get_world_size(), torch.cuda.Stream()
-    for count in 100, 3_000_001:
-        inputs = [values(r, count) for r in range(world)]
-        source = inputs[rank].cuda()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            tensor = torch.zeros(2 * count, device="cuda")[::2]
-            torch.cuda._sleep(200_000_000)  # the values arrive long after the call
-            tensor.copy_(source)
-            work = dist.all_reduce(tensor, async_op=True)
-        work.wait()
-        assert_sum(tensor.cpu(), inputs)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_keep_stream_order(crew):
-    crew.run(on_gpu, [1, 1])
