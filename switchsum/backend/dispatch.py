@@ -61,6 +61,23 @@ class Dispatcher:
         self.on_shared_gpu: Callable[[], None] = lambda: None
         self.sequencer = Sequencer()
         advice.tally.speaks |= labels[rank] == 0
+        self.two_orders = nccl is not None and asked.backends == {"gloo", "nccl"}
+        self._for_cpu: Dispatcher | None = None
+        self._form_for_cpu = functools.partial(
+            Dispatcher, compat.c10d.PrefixStore("cpu", store), rank, labels
+        )
+
+    def of(self, tensor: Tensor) -> Dispatcher:
+        """A script that names a backend for each device may call them in any mutual order, as
+        `async_save` does from its thread. So its tensors in main memory get a second group."""
+        if not self.two_orders or gpus.holds(tensor):
+            return self
+        if self._for_cpu is None:
+            timeout = timedelta(seconds=self.timeout)
+            self.gloo.monitored_barrier(timeout, True)  # unlike the store, it notices a death
+            self._for_cpu = self._form_for_cpu(timeout, Asked(frozenset({"gloo"})))
+        self._for_cpu.timeout = self.timeout
+        return self._for_cpu
 
     def connect(self, device: torch.device) -> None:
         """Connect NCCL now rather than at its first use, as `device_id` asks."""
@@ -145,6 +162,8 @@ class Dispatcher:
 
     def close(self, patience: float | None) -> None:
         """Wait that long for pending collectives, then leave the group."""
+        if self._for_cpu is not None:
+            self._for_cpu.close(patience)
         self.sequencer.drain(patience)
         self.channel.close(patience)
         self.sequencer.close()

@@ -60,7 +60,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         asked: Asked,
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._store = store = rendezvous.fresh_store(store, size)
+        self._store = store = rendezvous.fresh_store(store, rank, labels, timeout)
         self._carriers = carriers = Dispatcher(store, rank, labels, timeout, asked)
         self._channel, self._held = carriers.channel, carriers.sequencer.pending
         self.connection, self.counters = carriers.connection, self._channel.counters
@@ -68,7 +68,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
         self._first = labels[rank] == 0 and dist.group.WORLD is None
-        self._short = size > 1  # whether blocking calls may take the short way
+        self._short = size > 1 and not carriers.two_orders  # calls may take the short way
         self._finished = Work([]).finish()
         self._batches: list[list[dist.Work]] = []
         atexit.register(self._leave)
@@ -125,7 +125,9 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self, description: str, sample: Tensor, opts: Any, method: str, arguments: Arguments
     ) -> dist.Work:
         op = operation_name(opts.reduceOp) if hasattr(opts, "reduceOp") else ""
-        work = self._carriers.collective(description, sample, op, opts, method, arguments)
+        work = self._carriers.of(sample).collective(
+            description, sample, op, opts, method, arguments
+        )
         return self._batched(work)
 
     def _batched(self, work: dist.Work) -> dist.Work:
@@ -370,4 +372,5 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         return self._several(works, outputs)
 
     def _several(self, works: Iterable[dist.Work], outputs: list[Tensor]) -> dist.Work:
-        return Several(works, outputs, self._carriers.sequencer)
+        carriers = self._carriers.of(outputs[0]) if outputs else self._carriers
+        return Several(works, outputs, carriers.sequencer)

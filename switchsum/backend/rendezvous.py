@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hmac
 import secrets
+import time
 from datetime import timedelta
 
 import pydantic
@@ -23,9 +24,28 @@ _FIRST_COLLECTIVE_SECONDS = 30.0
 _default_job: list[str] = []  # named after this process's first group
 
 
-def fresh_store(store: Store, size: int) -> Store:
-    """A part of the store that an earlier group of the same name has not written to."""
-    fresh: Store = c10d.PrefixStore(f"switchsum/{(store.add('arrivals', 1) - 1) // size}", store)
+def fresh_store(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Store:
+    """A part of the store that no earlier group of the same name has written to.
+
+    Torchrun keeps its store over restarts, with whatever the ranks that died have left there. So
+    rank 0 names the part, and tells each rank under a key which that rank has just made up.
+    """
+    fresh: Store
+    if rank > 0:
+        store.set(f"asks/{rank}", key := secrets.token_hex(8))
+        (part,) = _gather(store, key, labels[:1], timeout)
+        fresh = c10d.PrefixStore(part.decode(), store)
+        fresh.set(f"here/{rank}", "")
+        return fresh
+    fresh = c10d.PrefixStore(name := f"switchsum/{store.add('parts', 1)}", store)
+    late, start = list(range(1, len(labels))), time.monotonic()
+    while late := [other for other in late if not fresh.check([f"here/{other}"])]:
+        if (waited := time.monotonic() - start) > timeout.total_seconds():
+            raise _absent([labels[other] for other in late], timeout)
+        for other in late:
+            if store.check([f"asks/{other}"]):
+                store.set(f"{store.get(f'asks/{other}').decode()}/0", name)
+        time.sleep(min(0.001 + waited / 20, 0.05))
     return fresh
 
 
@@ -119,10 +139,11 @@ def _gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> 
     try:
         store.wait(keys, timeout)
     except dist.DistStoreError:
-        late = [
-            str(label) for label, key in zip(labels, keys, strict=True) if not store.check([key])
-        ]
-        raise Failure(
-            f"rank {', '.join(late)} did not join the group within {timeout.total_seconds():g} s"
-        ) from None
+        late = [label for label, key in zip(labels, keys, strict=True) if not store.check([key])]
+        raise _absent(late, timeout) from None
     return [store.get(key) for key in keys]
+
+
+def _absent(labels: list[int], timeout: timedelta) -> Failure:
+    who = ", ".join(map(str, labels))
+    return Failure(f"rank {who} did not join the group within {timeout.total_seconds():g} s")

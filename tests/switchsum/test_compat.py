@@ -38,7 +38,7 @@ def test_no_other_module_uses_a_private_name_of_torchs():
         for node in attributes:
             allowed = ast.unparse(node.value) in ("self", "super()", "sys", "os")
             torchs = hasattr(nn.Module(), node.attr) or hasattr(dist.ProcessGroup, node.attr)
-            if private(node.attr) and node.attr not in own:
+            if private(node.attr) and node.attr not in {*own, "_asdict", "_replace", "_fields"}:
                 assert allowed and not torchs, (path, node.attr)
         for node in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):

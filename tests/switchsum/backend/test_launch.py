@@ -4,10 +4,14 @@ import os
 import secrets
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import timedelta
 
 import pytest
+import torch.distributed as dist
 
 from hostagent.ipc.address import connect
+from switchsum.backend import rendezvous
 from tests.support.labs import eventually
 
 SCRIPT = """
@@ -46,3 +50,20 @@ def test_torchrun_starts_one_agent_that_then_leaves(tmp_path):
 def test_torch_is_not_imported(modules):
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("early", [[0], [1], [1, 2], [0, 2]], ids=str)
+def test_a_restart_is_not_misled_by_ranks_that_came_before_it(early):
+    store, labels = dist.HashStore(), [4, 5, 6]
+
+    def arrive(rank, seconds=60.0):
+        return rendezvous.fresh_store(store, rank, labels, timedelta(seconds=seconds))
+
+    with ThreadPoolExecutor(3) as pool:
+        first = [pool.submit(arrive, rank, 0.3) for rank in early]
+        absent = {0: "5, 6" if early == [0] else "5"}.get(early[0], "4")
+        assert f"rank {absent} did not join the group within 0.3 s" == str(first[0].exception())
+        wait(first)
+        for attempt in range(2):
+            parts = list(pool.map(arrive, range(3)))
+            assert [part.add("count", 1) for part in parts] == [1, 2, 3], attempt

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _coalescing_manager
 
 import switchsum
+from switchsum.backend import gpus
 from tests.support.collectives import calls
 from tests.support.labs import needs_mininet
 from tests.support.mock_gpu import Machine
@@ -218,6 +220,31 @@ def coalescing(rank, async_ops):
 @pytest.mark.parametrize("async_ops", [False, True])
 def test_the_coalescing_manager_waits_for_our_sums_too(crew, async_ops):
     run(crew, coalescing, async_ops)
+
+
+def two_threads(rank):
+    """As `async_save`: objects are gathered on one thread while gradients are summed on another."""
+    start(rank, None, "cpu:gloo,cuda:nccl")
+    gpus.holds = lambda tensor: tensor.dtype == torch.float32
+
+    def save():
+        for step in range(20):
+            time.sleep(0.003 * rank)
+            dist.all_gather_object(steps := [None, None], step)
+            dist.all_reduce(count := torch.tensor(1))
+            assert (steps, count) == ([step, step], 2)
+
+    with ThreadPoolExecutor() as pool:
+        saving = pool.submit(save)
+        for _ in range(40):
+            time.sleep(0.003 * (1 - rank))
+            dist.all_reduce(gradients := torch.ones(5000))
+            assert gradients.eq(2).all()
+        saving.result()
+
+
+def test_a_backend_for_each_device_keeps_an_order_for_each(crew):
+    run(crew, two_threads, env={"SWITCHSUM_ENABLE": "1"})
 
 
 def bound(rank):
