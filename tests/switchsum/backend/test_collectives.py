@@ -31,7 +31,7 @@ def others(rank):
         assert rank != 2 or torch.allclose(tensor, total, atol=1e-5)
         dist.all_gather(gathered := [blank() for _ in inputs], shape(mine))
         assert torch.equal(torch.cat(gathered), torch.cat(inputs))
-        dist.all_gather_single(tensor := blank(world * count), shape(mine))
+        dist.all_gather_into_tensor(tensor := blank(world * count), shape(mine))
         assert torch.equal(tensor, torch.cat(inputs))
         dist.gather(shape(mine), gathered := [blank() for _ in inputs] if rank == 0 else None)
         assert rank or torch.equal(torch.cat(gathered), torch.cat(inputs))
@@ -39,7 +39,7 @@ def others(rank):
         assert torch.equal(tensor, mine)
         dist.reduce_scatter(tensor := blank(count // world), [*map(shape, parts)])
         torch.testing.assert_close(tensor, total.chunk(world)[rank])
-        dist.reduce_scatter_single(tensor := blank(count // world), shape(mine), dist.ReduceOp.AVG)
+        dist.reduce_scatter_tensor(tensor := blank(count // world), shape(mine), dist.ReduceOp.AVG)
         torch.testing.assert_close(tensor, total.chunk(world)[rank] / world)
         swapped = torch.cat([x.chunk(world)[rank] for x in inputs])
         dist.all_to_all_single(tensor := blank(), shape(mine))
@@ -73,8 +73,8 @@ def functional(rank):
     assert_sum(fc.all_reduce(inputs[rank], "sum", group) + 0, inputs)
     for total in fc.all_reduce_coalesced([inputs[rank], inputs[rank].clone()], "avg", group):
         assert_sum(total + 0, inputs, average=True)
-    assert torch.equal(fc.all_gather_single(inputs[rank], 0, group) + 0, torch.cat(inputs))
-    scattered = fc.reduce_scatter_single(inputs[rank], "sum", 0, group) + 0
+    assert torch.equal(fc.all_gather_tensor(inputs[rank], 0, group) + 0, torch.cat(inputs))
+    scattered = fc.reduce_scatter_tensor(inputs[rank], "sum", 0, group) + 0
     torch.testing.assert_close(scattered, sum(inputs).chunk(world)[rank])
     return switchsum.stats()["bytes"]["switch"]
 
@@ -93,8 +93,8 @@ def coalesced(rank):
     if rank:
         dist.recv(token, 0)
     first = dist.broadcast(told := torch.full((10,), rank + 1.0), 0, async_op=True)
-    gathered = fc.all_gather_single_coalesced(mine, group)
-    scattered = fc.reduce_scatter_single_coalesced(mine, "avg", [0, 0], group)
+    gathered = fc.all_gather_into_tensor_coalesced(mine, group)
+    scattered = fc.reduce_scatter_tensor_coalesced(mine, "avg", [0, 0], group)
     lists = [[torch.empty_like(t) for t in inputs[r]] for r in range(world)]
     future = dist.all_gather_coalesced(lists, mine, async_op=True)
     if rank == 0:

@@ -117,11 +117,11 @@ CALLS = {
     "all_reduce(float64[5000], SUM)": lambda: dist.all_reduce(torch.ones(5000).double()),
     "broadcast(float32[5000], from 0)": lambda: dist.broadcast(torch.ones(5000), 0),
     "barrier()": dist.barrier,
-    "all_gather(float32[6], into one tensor)": lambda: functional.all_gather_single(
+    "all_gather(float32[6], into one tensor)": lambda: functional.all_gather_tensor(
         torch.ones(6), 0, dist.group.WORLD
     ).wait(),
     "reduce_scatter(float32[2], float32[2], float32[2], SUM)": lambda: (
-        functional.reduce_scatter_single(torch.ones(6), "sum", 0, dist.group.WORLD).wait()
+        functional.reduce_scatter_tensor(torch.ones(6), "sum", 0, dist.group.WORLD).wait()
     ),
 }
 NAMES = list(CALLS)
