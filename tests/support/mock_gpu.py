@@ -41,6 +41,16 @@ class Kernels:
         return self._works[0].get_future()
 
 
+def _all_to_all(gloo, outputs, inputs, options):
+    """The Gloo of torch 2.11 has none for lists."""
+    whole = torch.stack(outputs)
+    work = ProcessGroupGloo.alltoall_base(gloo, whole, torch.stack(inputs), [], [], options)
+    work.wait()
+    for output, part in zip(outputs, whole, strict=True):
+        output.copy_(part)
+    return work
+
+
 class GlooAsNccl(ProcessGroupGloo):
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -52,7 +62,8 @@ class GlooAsNccl(ProcessGroupGloo):
                 assert type(leaf) is torch.Tensor
                 assert leaf.is_contiguous(), "Tensors must be contiguous"
         self.calls.append(name)
-        work = getattr(ProcessGroupGloo, name)(self, *arguments)
+        method = _all_to_all if name == "alltoall" else getattr(ProcessGroupGloo, name)
+        work = method(self, *arguments)
         if self._batch is not None:
             return self._batch.append(work)
         kernels = Kernels(self, [work])

@@ -93,8 +93,8 @@ def coalesced(rank):
     if rank:
         dist.recv(token, 0)
     first = dist.broadcast(told := torch.full((10,), rank + 1.0), 0, async_op=True)
-    gathered = fc.all_gather_into_tensor_coalesced(mine, group)
-    scattered = fc.reduce_scatter_tensor_coalesced(mine, "avg", [0, 0], group)
+    gathered = fc.all_gather_into_tensor_coalesced(inputs[rank], group)
+    scattered = fc.reduce_scatter_tensor_coalesced(inputs[rank], "avg", [0, 0], group)
     lists = [[torch.empty_like(t) for t in inputs[r]] for r in range(world)]
     future = dist.all_gather_coalesced(lists, mine, async_op=True)
     if rank == 0:

@@ -50,7 +50,8 @@ def compiled(rank):
 
             def step(x, call=call, async_op=async_op):
                 x = x * 2
-                if work := call.start(async_op):
+                work = call.start(async_op)
+                if async_op:
                     work.wait()
                 dist.barrier()
                 return x + 1
