@@ -30,14 +30,13 @@ def fresh_store(store: Store, rank: int, labels: list[int], timeout: timedelta) 
     Torchrun keeps its store over restarts, with whatever the ranks that died have left there. So
     rank 0 names the part, and tells each rank under a key which that rank has just made up.
     """
-    fresh: Store
     if rank > 0:
         store.set(f"asks/{rank}", key := secrets.token_hex(8))
         (part,) = _gather(store, key, labels[:1], timeout)
-        fresh = c10d.PrefixStore(part.decode(), store)
+        fresh = _part(store, part.decode())
         fresh.set(f"here/{rank}", "")
         return fresh
-    fresh = c10d.PrefixStore(name := f"switchsum/{store.add('parts', 1)}", store)
+    fresh = _part(store, name := f"switchsum/{store.add('parts', 1)}")
     late, start = list(range(1, len(labels))), time.monotonic()
     while late := [other for other in late if not fresh.check([f"here/{other}"])]:
         if (waited := time.monotonic() - start) > timeout.total_seconds():
@@ -47,6 +46,11 @@ def fresh_store(store: Store, rank: int, labels: list[int], timeout: timedelta) 
                 store.set(f"{store.get(f'asks/{other}').decode()}/0", name)
         time.sleep(min(0.001 + waited / 20, 0.05))
     return fresh
+
+
+def _part(store: Store, name: str) -> Store:
+    part: Store = c10d.PrefixStore(name, store)
+    return part
 
 
 def join(
