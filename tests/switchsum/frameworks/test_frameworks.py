@@ -16,6 +16,7 @@ from tests.switchsum.frameworks.task import BATCH, STEPS, WIDTH
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
+TOLERANCE = 1e-5  # of a loss, relative to it
 # The lab starts one torchrun on each host. A rank's variables tell it where to find the other.
 TORCHRUN = [
     "sh",
@@ -63,14 +64,14 @@ def check(ours, gloo, summed=None):
     for rank, reference in zip(ours, gloo, strict=True):
         assert reference["stats"] is None, "switchsum was imported without the variable"
         assert reference["losses"][-1] < reference["losses"][0] / 2
-        assert rank["losses"] == pytest.approx(reference["losses"], rel=1e-4)
+        assert rank["losses"] == pytest.approx(reference["losses"], rel=TOLERANCE)
         assert rank["stats"] is not None, "switchsum was not imported"
         assert rank["stats"]["bytes"]["switch"] >= (summed or STEPS * rank["model_bytes"])
 
 
-def compare(train, script, *arguments, summed=None, **options):
-    ours = train(script, *arguments, enable=True, **options)
-    gloo = train(script, *arguments, enable=False, **options)
+def compare(train, script, *arguments, summed=None):
+    ours = train(script, *arguments, enable=True)
+    gloo = train(script, *arguments, enable=False)
     check(ours, gloo, summed)
     assert ours[0]["backend"] == gloo[0]["backend"]
     return ours
@@ -122,12 +123,13 @@ def test_tensor_parallelism(train):
 
 def test_distributed_checkpoint(train):
     for rank in compare(train, "train_checkpointed.py"):
-        assert rank["after_save"] == pytest.approx(rank["losses"][10:], rel=1e-4)
-        assert rank["after_async_save"] == pytest.approx(rank["losses"][20:], rel=1e-4)
+        assert rank["after_save"] == pytest.approx(rank["losses"][10:], rel=TOLERANCE)
+        assert rank["after_async_save"] == pytest.approx(rank["losses"][20:], rel=TOLERANCE)
 
 
 def test_torchrun_restarts_a_job_whose_rank_has_died(train):
-    ours = train("train_restarted.py", enable=True, launcher=TORCHRUN)
-    gloo = train("train_restarted.py", enable=False, launcher=TORCHRUN)
+    ours = train("train_restarted.py", "--die-at=15", enable=True, launcher=TORCHRUN)
+    # Gloo's job runs undisturbed. After a restart it may find a dead rank's address in the store.
+    gloo = train("train_restarted.py", enable=False)
     assert [rank["resumed_at"] for rank in ours] == [10, 10]
     check(ours, gloo, summed=(STEPS - 10) * ours[0]["model_bytes"])

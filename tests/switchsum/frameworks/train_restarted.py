@@ -1,5 +1,6 @@
-"""DDP under torchrun. Rank 1 dies once, and the job resumes from its last checkpoint."""
+"""DDP that resumes from its last checkpoint, if it has one. With --die-at, rank 1 dies once."""
 
+import argparse
 import os
 import signal
 from pathlib import Path
@@ -9,8 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-SAVE_EVERY, FATAL_STEP = 10, 15
+SAVE_EVERY = 10
 CHECKPOINT, DIED = Path("checkpoint.pt"), Path("died")
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--die-at", type=int, metavar="STEP")
+args = parser.parse_args()
 
 dist.init_process_group("gloo")
 rank, net, losses = dist.get_rank(), task.classifier(), []
@@ -22,7 +27,7 @@ model = DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=task.RATE)
 
 for step in range(start := len(losses), task.STEPS):
-    if rank == 1 and step == FATAL_STEP and not DIED.exists():
+    if rank == 1 and step == args.die_at and not DIED.exists():
         DIED.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     loss = torch.tensor(task.train_step(model, optimizer, *task.batch(step, rank)))
