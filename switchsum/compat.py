@@ -106,6 +106,7 @@ def source_rank(work: dist.Work) -> int:
 # Functions of torch's that backend/patches.py steps in front of
 
 NEW_GROUP: Callable[..., Any] = distributed_c10d._new_process_group_helper
+SET_TIMEOUT: Callable[..., Any] = distributed_c10d._set_pg_timeout
 RUN_BACKWARD: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 REGISTER_BUILTIN_HOOK: Callable[..., Any] = DistributedDataParallel._register_builtin_comm_hook
 NativeFuture: Any = torch._C.Future  # the class of what `then` returns

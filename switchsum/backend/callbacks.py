@@ -98,6 +98,14 @@ def install() -> None:
     """Only `then` can make a future that fails for C++ too, and it makes no subclass of ours."""
     for name in "then", "add_done_callback":
         setattr(compat.NativeFuture, name, _in_turn(getattr(compat.NativeFuture, name)))
+    compat.intercept(torch.futures.collect_all, _collect_all)
+
+
+def _collect_all(original: Callable[..., Any], futures: list[Future[Any]]) -> Any:
+    joined = original(futures)
+    if known := [_futures[future] for future in futures if future in _futures]:
+        adopt(joined, known[0][0], list({device for _, devices in known for device in devices}))
+    return joined
 
 
 def _in_turn(attach: Callable[..., Any]) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ def options_of(kind: Any, given: Any, field: str, **named: Any) -> Any:
     options = kind()
     for value in given, named.get("op"), named.get("root"):
         if value is not None:
-            setattr(options, field, value)
+            setattr(options, field or "timeout", value)
     if named.get("timeout") is not None:
         options.timeout = named["timeout"]
     return options
@@ -63,6 +63,18 @@ def is_blocking(opts: Any) -> bool:
 def duration(timeout: timedelta | float | None) -> timedelta:
     """Torch's C++ takes a number of seconds wherever it takes a timedelta."""
     return timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout or 0)
+
+
+def given_or_named(given: Any, named: dict[str, Any], stem: str) -> Any:
+    """Torch's overloads call one argument `input`, `input_tensor` or `input_tensors`."""
+    for value in given, *(value for name, value in named.items() if name.startswith(stem)):
+        if value is not None:
+            return value
+    raise TypeError(f"the collective lacks its {stem}")
+
+
+def sides(outputs: Any, inputs: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+    return given_or_named(outputs, named, "output"), given_or_named(inputs, named, "input")
 
 
 def listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:

@@ -213,4 +213,4 @@ class Dispatcher:
 
     def _count(self, carrier: Carrier, reason: advice.Reason, stage: Stage) -> None:
         self.channel.counters.delegated += stage.bytes
-        advice.tally.delegated(carrier, reason, stage.bytes)
+        advice.tally.delegated(carrier, reason, stage.larger_side)

@@ -24,12 +24,15 @@ from switchsum.backend.advice import tally
 from switchsum.backend.calls import (
     copy_options,
     describe,
+    duration,
+    given_or_named,
     is_blocking,
     listed,
     nested,
     operation_name,
     options_of,
     require_parts,
+    sides,
     timeout_of,
 )
 from switchsum.backend.carriers import Carrier
@@ -39,7 +42,7 @@ from switchsum.backend.dispatch import Arguments, Dispatcher
 from switchsum.backend.reductions import SmallReduction, barrier_request, plain_request
 from switchsum.backend.registration import NAME, Asked
 from switchsum.backend.tensors import Stage, lend
-from switchsum.backend.work import Several, Work
+from switchsum.backend.work import Several, Timeout, Work
 from switchsum.compat import c10d, profiling
 
 _AllreduceOptions, _EXACT = c10d.AllreduceOptions, Kind.EXACT
@@ -137,7 +140,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
 
     # Reductions
 
-    def allreduce(self, tensors: Any, opts: Any = None, **named: Any) -> dist.Work:
+    def allreduce(self, tensors: Any = None, opts: Any = None, **named: Any) -> dist.Work:
         # The short way, for a blocking call with a tensor that C can read as it is.
         if (
             type(opts) is _AllreduceOptions
@@ -156,7 +159,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
             memory.follow()
             tally.carried += asked[2]
             return self._finished if asked[0].kind == _EXACT else Work(tensors).finish()
-        tensors, opts = listed(tensors), options_of(_AllreduceOptions, opts, "reduceOp", **named)
+        tensors = listed(given_or_named(tensors, named, "tensor"))
+        opts = options_of(_AllreduceOptions, opts, "reduceOp", **named)
         description = describe("all_reduce", tensors, operation_name(opts.reduceOp))
         if len(tensors) > 1:
             description = f"multi_{description}"  # of several devices, which only delegates take
@@ -177,16 +181,20 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self.counters.delegated += stage.bytes
         self._carriers.submit(operation, 0.0, wait=True)
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, **named: Any) -> dist.Work:
-        tensors, opts = listed(tensors), options_of(c10d.ReduceOptions, opts, "rootRank", **named)
+    def reduce(
+        self, tensors: Any = None, opts: Any = None, op: Any = None, **named: Any
+    ) -> dist.Work:
+        tensors = listed(given_or_named(tensors, named, "tensor"))
+        opts = options_of(c10d.ReduceOptions, opts, "rootRank", **named)
         if op is not None:
             opts.reduceOp = op
         text = describe("reduce", tensors, operation_name(opts.reduceOp), f"to {opts.rootRank}")
         return self._call(text, tensors[0], opts, "reduce", lambda s: (s.updates(tensors),))
 
     def reduce_scatter(
-        self, outputs: Any, inputs: Any, opts: Any = None, **named: Any
+        self, outputs: Any = None, inputs: Any = None, opts: Any = None, **named: Any
     ) -> dist.Work:
+        outputs, inputs = sides(outputs, inputs, named)
         outputs, inputs = listed(outputs), nested(inputs)
         opts = options_of(c10d.ReduceScatterOptions, opts, "reduceOp", **named)
         return self._call(
@@ -210,8 +218,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
 
     # Collectives that only move values
 
-    def broadcast(self, tensors: Any, opts: Any = None, **named: Any) -> dist.Work:
-        tensors = listed(tensors)
+    def broadcast(self, tensors: Any = None, opts: Any = None, **named: Any) -> dist.Work:
+        tensors = listed(given_or_named(tensors, named, "tensor"))
         opts = options_of(c10d.BroadcastOptions, opts, "rootRank", **named)
 
         def arguments(stage: Stage) -> tuple[list[Tensor]]:
@@ -223,7 +231,10 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         description = describe("broadcast", tensors, f"from {opts.rootRank}")
         return self._call(description, tensors[0], opts, "broadcast", arguments)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> dist.Work:
+    def allgather(
+        self, outputs: Any = None, inputs: Any = None, opts: Any = None, **named: Any
+    ) -> dist.Work:
+        outputs, inputs = sides(outputs, inputs, named)
         outputs, inputs = nested(outputs), listed(inputs)
         return self._call(
             describe("all_gather", outputs[0]),
@@ -243,7 +254,10 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
             lambda s: (s.write(output), s.read(input)),
         )
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> dist.Work:
+    def gather(
+        self, outputs: Any = None, inputs: Any = None, opts: Any = None, **named: Any
+    ) -> dist.Work:
+        outputs, inputs = sides(outputs, inputs, named)
         outputs, inputs = nested(outputs), listed(inputs)
         opts = options_of(c10d.GatherOptions, opts, "rootRank", **named)
         return self._call(
@@ -266,7 +280,10 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         description = describe("gather", [input], f"to {opts.rootRank}")
         return self._call(description, input, opts, "gather", arguments)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> dist.Work:
+    def scatter(
+        self, outputs: Any = None, inputs: Any = None, opts: Any = None, **named: Any
+    ) -> dist.Work:
+        outputs, inputs = sides(outputs, inputs, named)
         outputs, inputs = listed(outputs), nested(inputs)
         opts = options_of(c10d.ScatterOptions, opts, "rootRank", **named)
         return self._call(
@@ -323,8 +340,9 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         work = carriers.submit(Operation("barrier()", []), timeout_of(opts), is_blocking(opts))
         return self._batched(work)
 
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        self._carriers.gloo.monitored_barrier(timeout, wait_all_ranks)
+    def monitored_barrier(self, timeout: Timeout = None, wait_all_ranks: bool = False) -> None:
+        limit = duration(self.timeout if timeout is None else timeout)
+        self._carriers.gloo.monitored_barrier(limit, wait_all_ranks)
 
     # Collectives over lists of tensors go one tensor at a time. Torch's functional collectives
     # call these even for one. Left to the base class, they would pass the channel's queue, and

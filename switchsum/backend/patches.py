@@ -27,6 +27,7 @@ def install() -> None:
     compat.intercept(dist.monitored_barrier, _monitored_barrier)
     compat.intercept(dist.batch_isend_irecv, _batch_isend_irecv)
     compat.intercept(dist.split_group, _split_group)
+    compat.intercept(compat.SET_TIMEOUT, _set_timeout)
     compat.intercept(compat.REGISTER_BUILTIN_HOOK, _register_builtin_hook)
     compat.intercept(compat.RUN_BACKWARD, _run_backward)
     callbacks.install()
@@ -81,6 +82,13 @@ def _split_group(
             backend = dist.get_backend(parent)
             return dist.new_group(members, timeout, backend, pg_options, True, group_desc)
     return None
+
+
+def _set_timeout(original: _Original, timeout: timedelta, group: object = None) -> Any:
+    """Torch tells only the backends that it knows."""
+    if (ours := _ours(group)) is None:
+        return original(timeout, group)
+    return ours.set_timeout(timeout)
 
 
 def _register_builtin_hook(original: _Original, ddp: Any, comm_hook_type: Any) -> Any:

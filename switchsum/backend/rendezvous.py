@@ -6,6 +6,7 @@ import contextlib
 import hmac
 import secrets
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 
 import pydantic
@@ -21,7 +22,7 @@ from switchsum.compat import Store, c10d
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _FIRST_COLLECTIVE_SECONDS = 30.0
-_default_job: list[str] = []  # named after this process's first group
+_default_job: list[str] = []  # named after the first group of this world
 
 
 def fresh_store(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Store:
@@ -66,6 +67,8 @@ def join(
         )
     secret = bytes(store.compare_set("secret", "", secrets.token_hex(16)))
     group = hmac.digest(secret, b"group", "sha256").hex()[:16]
+    if dist.group.WORLD is None:
+        _default_job.clear()
     _default_job.append(f"job-{group[:6]}")
     address, authority = settings.address(), settings.authority()
 
@@ -79,13 +82,14 @@ def join(
     for setting in "path", "precision":
         _require_same(store, setting, labels, timeout)
 
-    connection = Connection(group)
-    try:
+    with _refusing():
         hello = messages.Hello(
             protocol=messages.VERSION, group=group, address=address, spare=settings.spare_address()
         )
-        greeting = messages.HELLO + hello.model_dump_json().encode()
-        store.set(f"host/{rank}", connection.ask(greeting, _FORMING_SECONDS).decode())
+    connection, welcome = _greet(hello)
+    with contextlib.ExitStack() as undo, _refusing():
+        undo.callback(connection.close)
+        store.set(f"host/{rank}", welcome.decode())
         of_rank = list(
             map(messages.Host.model_validate_json, _gather(store, "host", labels, timeout))
         )
@@ -105,13 +109,30 @@ def join(
             precision=codec.precision,
             forced=forced,
         )
-        return connection, _open_channel(connection, request, codec), len(hosts)
+        channel = _open_channel(connection, request, codec)
+        undo.pop_all()
+    return connection, channel, len(hosts)
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise Failure(f"the {first['loc'][0]} is refused: {first['msg']}") from None
+
+
+def _greet(hello: messages.Hello, tries: int = 3) -> tuple[Connection, bytes]:
+    connection = Connection(hello.group)
+    try:
+        greeting = messages.HELLO + hello.model_dump_json().encode()
+        return connection, connection.ask(greeting, _FORMING_SECONDS)
     except BaseException as error:
         connection.close()
-        if isinstance(error, pydantic.ValidationError):
-            first = error.errors()[0]
-            raise Failure(f"the {first['loc'][0]} is refused: {first['msg']}") from None
-        raise
+        if not (isinstance(error, Failure) and connection.death and tries > 1):
+            raise
+    return _greet(hello, tries - 1)  # an agent without ranks was just leaving
 
 
 def _open_channel(connection: Connection, request: messages.Join, codec: Codec) -> Channel:

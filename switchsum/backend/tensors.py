@@ -114,7 +114,8 @@ class Dense:
         elif self._aliased:
             self._home.follow()
         elif home := self._home.current():
-            self._view(home).copy_(self._signed(self.values))
+            once = tuple(slice(None if step else 1) for step in self._strides)  # if it is expanded
+            self._view(home)[once].copy_(self._signed(self.values)[once])
 
     def _view(self, memory: Memory) -> Tensor:
         dtype, device, offset = self._layout
@@ -186,6 +187,12 @@ class Stage:
         self.outputs: list[Tensor] = []
         self.afterwards: list[Callable[[], object]] = []  # before the results are written back
         self.bytes = 0
+
+    @property
+    def larger_side(self) -> int:
+        """The bytes of the inputs or of the outputs, which is about what crosses a link."""
+        written = sum(taken.values.nbytes for taken in self.written)
+        return max(written, self.bytes - written)
 
     def read(self, tensor: Tensor) -> Tensor:
         return self._take(tensor, read=True).values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import threading
 import time
@@ -65,8 +66,8 @@ class Work(dist.Work):
     def wait(self, timeout: Timeout = None) -> bool:
         if not self.settled:
             self._block(duration(timeout))
-        if self._error is not None:
-            raise self._error
+        self._await_future()
+        self._outcome()
         return True
 
     def get_future(self) -> Future[Any]:
@@ -75,7 +76,7 @@ class Work(dist.Work):
         if self._future is None:
             promise: Future[Any] = Future(devices=(devices := devices_of(self.outputs)))
             # Only an exception out of a callback marks a future as failed for C++, where DDP waits.
-            future = promise.then(lambda _: self.result())
+            future = promise.then(lambda _: self._outcome())
             if self.sequencer is not None:
                 callbacks.adopt(future, self.sequencer, devices)
             self._promises.append(promise)
@@ -94,6 +95,19 @@ class Work(dist.Work):
             if self._running.acquire(timeout=min(left, _SLICE_SECONDS)):
                 self._running.release()
 
+    def _outcome(self) -> list[torch.Tensor]:
+        if self._error is not None:
+            raise self._error
+        return self.outputs
+
+    def _await_future(self) -> None:
+        """A caller that has seen the work end may read its future's value at once."""
+        if self._future is not None:
+            self._keep_promises()
+            deadline = time.monotonic() + 1.0  # this may be a signal handler, above the keeper
+            while not self._future.done() and time.monotonic() < deadline:
+                time.sleep(0)
+
     def _keep_promises(self) -> None:
         while self._promises:
             try:
@@ -109,7 +123,9 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if not self.settled:
             self.hurry(self, False)
-        return self.settled
+        if settled := self.settled:
+            self._await_future()
+        return settled
 
     def is_success(self) -> bool:
         return self._error is None
@@ -160,7 +176,8 @@ class Several(dist.Work):
 
         promise: Future[Any] = Future(devices=(devices := devices_of(self.outputs)))
         callbacks.adopt(future := promise.then(outputs), self._sequencer, devices)
-        torch.futures.collect_all(futures).add_done_callback(lambda _: promise.set_result(None))
+        collect_all = inspect.unwrap(torch.futures.collect_all)  # this callback needs no turn
+        collect_all(futures).add_done_callback(lambda _: promise.set_result(None))
         return future
 
     def result(self) -> list[torch.Tensor]:

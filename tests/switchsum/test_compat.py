@@ -129,6 +129,7 @@ def test_the_functions_that_we_step_in_front_of():
     expected = {"backend", "backend_options", "device_id"}
     assert expected <= set(inspect.signature(compat.NEW_GROUP).parameters)
     assert compat.RUN_BACKWARD.__name__ in torch.autograd.backward.__code__.co_names
+    assert list(inspect.signature(compat.SET_TIMEOUT).parameters) == ["timeout", "group"]
     hook = inspect.signature(compat.REGISTER_BUILTIN_HOOK)
     assert list(hook.parameters) == ["self", "comm_hook_type"]
     assert type(torch.futures.Future().then(id)) is compat.NativeFuture

@@ -95,6 +95,20 @@ def test_no_backend_is_called_what_it_is_without_us(crew):
     assert crew.run(unedited, [1, 1], None, env=off, timeout=None)[0] == (name, [0, 0, 0])
 
 
+def regrouping(rank):
+    if rank == 0:
+        init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+    start(rank, "gloo")
+    dist.all_reduce(tensor := torch.ones(3))
+    assert tensor.eq(2).all()
+
+
+@needs_mininet
+def test_a_world_may_follow_one_of_other_ranks(crew):
+    crew.run(regrouping, [1, 1], env=ON | {"SWITCHSUM_JOB": None}, timeout=None)
+
+
 def foreign(rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

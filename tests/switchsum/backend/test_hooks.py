@@ -35,11 +35,25 @@ def two_rounds(dice, bucket):
     return future.then(go_on).then(lambda _: gradients.copy_(first + second))
 
 
-def chained(rank):
+def joined_rounds(dice, bucket):
+    """The same behind `collect_all`, whose future no collective has made."""
+    gradients = bucket.buffer()
+    parts = [gradients / 8, gradients / 8, gradients / 4]
+    time.sleep(dice.random() * 0.004)
+
+    def go_on(_):
+        dist.all_reduce(parts[2], async_op=True).get_future().wait()
+        return gradients.copy_(sum(parts))
+
+    futures = [dist.all_reduce(part, async_op=True).get_future() for part in parts[:2]]
+    return torch.futures.collect_all(futures).then(go_on)
+
+
+def chained(rank, hook):
     layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(6))
     layers.forward = lambda x: sum((n + 1) * layer(x).sum() for n, layer in enumerate(layers))
     model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
-    model.register_comm_hook(random.Random(rank), two_rounds)
+    model.register_comm_hook(random.Random(rank), globals()[hook])
     for _ in range(15):
         model.zero_grad()
         model(torch.full((64,), 2.0 * rank + 1)).backward()
@@ -47,8 +61,22 @@ def chained(rank):
             assert layer.weight.grad.eq(2 * (n + 1)).all()
 
 
-def test_collectives_from_callbacks_have_one_order_on_all_ranks(crew):
-    crew.run(chained, [1, 1])
+@pytest.mark.parametrize("hook", ["two_rounds", "joined_rounds"])
+def test_collectives_from_callbacks_have_one_order_on_all_ranks(crew, hook):
+    crew.run(chained, [1, 1], hook)
+
+
+def reading(rank):
+    for round in range(600):
+        work = dist.all_reduce(torch.ones(3), async_op=True)
+        future = work.get_future()
+        while not (work.wait() if round % 2 else work.is_completed()):
+            pass
+        assert future.value()[0].eq(2).all()
+
+
+def test_a_future_has_its_value_once_its_work_has_ended(crew):
+    crew.run(reading, [1, 1])
 
 
 def joining(rank, dtype):

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import select
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -10,7 +12,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from hostagent.ipc.address import connect
+from hostagent.ipc.address import connect, socket_address
 from switchsum.backend import rendezvous
 from tests.support.labs import eventually
 
@@ -44,6 +46,24 @@ def test_torchrun_starts_one_agent_that_then_leaves(tmp_path):
 
     eventually(lambda: not listening())
     assert connect(agent) is None
+
+
+def test_a_rank_that_meets_an_agent_as_it_leaves_starts_another(monkeypatch):
+    monkeypatch.setenv("SWITCHSUM_AGENT", name := secrets.token_hex(8))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as leaving:
+        leaving.bind(socket_address(name))
+        leaving.listen()
+
+        def leave():
+            select.select([leaving], [], [], 60)
+            leaving.close()
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(leave)
+            dist.init_process_group("switchsum", store=dist.HashStore(), rank=0, world_size=1)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("modules", ["switchsum", "hostagent.daemon"])

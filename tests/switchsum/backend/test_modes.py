@@ -170,6 +170,36 @@ def test_wait_takes_seconds(crew):
     crew.run(waiting, [1, 1])
 
 
+def by_keyword(rank):
+    group, x, y = dist.group.WORLD, torch.ones(2), torch.zeros(2)
+    group.allreduce(tensor=x, op=ReduceOp.SUM).wait()
+    group.broadcast(tensor=x.add_(rank), root=1).wait()
+    group.allgather(output_tensors=(ys := [y.clone(), y.clone()]), input_tensor=x).wait()
+    group.reduce_scatter(output=y, input=ys).wait()
+    group.alltoall_base(x, y, [], [], timedelta(seconds=30)).wait()
+    group.monitored_barrier()
+    dist.all_reduce(expanded := x[:1].expand(3))
+    assert (y.tolist(), expanded.tolist()) == ([6, 6], [12] * 3)
+
+
+def test_the_groups_own_methods_take_torchs_keywords(crew):
+    crew.run(by_keyword, [1, 1])
+
+
+def impatient(rank):
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    if rank == 1:
+        return hear()
+    with pytest.raises(dist.DistBackendError, match="sent nothing for 1 s"):
+        dist.all_reduce(torch.ones(3))
+
+
+def test_the_timeout_can_be_changed(crew):
+    first, second = crew.start(impatient, [1, 1])
+    assert first.hear() is None
+    second.tell()
+
+
 def coalescing(rank):
     group = dist.group.WORLD
     work = group.allreduce_coalesced(tensors := [torch.ones(3), torch.ones(5000).double()])
