@@ -9,9 +9,9 @@ import grpc
 
 from controlplane import operations
 from controlplane.api import controller_pb2 as pb
-from controlplane.api import limits
+from controlplane.api import invitation, limits
 from controlplane.api.controller_pb2_grpc import ControllerServicer
-from controlplane.api.credentials import Caller, Credentials
+from controlplane.api.credentials import Caller, Credentials, Role
 from controlplane.controller import Controller
 from controlplane.groups import Attendant, Refusal, version
 from controlplane.probing import probe
@@ -140,10 +140,15 @@ class Service(ControllerServicer):
 
     def _identify(self, context: Context, whose: str = "job") -> Caller:
         if self._credentials is None:
-            return Caller(None)
+            return Caller(Role.OPERATOR)
         token = _token(context)
         if caller := self._credentials.identify(token):
+            if caller.role is Role.SERVERS and whose != "server":
+                cause = "that string is for `serve --join`; hosts take the other that it prints"
+                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, cause)
             return caller
+        if token.partition(".")[0] in (Role.HOSTS.value, Role.SERVERS.value):
+            raise Refusal(grpc.StatusCode.UNAUTHENTICATED, invitation.DAMAGED)
         cause = "the token is not from its credentials" if token else "it needs a token"
         raise Refusal(
             grpc.StatusCode.UNAUTHENTICATED, f"{cause}; set SWITCHSUM_TOKEN to the {whose}'s"
@@ -163,10 +168,11 @@ class Service(ControllerServicer):
             )
 
     def _authorize_operator(self, context: Context) -> None:
-        if (job := self._identify(context, "operator").job) is not None:
+        if (caller := self._identify(context, "operator")).role is not Role.OPERATOR:
+            whom = "running jobs" if caller.job is None else f"job {caller.job}"
             raise Refusal(
                 grpc.StatusCode.PERMISSION_DENIED,
-                f"the token is for job {job}; set SWITCHSUM_TOKEN to the operator's",
+                f"the token is for {whom}; set SWITCHSUM_TOKEN to the operator's",
             )
 
     def _plan(self, attendant: Attendant) -> pb.Plan | None:

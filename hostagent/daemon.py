@@ -139,7 +139,7 @@ class _Agent:
 
     def _run_group(self, lobby: Lobby, join: messages.Join) -> None:
         where = join.controller or self._options.controller
-        controller = Endpoint(where, join.token, join.ca) if where else None
+        controller = Endpoint.of(where, join.token, join.ca) if where else None
         pids = [rank.pid() for rank in lobby.ranks.values()]
         with self.reports.following(join.job, lobby.name, pids, controller):
             self._groups[lobby.name] = group = GroupService(lobby, join, controller)

@@ -9,6 +9,7 @@ import struct
 from pathlib import Path
 from typing import Literal
 
+from controlplane.api import invitation
 from hostagent.ipc.request import CODECS, DEFAULT_CODEC, Codec
 
 _SIOCGIFADDR = 0x8915
@@ -28,6 +29,15 @@ def enabled() -> bool:
 
 def controller() -> str | None:
     return _get("SWITCHSUM_CONTROLLER")
+
+
+def secret() -> str:
+    """What all of a job's hosts know and strangers do not. Empty without credentials."""
+    try:
+        invited = invitation.parse(controller() or "")
+    except ValueError as error:
+        raise ValueError(f"SWITCHSUM_CONTROLLER: {error}") from None
+    return invited.token if invited else token() or ""
 
 
 def token() -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import grpc
 
 from controlplane.api import controller_pb2 as pb
-from controlplane.api import limits
+from controlplane.api import invitation, limits
 from controlplane.api.address import split_address
 from controlplane.api.controller_pb2_grpc import ControllerStub
 from p4src.protocol import VERSION
@@ -64,6 +64,27 @@ class Endpoint:
     """A job's or the operator's. It is sent over TLS only."""
     ca: str | None = field(default=None, repr=False)
     """The PEM text of the authority that signed the controller's certificate. None: no TLS."""
+    name: str | None = None
+    """The name in that certificate, if it is not the address."""
+
+    @classmethod
+    def of(cls, controller: str, token: str | None = None, ca: str | None = None) -> Self:
+        """From HOST:PORT, or from the string that `serve` prints. Raises ValueError.
+
+        That string has its own authority and token. Only the operator's token replaces it.
+        """
+        if (invited := invitation.parse(controller)) is None:
+            return cls(controller, token, ca)
+        from controlplane.api.credentials import Role, trust_anchor
+
+        try:
+            ca = trust_anchor(invited.authority).decode()
+        except ValueError:
+            raise ValueError(invitation.DAMAGED) from None
+        operator = (token or "").startswith(f"{Role.OPERATOR.value}.")
+        return cls(
+            invited.address, token if operator else invited.token, ca, invitation.CONTROLLER_NAME
+        )
 
 
 class Plans(Iterator[pb.Plan]):
@@ -116,7 +137,8 @@ class Client:
                     )
                 self._metadata = (("authorization", f"Bearer {token}"),)
             trust = grpc.ssl_channel_credentials(endpoint.ca.encode())
-            self._channel = grpc.secure_channel(target, trust, _OPTIONS)
+            named = [("grpc.ssl_target_name_override", endpoint.name)] if endpoint.name else []
+            self._channel = grpc.secure_channel(target, trust, [*_OPTIONS, *named])
         self._stub = ControllerStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -218,12 +240,15 @@ def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
     if code == grpc.StatusCode.DEADLINE_EXCEEDED or "timed out" in lowered:
         cause = "it does not answer; check the address"
     elif "connection refused" in lowered:
-        cause = "nothing listens there; start `switchsum controller` or correct the address"
+        command = "serve" if endpoint.name else "controller"
+        cause = f"nothing listens there; start `switchsum {command}` or correct the address"
     elif "resolv" in lowered or "lookup" in lowered:
         cause = "its name does not resolve; correct the address"
     elif endpoint.ca is not None and re.search("ssl|tls|handshake|peer name|verif", lowered):
         topic = "credentials"
         cause = "TLS failed; check that it runs with this CA's --credentials, made for that address"
+        if endpoint.name:
+            cause = "it has other credentials; use the string that `switchsum serve` printed last"
     elif endpoint.ca is None and re.search("failed to connect.*(closed|reset)", lowered):
         topic = "credentials"
         cause = "it closed the connection; if it runs with --credentials, set SWITCHSUM_CA"

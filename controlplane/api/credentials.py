@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import enum
 import hmac
 import ipaddress
 import os
@@ -14,21 +15,33 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from controlplane.api.invitation import HOSTS, SERVERS, Invitation
 
 _FILES = ("ca.pem", "cert.pem", "key.pem", "secret")
 _LIFETIME = datetime.timedelta(days=3650)
 _SECRET_BYTES = 32
+_PEM = serialization.Encoding.PEM
 
 
 class CredentialsError(Exception):
     """Credentials cannot be made or read. The message is one line."""
 
 
+class Role(enum.Enum):
+    OPERATOR = "operator"
+    JOB = "job"
+    HOSTS = HOSTS  # a job's rights, under any job's name
+    SERVERS = SERVERS  # may add aggregation servers, and nothing else
+
+
 @dataclass(frozen=True)
 class Caller:
-    job: str | None
-    """The only job that the caller may act on. None for the operator."""
+    role: Role
+    job: str | None = None
+    """The only job that the caller may act on, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +56,28 @@ class Credentials:
         subject = token.rpartition(".")[0]
         if not hmac.compare_digest(token.encode(), _sign(self.secret, subject).encode()):
             return None
-        if subject == "operator":
-            return Caller(None)
-        return Caller(base64.urlsafe_b64decode(subject.removeprefix("job.") + "==").decode())
+        role, _, job = subject.partition(".")
+        if Role(role) is Role.JOB:
+            return Caller(Role.JOB, base64.urlsafe_b64decode(job + "==").decode())
+        return Caller(Role(role))
+
+    def invitation(self, address: str, role: Role) -> Invitation:
+        """For `Role.HOSTS` or `Role.SERVERS`."""
+        return Invitation(address, self.authority, _sign(self.secret, role.value))
+
+    @property
+    def authority(self) -> bytes:
+        """The authority's public key, from which `trust_anchor` makes a stand-in for `ca`."""
+        return _point(x509.load_pem_x509_certificate(self.ca).public_key())
+
+
+def trust_anchor(authority: bytes) -> bytes:
+    """PEM that makes TLS trust what the authority with this public key signed. Raises ValueError.
+
+    A trust anchor is only a name and a key (RFC 5280, 6.1.1), so any signature will do for it.
+    """
+    key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), authority)
+    return _authority(key, ec.generate_private_key(ec.SECP256R1())).public_bytes(_PEM)
 
 
 def create(directory: Path | str, names: Iterable[str]) -> None:
@@ -60,28 +92,22 @@ def create(directory: Path | str, names: Iterable[str]) -> None:
     if not subjects:
         raise CredentialsError("name at least one host or address for the certificate")
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-    authority = f"switchsum authority {secrets.token_hex(4)}"
-    ca = (
-        _certificate(authority, authority, ca_key)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .sign(ca_key, hashes.SHA256())
-    )
+    ca = _authority(ca_key.public_key(), ca_key)
     uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     cert = (
-        _certificate("switchsum", authority, key)
+        _certificate("switchsum", _name_of(ca_key.public_key()), key.public_key())
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName(subjects), critical=False)
         .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         .sign(ca_key, hashes.SHA256())
     )
-    pem = serialization.Encoding.PEM
     private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write(directory / "ca.pem", ca.public_bytes(pem), 0o644)
-        _write(directory / "cert.pem", cert.public_bytes(pem), 0o644)
+        _write(directory / "ca.pem", ca.public_bytes(_PEM), 0o644)
+        _write(directory / "cert.pem", cert.public_bytes(_PEM), 0o644)
         _write(directory / "key.pem", private, 0o600)
         _write(directory / "secret", f"{secrets.token_hex(_SECRET_BYTES)}\n".encode(), 0o600)
     except OSError as error:
@@ -151,14 +177,33 @@ def _subject(name: str) -> x509.GeneralName:
         return x509.DNSName(name)
 
 
+def _point(key: CertificatePublicKeyTypes) -> bytes:
+    compressed = serialization.PublicFormat.CompressedPoint
+    return key.public_bytes(serialization.Encoding.X962, compressed)
+
+
+def _name_of(authority: ec.EllipticCurvePublicKey) -> str:
+    return f"switchsum authority {_point(authority)[-4:].hex()}"
+
+
+def _authority(
+    key: ec.EllipticCurvePublicKey, signer: ec.EllipticCurvePrivateKey
+) -> x509.Certificate:
+    return (
+        _certificate(_name_of(key), _name_of(key), key)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(signer, hashes.SHA256())
+    )
+
+
 def _certificate(
-    subject: str, issuer: str, key: ec.EllipticCurvePrivateKey
+    subject: str, issuer: str, key: ec.EllipticCurvePublicKey
 ) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
     return x509.CertificateBuilder(
         subject_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, subject)]),
         issuer_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, issuer)]),
-        public_key=key.public_key(),
+        public_key=key,
         serial_number=x509.random_serial_number(),
         not_valid_before=now - datetime.timedelta(days=1),
         not_valid_after=now + _LIFETIME,

@@ -70,7 +70,7 @@ def join(
     if dist.group.WORLD is None:
         _default_job.clear()
     _default_job.append(f"job-{group[:6]}")
-    address, authority = settings.address(), settings.authority()
+    address, authority, shared = settings.address(), settings.authority(), settings.secret()
 
     # Wait for all ranks first, so that the agents need not wait long for each other.
     store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
@@ -101,7 +101,7 @@ def join(
             placement=[hosts.index(host) for host in of_rank],
             labels=labels,
             # Anybody who reaches the store can read it; the token keeps the key from them.
-            key=hmac.digest(secret, b"key" + (settings.token() or "").encode(), "sha256").hex(),
+            key=hmac.digest(secret, b"key" + shared.encode(), "sha256").hex(),
             timeout=timeout.total_seconds(),
             controller=settings.controller(),
             token=settings.token(),

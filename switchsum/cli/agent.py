@@ -67,7 +67,7 @@ def agent(
     daemons.start_log(log_level, log_json)
     try:
         if controller is not None:
-            with Client(Endpoint(controller, settings.token(), settings.authority())) as client:
+            with Client(Endpoint.of(controller, settings.token(), settings.authority())) as client:
                 client.ping(timeout=3.0)
         served = daemons.serve_metrics(metrics, insecure_metrics)
         daemon.serve(

@@ -23,7 +23,7 @@ Address = Annotated[
     typer.Option(
         "--controller",
         metavar="HOST:PORT",
-        help="Use this one, with SWITCHSUM_TOKEN and SWITCHSUM_CA. Default: SWITCHSUM_CONTROLLER.",
+        help="Use this one, or the string from `serve`. Default: SWITCHSUM_CONTROLLER.",
     ),
 ]
 
@@ -52,7 +52,7 @@ class Target:
                     "name a controller: --lab NAME, --controller HOST:PORT or SWITCHSUM_CONTROLLER"
                 )
             try:
-                endpoint = Endpoint(address, settings.token(), settings.authority())
+                endpoint = Endpoint.of(address, settings.token(), settings.authority())
             except ValueError as error:
                 raise UserError(str(error)) from None
             with Client(endpoint) as client:

@@ -6,7 +6,7 @@ from google.protobuf import descriptor_pb2
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import credentials
-from controlplane.api.credentials import Caller, CredentialsError
+from controlplane.api.credentials import Caller, CredentialsError, Role
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,8 +32,8 @@ def directory(tmp_path):
 @pytest.mark.parametrize("job", ["a", "operator", "naïve job.1"])
 def test_a_token_names_its_holder(directory, job):
     keys = credentials.load(directory)
-    assert keys.identify(credentials.job_token(directory, job)) == Caller(job)
-    assert keys.identify(credentials.operator_token(directory)) == Caller(None)
+    assert keys.identify(credentials.job_token(directory, job)) == Caller(Role.JOB, job)
+    assert keys.identify(credentials.operator_token(directory)) == Caller(Role.OPERATOR)
 
 
 def test_other_tokens_name_nobody(directory, tmp_path):
