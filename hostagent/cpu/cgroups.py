@@ -1,5 +1,8 @@
 """CPU quotas through cgroups, v1 or v2. Everything here raises OSError when the kernel refuses.
 
+A process only ever moves from the agent's own cgroup to a child of it, and back. So it stays under
+whatever limits, counts and ends that cgroup, and any later agent knows where it came from.
+
 An agent holds a lock on each cgroup that it makes, so one without a lock is a dead agent's.
 """
 
@@ -8,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import re
 import secrets
@@ -16,12 +20,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 _MADE = "switchsum-job-"
+_ENABLED = "switchsum-enabled-cpu"  # an empty cgroup: an agent gave its siblings the controller
 _MARK = re.compile(r"switchsum-was-(max|\d+)-(\d+)")
+_SLURMS = re.compile(r"/(slurm(_[^/]+)?|[^/]*slurmstepd\.scope)/")
+_ASK_SLURM = "let Slurm divide the CPUs, with --cpus-per-task"
 _PERIOD = 20_000  # microseconds; short, since a throttled rank holds up all the others
 _LEAST_QUOTA = 1000
 # Quotas that add up to the whole host leave it idle whenever one job's ranks wait for each other.
 # So weights divide a busy host, and the quota lies this far above the share.
 HEADROOM = 1.5
+
+
+class Managed(Exception):
+    """The processes are in something else's care. The text says where, and what to do instead."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,15 @@ class Cgroup:
         else:
             quota, period = self.read("cpu.cfs_quota_us") + self.read("cpu.cfs_period_us")
         return None if quota in ("max", "-1") else int(quota), int(period)
+
+    def ceiling(self) -> float:
+        """The CPUs that its own quota and those of the visible cgroups above it allow."""
+        cpus = math.inf
+        for path in self.path, *self.path.parents:
+            with contextlib.suppress(FileNotFoundError):
+                quota, period = Cgroup(path, self.unified).quota()
+                cpus = min(cpus, quota / period) if quota else cpus
+        return cpus
 
     def set_quota(self, quota: int | None, period: int) -> None:
         if self.unified:
@@ -107,53 +127,53 @@ class Hierarchy:
 
     def cpus(self) -> float:
         """The CPUs that this process may run on, or its cgroups' quota if that is less."""
-        cpus, own = float(len(os.sched_getaffinity(0))), self.of().path
-        for path in own, *own.parents:
-            if path.is_relative_to(self.top.path):
-                with contextlib.suppress(FileNotFoundError):
-                    quota, period = Cgroup(path, self.top.unified).quota()
-                    cpus = min(cpus, quota / period) if quota else cpus
-        return cpus
+        return min(float(len(os.sched_getaffinity(0))), self.of().ceiling())
+
+    def is_slurms(self, cgroup: Cgroup) -> bool:
+        name = PurePosixPath(self.root, cgroup.path.relative_to(self.top.path))
+        return _SLURMS.search(str(name)) is not None
 
 
 class Made:
-    """A cgroup for one job, below the agent's own."""
+    """A cgroup for one job, below the agent's own. Raises Managed inside a job of Slurm's."""
 
     def __init__(self, hierarchy: Hierarchy) -> None:
         self._hierarchy, self._home = hierarchy, hierarchy.of()
+        if hierarchy.is_slurms(self._home):
+            raise Managed(f"Slurm manages the agent's cgroup {self._home.path}; {_ASK_SLURM}")
         self._cgroup = self._home.child(_MADE + secrets.token_hex(6))
-        self._origins: dict[int, Cgroup] = {}
         self._lock = _make(self._cgroup.path)
         try:
             if self._home.unified:
                 # Only a threaded cgroup may have a controller while its parent has processes.
                 self._cgroup.write("cgroup.type", "threaded")
-                self._home.write("cgroup.subtree_control", "+cpu")
+                _enable_cpu(self._home)
         except OSError:
             self.undo()
             raise
 
     def limit(self, cpus: float, pids: Iterable[int]) -> None:
+        """Of these processes, it takes only those that are in the agent's own cgroup."""
         self._cgroup.set_weight(cpus)
-        self._cgroup.set_quota(max(_LEAST_QUOTA, int(HEADROOM * cpus * _PERIOD)), _PERIOD)
+        quota = int(min(HEADROOM * cpus, self._home.ceiling()) * _PERIOD)
+        try:
+            self._cgroup.set_quota(max(_LEAST_QUOTA, quota), _PERIOD)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # On v1, a cgroup above that cannot be seen from here has less. Its quota holds then.
+            self._cgroup.set_quota(None, _PERIOD)
         for pid in pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                origin = self._hierarchy.of(pid)
-                if not origin.path.name.startswith(_MADE):
-                    self._origins[pid] = origin
+                if self._hierarchy.of(pid) == self._home:
                     self._cgroup.take(pid)
 
     def undo(self) -> None:
-        """Put each process back where it was, and those born since with the first."""
         try:
-            inside = self._cgroup.threads()
-            for pid in inside & self._origins.keys():
-                with contextlib.suppress(OSError):
-                    self._origins[pid].take(pid)
-            first = next(iter(self._origins.values()), self._home)
-            _dissolve(self._cgroup, [first, self._home])
+            _dissolve(self._cgroup, self._home)
         finally:
             os.close(self._lock)
+        _disable_cpu(self._home)
 
 
 class Named:
@@ -169,13 +189,49 @@ class Named:
 
     def limit(self, cpus: float, pids: Iterable[int]) -> None:
         """It never gets more than it had. Its processes are its owner's affair."""
-        quota = max(_LEAST_QUOTA, int(cpus * self._period))
+        above = Cgroup(self._cgroup.path.parent, self._cgroup.unified).ceiling()
+        quota = max(_LEAST_QUOTA, int(min(cpus, above) * self._period))
         self._cgroup.set_quota(min(quota, self._quota or quota), self._period)
 
     def undo(self) -> None:
         os.close(self._lock)
         with contextlib.suppress(FileNotFoundError):  # the container has gone
             restore(self._cgroup)
+
+
+def probe(hierarchy: Hierarchy) -> None:
+    """Try every write that a limit takes, and leave nothing behind. May raise Managed."""
+    made = Made(hierarchy)
+    try:
+        made.limit(hierarchy.cpus(), [])
+        # It moves nothing, but takes the right that moving a rank in or out does.
+        hierarchy.of().take(os.getpid())
+    finally:
+        made.undo()
+
+
+def require_own(hierarchy: Hierarchy, job: str, ranks: Iterable[int]) -> None:
+    """Raise Managed unless the ranks are in the agent's cgroup, or one that an agent made there."""
+    home = hierarchy.of()
+    for pid in ranks:
+        try:
+            cgroup = hierarchy.of(pid)
+        except (FileNotFoundError, ProcessLookupError):
+            if not (hierarchy.proc / str(pid)).exists():
+                continue
+            raise Managed(f"its ranks' cgroup cannot be seen from here; {_instead(job)}") from None
+        if hierarchy.is_slurms(cgroup):
+            raise Managed(f"Slurm manages its ranks' cgroup {cgroup.path}; {_ASK_SLURM}")
+        made = cgroup.path.parent == home.path and cgroup.path.name.startswith(_MADE)
+        if cgroup != home and not made:
+            raise Managed(
+                f"its ranks are in {cgroup.path}, and the agent takes no process out of "
+                f"a cgroup other than its own; {_instead(job)}"
+            )
+
+
+def _instead(job: str) -> str:
+    return f"name the job's cgroup with --cgroup {job}=PATH, or start the job in the agent's"
 
 
 def restore(cgroup: Cgroup) -> None:
@@ -192,17 +248,35 @@ def sweep(hierarchy: Hierarchy | None = None) -> None:
         home = (hierarchy or Hierarchy.find()).of()
         for path in _orphans(home.path, _MADE):
             with contextlib.suppress(OSError):
-                _dissolve(home.child(path.name), [home])
+                _dissolve(home.child(path.name), home)
+        _disable_cpu(home)
 
 
-def _dissolve(cgroup: Cgroup, refuges: list[Cgroup]) -> None:
+def _dissolve(cgroup: Cgroup, home: Cgroup) -> None:
     with contextlib.suppress(OSError):
         cgroup.set_quota(None, _PERIOD)
-    for refuge in refuges * 2:  # a process may fork meanwhile
+    for _ in range(4):  # a process may fork meanwhile
         for thread in cgroup.threads():
             with contextlib.suppress(OSError):
-                refuge.take(thread)
+                home.take(thread)
     cgroup.path.rmdir()
+
+
+def _enable_cpu(home: Cgroup) -> None:
+    with _locked(home.path):
+        if "cpu" not in home.read("cgroup.subtree_control"):
+            if not (mark := home.path / _ENABLED).exists():
+                mark.mkdir()
+            home.write("cgroup.subtree_control", "+cpu")
+
+
+def _disable_cpu(home: Cgroup) -> None:
+    """If an agent enabled it, and no job's cgroup needs it any more."""
+    with _locked(home.path):
+        if (mark := home.path / _ENABLED).exists() and not any(home.path.glob(f"{_MADE}*")):
+            if "cpu" in home.read("cgroup.subtree_control"):
+                home.write("cgroup.subtree_control", "-cpu")
+            mark.rmdir()
 
 
 def _lock(path: Path, flags: int = 0) -> int:
@@ -215,24 +289,27 @@ def _lock(path: Path, flags: int = 0) -> int:
     return descriptor
 
 
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    descriptor = _lock(path)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _make(path: Path) -> int:
     """Make a cgroup, and return its lock. The parent's keeps a sweep from coming in between."""
-    parent = _lock(path.parent)
-    try:
+    with _locked(path.parent):
         path.mkdir()
         return _lock(path)
-    finally:
-        os.close(parent)
 
 
 def _orphans(folder: Path, prefix: str) -> Iterator[Path]:
-    parent = _lock(folder)
-    try:
+    with _locked(folder):
         for path in list(folder.glob(f"{prefix}*")):
             try:
                 os.close(_lock(path, fcntl.LOCK_NB))
             except (BlockingIOError, FileNotFoundError):
                 continue
             yield path
-    finally:
-        os.close(parent)

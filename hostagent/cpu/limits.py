@@ -11,11 +11,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hostagent.cpu import cgroups
-from hostagent.cpu.cgroups import Cgroup, Hierarchy, Made, Named
+from hostagent.cpu.cgroups import Cgroup, Hierarchy, Made, Managed, Named
 
 log = logging.getLogger(__name__)
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_NAME_ANOTHER = "name a cgroup that the agent's user may write, with no quotas below it"
+_DELEGATE = (
+    "start the agent and its jobs in one cgroup that is delegated to their user, "
+    "such as the shell of `systemd-run --user --scope -p Delegate=cpu bash`"
+)
 
 
 def _waited(pid: int) -> float:
@@ -62,13 +67,18 @@ class Cpus:
             self._hierarchy = hierarchy = hierarchy or Hierarchy.find()
             self.count = hierarchy.cpus()
             cgroups.sweep(hierarchy)
-            Made(hierarchy).undo()
-        except OSError as error:
+            cgroups.probe(hierarchy)
+        except (OSError, Managed) as error:
             self._hierarchy = None
             self.complain(None, error)
 
     def can_limit(self, job: str) -> bool:
         return job in self._named or self._hierarchy is not None
+
+    def require_own(self, job: str, ranks: Iterable[int]) -> None:
+        """Raise Managed if limiting the job would take its ranks from something else."""
+        if job not in self._named and self._hierarchy is not None:
+            cgroups.require_own(self._hierarchy, job, ranks)
 
     def cgroup_for(self, job: str) -> Made | Named:
         if job in self._named:
@@ -76,18 +86,23 @@ class Cpus:
         assert self._hierarchy is not None
         return Made(self._hierarchy)
 
-    def complain(self, job: str | None, error: OSError) -> None:
-        """Once for each named cgroup, and once for all others."""
-        subject = job if job in self._named else None
-        if subject not in self._said:
+    def complain(self, job: str | None, error: OSError | Managed) -> None:
+        """What the kernel refuses is said once for each named cgroup, and once for all others."""
+        if isinstance(error, Managed):
+            log.warning("%s without CPU limits: %s", _going_on(job), error)
+        elif (subject := job if job in self._named else None) not in self._said:
             self._said.add(subject)
             log.warning(
-                "cannot write cgroups (%s%s), so %s without CPU limits; "
-                "run the agent as root, or in a cgroup that is delegated to it",
+                "cannot write cgroups (%s%s), so %s without CPU limits; %s",
                 f"{error.filename}: " if error.filename else "",
                 error.strerror,
-                f"job {subject} goes on" if subject else "jobs go on",
+                _going_on(subject),
+                _NAME_ANOTHER if subject else _DELEGATE,
             )
+
+
+def _going_on(job: str | None) -> str:
+    return f"job {job} goes on" if job else "jobs go on"
 
 
 def _existing(job: str, path: Path) -> Cgroup:
@@ -109,12 +124,14 @@ class Limit:
         self._cpus, self._job = cpus, job
         self._lock = threading.Lock()
         self._cgroup: Made | Named | None = None
+        self._ranks: list[int] = []
         self._seconds: dict[int, float] = {}
         self.works = cpus.can_limit(job)
 
     def measure(self, ranks: Iterable[int]) -> float:
         """The CPU seconds wanted since the last call, for each of the host's CPUs."""
-        before, self._seconds = self._seconds, family(ranks)
+        self._ranks = list(ranks)
+        before, self._seconds = self._seconds, family(self._ranks)
         used = sum(max(0.0, now - before.get(pid, now)) for pid, now in self._seconds.items())
         return used / self._cpus.count
 
@@ -123,10 +140,11 @@ class Limit:
         with self._lock:
             try:
                 if self.works and 0 < share < 1:
+                    self._cpus.require_own(self._job, self._ranks)
                     self._cgroup = self._cgroup or self._cpus.cgroup_for(self._job)
                     self._cgroup.limit(share * self._cpus.count, self._seconds)
                     return
-            except OSError as error:
+            except (OSError, Managed) as error:
                 self.works = False
                 self._cpus.complain(self._job, error)
             cgroup, self._cgroup = self._cgroup, None

@@ -2,13 +2,13 @@
 
 import pytest
 
-from hostagent.cpu.cgroups import HEADROOM, Hierarchy, Made
+from hostagent.cpu.cgroups import HEADROOM, Hierarchy, Managed, probe
 
 
 def _obstacle():
     try:
-        Made(Hierarchy.find()).undo()
-    except OSError as error:
+        probe(Hierarchy.find())
+    except (OSError, Managed) as error:
         return str(error)
     return ""
 
