@@ -22,6 +22,7 @@ from controlplane.api.client import Endpoint
 from hostagent import threads
 from hostagent.collectives.peer import PIECE_BYTES
 from hostagent.control.reports import Reports
+from hostagent.cpu import affinity
 from hostagent.cpu.limits import Cpus
 from hostagent.group.layout import GroupError
 from hostagent.group.lobby import Lobby
@@ -30,6 +31,7 @@ from hostagent.ipc.acceptor import Acceptor, refuse
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection, RankGone
 from hostagent.ipc.messages import VERSION, Cause
 from hostagent.ipc.model import Copy
+from hostagent.ipc.ports import Ports, PortsError, common
 from hostagent.ipc.signals import Attach, Signal, Word
 from hostagent.service import GroupService
 
@@ -54,13 +56,15 @@ class Options:
     controller: str | None = None
     """For jobs that name no controller themselves."""
     transient: bool = False
-    """Exit once no rank is connected."""
+    """A rank has started it: run on all its ranks' cores, and exit once none is connected."""
     limit_cpu: bool = False
     """Hold jobs that share this host to the controller's shares of its CPUs."""
     cgroups: Mapping[str, Path] = field(default_factory=dict)
     """By job, an existing cgroup to limit, such as its container's."""
     metrics: bool = False
     """Whether to add its counters to Prometheus's default registry."""
+    ports: Ports | None = None
+    """The only ones to listen on. A group's ranks may narrow them further."""
 
 
 class _Agent:
@@ -104,12 +108,16 @@ class _Agent:
         failure: GroupError | None = None
         try:
             if not address.peer_is_trusted(connection):
-                raise GroupError("this agent serves only the user who runs it")
+                raise GroupError(
+                    "this agent serves only the user who runs it; run one as the job's user"
+                )
             opening = rank.receive_any()
             if opening[:1] == messages.LOSSES:
                 return self._take_losses(rank, opening)
             if opening[:1] == messages.GOSSIP:
                 return self._gossip(rank, Attach.model_validate_json(opening[1:]))
+            if self._options.transient:
+                affinity.include(rank.pid())
             lobby = self._enter(self._read_hello(rank.receive(messages.HELLO, opening)))
             host = messages.Host(agent=self._id, name=self._name(), ends=lobby.ends)
             rank.send(messages.WELCOME + host.model_dump_json().encode())
@@ -123,12 +131,15 @@ class _Agent:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
             failure = GroupError(f"the agent refused {place}: {first['msg']}")
+        except PortsError as error:
+            failure = GroupError(str(error), Cause.PORTS)
         except GroupError as error:
             failure = error
         except (ValueError, OSError, RuntimeError) as error:
             exhausted = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
             failure = GroupError(OUT_OF_DESCRIPTORS if exhausted else str(error))
         if failure is not None:
+            log.info("a group could not form: %s", failure)
             rank.send(failure.cause.message(str(failure)), optional=True)
         if lobby is not None and lobby.name not in self._groups:
             with self._lock:
@@ -183,9 +194,9 @@ class _Agent:
             if hello.group not in self._lobbies:
                 if len(self._lobbies) >= MOST_GROUPS:
                     raise GroupError(f"the agent already serves its limit of {MOST_GROUPS} groups")
-                self._lobbies[hello.group] = Lobby(
-                    hello.group, self._options.address or hello.address, hello.spare
-                )
+                own = self._options.address or hello.address
+                ports = common(self._options.ports, hello.ports)
+                self._lobbies[hello.group] = Lobby(hello.group, own, hello.spare, ports)
             return self._lobbies[hello.group]
 
 
@@ -202,6 +213,8 @@ def _listen(options: Options) -> socket.socket:
                     ) from None
         listener.bind(address.socket_address(options.socket))
     except OSError as error:
+        if error.errno == errno.EADDRINUSE and options.transient:
+            raise SystemExit(0) from None  # another of the job's ranks was quicker to start one
         if error.errno == errno.EADDRINUSE:
             raise AgentError("an agent already runs on this host; --socket names another") from None
         raise AgentError(f"the agent cannot listen: {error}") from None

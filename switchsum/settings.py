@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from controlplane.api import invitation
+from hostagent.ipc.ports import Ports
 from hostagent.ipc.request import CODECS, DEFAULT_CODEC, Codec
 
 _SIOCGIFADDR = 0x8915
@@ -50,6 +51,15 @@ def job() -> str | None:
 
 def agent() -> str | None:
     return _get("SWITCHSUM_AGENT")
+
+
+def slurm_step() -> tuple[str | None, str | None]:
+    """The ids of the job and the step with which Slurm will end this process."""
+    return _get("SLURM_JOB_ID"), _get("SLURM_STEP_ID")
+
+
+def ports() -> Ports | None:
+    return None if (text := _get("SWITCHSUM_PORTS")) is None else Ports.parse(text)
 
 
 def codec() -> Codec:

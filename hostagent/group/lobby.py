@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import socket
 import threading
 
 from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection
 from hostagent.ipc.messages import Cause, Join
+from hostagent.ipc.ports import Ports, PortsError, listen
 from hostagent.ipc.request import MOST_RANKS
 from hostagent.ipc.udp import open_socket
 from hostagent.transport.handshake import HandshakeError, connect_hosts
@@ -18,22 +18,19 @@ from hostagent.transport.mesh import Streams
 _HANDSHAKE_SECONDS = 30.0
 
 
-def _listen(address: str) -> socket.socket:
-    return socket.create_server((address, 0), backlog=MOST_RANKS)
-
-
 class Lobby:
     """Owns the group's sockets on this host, from the first rank's greeting to the group's end."""
 
-    def __init__(self, name: str, address: str, spare: str | None) -> None:
+    def __init__(self, name: str, address: str, spare: str | None, ports: Ports | None) -> None:
+        """Raises GroupError or PortsError."""
         self.name = name
         self.ranks: dict[int, RankConnection] = {}
         self._lock = threading.Lock()  # guards `ranks` and `_failure` while ranks arrive
         self._failure: str | None = None
         with contextlib.ExitStack() as sockets:
             try:
-                self.udp = sockets.enter_context(open_socket(address))
-                self._listeners = [sockets.enter_context(_listen(address))]
+                self.udp = sockets.enter_context(open_socket(address, ports))
+                self._listeners = [sockets.enter_context(listen(address, ports, MOST_RANKS))]
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise GroupError(OUT_OF_DESCRIPTORS) from None
@@ -43,8 +40,9 @@ class Lobby:
                     Cause.ADDRESS,
                 ) from None
             if spare not in (None, address):
-                with contextlib.suppress(OSError):
-                    self._listeners.append(sockets.enter_context(_listen(str(spare))))
+                with contextlib.suppress(OSError, PortsError):
+                    listener = listen(str(spare), ports, MOST_RANKS)
+                    self._listeners.append(sockets.enter_context(listener))
             self._sockets = sockets.pop_all()
         self.ends = tuple(listener.getsockname() for listener in self._listeners)
 

@@ -13,9 +13,10 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from hostagent.ipc.ports import Ports
 from hostagent.ipc.request import DEFAULT_CODEC, MOST_RANKS
 
-VERSION = 2
+VERSION = 3
 """Of all that a rank shares with its agent, and that agents send each other."""
 
 # From the rank. JOIN brings the descriptor of its queue along.
@@ -34,6 +35,7 @@ class Cause(enum.IntEnum):
 
     VERSION = ord("e")  # the rank's is another. Every version reads this kind as an error.
     ADDRESS = ord("a")  # the agent cannot listen there
+    PORTS = ord("p")  # it has no port to listen on
     LEFT = ord("l")  # a rank said goodbye
     DEATH = ord("x")  # a process vanished, so what the ranks have left to Gloo may be stuck too
     FAULT = ord("f")  # anything else
@@ -53,6 +55,7 @@ class Hello(BaseModel, frozen=True):
         Name  # where the other hosts reach this one, unless the agent has an address of its own
     )
     spare: Name | None = None  # its address on a second network that the hosts share
+    ports: Ports | None = None  # the only ones that the agent may listen on
 
 
 class Host(BaseModel, frozen=True):

@@ -6,12 +6,17 @@ import contextlib
 import socket
 import struct
 
+from hostagent.ipc.ports import Ports, PortsError, claim
+
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE, _UDP_GRO = 32, 33, 104
 SOCKET_BYTES = 8 << 20
 
 
-def open_socket(address: str) -> socket.socket:
-    """A UDP socket with batched reads, and buffers as large as this process may have."""
+def open_socket(address: str, ports: Ports | None = None) -> socket.socket:
+    """A UDP socket with batched reads, and buffers as large as this process may have.
+
+    Raises PortsError or OSError.
+    """
     udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     for forced, plain in (_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF):
         try:
@@ -22,8 +27,8 @@ def open_socket(address: str) -> socket.socket:
         udp.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
     udp.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 50_000))
     try:
-        udp.bind((address, 0))
-    except OSError:
+        claim(lambda port: udp.bind((address, port)), ports, "UDP")
+    except (OSError, PortsError):
         udp.close()
         raise
     return udp

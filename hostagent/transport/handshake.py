@@ -23,6 +23,7 @@ _MAGIC = b"switchsum"
 _PROOF_BYTES = 32
 _MOST_STRANGERS = 64
 _SPARE_SECONDS = 2.0
+_FIREWALL = "if a firewall is in the way, allow TCP to a range and name it in SWITCHSUM_PORTS"
 
 
 class HandshakeError(Exception):
@@ -105,10 +106,11 @@ class _Handshakes:
                 source = listener.getsockname()[0], 0
                 self._greet(socket.create_connection(address, timeout, source), host)
             except OSError as error:
-                raise HandshakeError(self._failure(host, error.strerror or "no answer")) from None
+                cause = f"{error.strerror or 'no answer'}; {_FIREWALL}"
+                raise HandshakeError(self._failure(host, cause)) from None
         while missing := [host for host in others if host not in self.connected]:
             if time.monotonic() > deadline:
-                cause = self._refusals.get(missing[0], f"nothing for {timeout:g} s")
+                cause = self._refusals.get(missing[0], f"nothing for {timeout:g} s; {_FIREWALL}")
                 raise HandshakeError(self._failure(missing[0], cause))
             for ready, _ in self._selector.select(deadline - time.monotonic()):
                 if ready.fileobj is listener:

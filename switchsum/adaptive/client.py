@@ -29,8 +29,9 @@ class GossipClient:
         self.phase = 0
         self._decision: Signal | None = None  # the coordinator's latest in this phase
         self._reply: Signal | None = None
-        if (connection := address.connect(group.connection.agent)) is None:
-            raise Failure("this host's agent was killed")
+        self._agent = group.connection.agent
+        if (connection := address.connect(self._agent.name)) is None:
+            raise Failure(self._agent.blame("was killed"))
         self._socket = connection
         weakref.finalize(self, connection.close)
         connection.settimeout(None)
@@ -99,7 +100,7 @@ class GossipClient:
             if message:
                 self._handle(Signal.unpack(message))
             else:
-                self._ended = "this host's agent was killed"
+                self._ended = self._agent.blame("was killed")
         raise Failure(f"gossip failed: {self._ended}")
 
     def _handle(self, signal: Signal) -> None:

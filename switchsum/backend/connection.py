@@ -5,24 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import os
 import select
 import socket
-import subprocess
-import sys
-import threading
 import time
 
 import torch.distributed as dist
 
 from hostagent.ipc import address, messages
 from hostagent.ipc.messages import Cause
-from switchsum import settings
+from switchsum.backend import agents
 from switchsum.backend.losses import LossReporter
 
 log = logging.getLogger("switchsum")
 
-_START_SECONDS = 60.0
 _SILENCE_SECONDS = 10.0  # the agent pulses twice a second at least
 _GOODBYE_SECONDS = 30.0
 _said_once: set[str] = set()
@@ -30,32 +25,6 @@ _said_once: set[str] = set()
 
 class Failure(dist.DistBackendError):
     """A collective failed. The text names the rank and the cause."""
-
-
-def _start_agent(name: str | None) -> socket.socket:
-    """Start an agent that stays for as long as any rank needs it. Several ranks may race to."""
-    command = [sys.executable, "-m", "switchsum", "agent", "--transient"]
-    process = subprocess.Popen(
-        [*command, *(["--socket", name] if name else [])],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        start_new_session=True,  # a launcher that ends this rank must not end the others' agent
-        env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-    )
-    assert process.stderr is not None
-    deadline = time.monotonic() + _START_SECONDS
-    with process.stderr:
-        while True:
-            over = process.poll() is not None or time.monotonic() > deadline
-            if (connection := address.connect(name)) is not None:
-                threading.Thread(target=process.wait, name="switchsum-reap", daemon=True).start()
-                return connection
-            if over:
-                process.kill()
-                said = process.stderr.read().decode(errors="replace").strip().splitlines()
-                raise Failure(f"cannot start the host's agent: {(said or ['no answer'])[-1]}")
-            time.sleep(0.02)
 
 
 def receive_waiting(connection: socket.socket) -> bytes | None:
@@ -89,17 +58,19 @@ class Silence:
 class Connection:
     """It forms the group, and then tells why the group has changed its path or ended."""
 
-    def __init__(self, group: str) -> None:
-        name = settings.agent()
-        self.agent, self.group = name, group
-        self._socket = address.connect(name) or _start_agent(name)
+    def __init__(self, job: str, group: str) -> None:
+        try:
+            self.agent, self._socket = agents.connect(job)
+        except agents.StartError as error:
+            raise Failure(f"cannot start the host's agent: {error}") from None
+        self.group = group
         if not address.peer_is_trusted(self._socket):
             self._socket.close()
             raise Failure("another user holds the agent's socket; set SWITCHSUM_AGENT to any name")
         self._socket.settimeout(None)
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
-        self._losses = LossReporter(name, group)
+        self._losses = LossReporter(self.agent.name, group)
 
     def ask(self, message: bytes, patience: float, descriptor: int | None = None) -> bytes:
         """Send a message, and return the body of the answer. Raises Failure."""
@@ -114,7 +85,7 @@ class Connection:
                 return answer[1:]
             if self.ended is not None:
                 raise Failure(self.ended)
-        raise Failure(f"this host's agent has not answered for {patience:g} s")
+        raise Failure(self.agent.blame(f"has not answered for {patience:g} s"))
 
     def listen(self) -> str | None:
         """Take what the agent has said, without waiting. Returns `ended`."""
@@ -147,7 +118,7 @@ class Connection:
         """Log notes and note an end. Return any other message that has come."""
         while self.ended is None and (message := receive_waiting(self._socket)) is not None:
             if not message:
-                self.ended, self.death = self.ended or "this host's agent was killed", True
+                self.ended, self.death = self.ended or self.agent.blame("was killed"), True
             elif (cause := Cause.of(message)) is not None:
                 self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
             elif message[:1] == messages.NOTE:

@@ -22,6 +22,7 @@ from switchsum.compat import Store, c10d
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _FIRST_COLLECTIVE_SECONDS = 30.0
+_NO_AGENT = "!"  # in place of a rank's host, before the reason
 _default_job: list[str] = []  # named after the first group of this world
 
 
@@ -71,6 +72,7 @@ def join(
         _default_job.clear()
     _default_job.append(f"job-{group[:6]}")
     address, authority, shared = settings.address(), settings.authority(), settings.secret()
+    ports = settings.ports()
 
     # Wait for all ranks first, so that the agents need not wait long for each other.
     store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
@@ -82,17 +84,24 @@ def join(
     for setting in "path", "precision":
         _require_same(store, setting, labels, timeout)
 
-    with _refusing():
-        hello = messages.Hello(
-            protocol=messages.VERSION, group=group, address=address, spare=settings.spare_address()
-        )
-    connection, welcome = _greet(hello)
+    try:
+        with _refusing():
+            hello = messages.Hello(
+                protocol=messages.VERSION,
+                group=group,
+                address=address,
+                spare=settings.spare_address(),
+                ports=ports,
+            )
+        connection, welcome = _greet(job, hello)
+    except Failure as error:
+        # Or the other hosts would wait for this rank until the group's timeout.
+        store.set(f"host/{rank}", f"{_NO_AGENT}rank {labels[rank]} cannot join the group: {error}")
+        raise
     with contextlib.ExitStack() as undo, _refusing():
         undo.callback(connection.close)
         store.set(f"host/{rank}", welcome.decode())
-        of_rank = list(
-            map(messages.Host.model_validate_json, _gather(store, "host", labels, timeout))
-        )
+        of_rank = list(map(_read_host, _gather(store, "host", labels, timeout)))
         hosts = list(dict.fromkeys(of_rank))
         request = messages.Join(
             job=job,
@@ -123,8 +132,14 @@ def _refusing() -> Iterator[None]:
         raise Failure(f"the {first['loc'][0]} is refused: {first['msg']}") from None
 
 
-def _greet(hello: messages.Hello, tries: int = 3) -> tuple[Connection, bytes]:
-    connection = Connection(hello.group)
+def _read_host(value: bytes) -> messages.Host:
+    if (text := value.decode()).startswith(_NO_AGENT):
+        raise Failure(text.removeprefix(_NO_AGENT))
+    return messages.Host.model_validate_json(text)
+
+
+def _greet(job: str, hello: messages.Hello, tries: int = 3) -> tuple[Connection, bytes]:
+    connection = Connection(job, hello.group)
     try:
         greeting = messages.HELLO + hello.model_dump_json().encode()
         return connection, connection.ask(greeting, _FORMING_SECONDS)
@@ -132,7 +147,7 @@ def _greet(hello: messages.Hello, tries: int = 3) -> tuple[Connection, bytes]:
         connection.close()
         if not (isinstance(error, Failure) and connection.death and tries > 1):
             raise
-    return _greet(hello, tries - 1)  # an agent without ranks was just leaving
+    return _greet(job, hello, tries - 1)  # an agent without ranks was just leaving
 
 
 def _open_channel(connection: Connection, request: messages.Join, codec: Codec) -> Channel:

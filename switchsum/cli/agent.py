@@ -69,9 +69,11 @@ def agent(
         if controller is not None:
             with Client(Endpoint.of(controller, settings.token(), settings.authority())) as client:
                 client.ping(timeout=3.0)
-        served = daemons.serve_metrics(metrics, insecure_metrics)
+        ports, served = settings.ports(), daemons.serve_metrics(metrics, insecure_metrics)
         daemon.serve(
-            daemon.Options(name, address, socket, controller, transient, limit_cpu, named, served)
+            daemon.Options(
+                name, address, socket, controller, transient, limit_cpu, named, served, ports
+            )
         )
     except (daemon.AgentError, ControllerError, ValueError) as error:
         raise UserError(str(error)) from None

@@ -14,7 +14,7 @@ from hostagent.engine.codecs import CODECS
 from hostagent.ipc import messages, model
 
 # Add a line for each new version. Never edit one.
-FINGERPRINTS = {2: "cf7ace6b5ed6b0be"}
+FINGERPRINTS = {2: "cf7ace6b5ed6b0be", 3: "d9fd3965375ae2cd"}
 
 MODULES = [
     *("ipc.messages", "ipc.signals", "transport.connection", "transport.handshake"),
