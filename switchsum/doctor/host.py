@@ -21,25 +21,42 @@ _AGENT_SECONDS = 3.0
 def agent(own: str) -> tuple[Finding, str]:
     """Greet the agent as a rank would. Also returns the address that gradients will come from."""
     if (connection := address.connect(settings.agent())) is None:
-        return Finding("agent", "ok", "none runs; a job will start one"), own
+        return Finding("agent", "ok", "none runs; each job will start its own"), own
     restart = "restart `switchsum agent`, from the same installation and as the same user"
     with connection:
-        hello = messages.Hello(protocol=messages.VERSION, group=secrets.token_hex(8), address=own)
+        group, ports = secrets.token_hex(8), settings.ports()
+        hello = messages.Hello(protocol=messages.VERSION, group=group, address=own, ports=ports)
         connection.settimeout(_AGENT_SECONDS)
         try:
             with contextlib.suppress(BrokenPipeError):
                 connection.send(messages.HELLO + hello.model_dump_json().encode())
             answer = connection.recv(messages.MESSAGE_BYTES)
+            with contextlib.suppress(OSError):  # it hangs up once it has freed the group's ports
+                connection.send(messages.BYE)
+                while connection.recv(messages.MESSAGE_BYTES):
+                    pass
         except OSError:
             return Finding("agent", "failed", "it runs, but does not answer", restart), own
     if answer[:1] != messages.WELCOME:
         text = answer[1:].decode(errors="replace") or "it hung up"
         cause = messages.Cause.of(answer)
+        if cause == messages.Cause.PORTS:
+            return port_fault(text), own
         cure = ADDRESS_CURE if cause == messages.Cause.ADDRESS else restart
         topic = "versions" if cause == messages.Cause.VERSION else "agent"
         return Finding(topic, "failed", text, cure), own
     host = messages.Host.model_validate_json(answer[1:])
     return Finding("agent", "ok", f"{host.name} sends from {host.ends[0][0]}"), host.ends[0][0]
+
+
+def port_fault(error: str) -> Finding:
+    detail, _, cure = error.partition("; ")
+    return Finding("ports", "failed", detail, cure)
+
+
+def udp_socket(own: str) -> socket.socket:
+    """As an agent would open it for this job. Raises PortsError or OSError."""
+    return open_socket(own, settings.ports())
 
 
 def _ask(request: int, interface: str, argument: bytes = b"") -> bytes:
@@ -75,7 +92,7 @@ def offloads(interface: str) -> Finding:
 
 
 def buffers(own: str) -> Finding:
-    with open_socket(own) as udp:
+    with udp_socket(own) as udp:
         # The kernel reports twice what it was asked for.
         size = min(
             udp.getsockopt(socket.SOL_SOCKET, k) for k in (socket.SO_RCVBUF, socket.SO_SNDBUF)

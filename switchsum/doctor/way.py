@@ -12,7 +12,6 @@ from collections.abc import Iterator
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client
-from hostagent.ipc.udp import open_socket
 from p4src.protocol import HEADER_BYTES, RESULT, VERSION
 from switchsum.doctor import host
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
@@ -24,7 +23,7 @@ _PACKETS, _TRIES, _TRY_SECONDS = 16, 4, 0.4
 
 def check(client: Client, job: str, own: str, via: str) -> Iterator[Finding]:
     """It stops at the first failure. Raises ControllerError."""
-    with open_socket(own) as sender, open_socket(own) as receiver:
+    with host.udp_socket(own) as sender, host.udp_socket(own) as receiver:
         sender.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _NEVER_FRAGMENT)
         ports = [end.getsockname()[1] for end in (sender, receiver)]
         own = sender.getsockname()[0]  # it may have been a name

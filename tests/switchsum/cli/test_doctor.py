@@ -129,6 +129,82 @@ def test_a_firewall(lab, hook, rule, check, words):
         only(faults(lab), check, words)
 
 
+def tcp(rows):
+    return [
+        f"{row['verdict']}: {row['detail']}; {row['cure']}" for row in rows if row["check"] == "TCP"
+    ]
+
+
+def meet(lab, env=None, hosts=("h1", "h2"), patience=5):
+    """What each doctor says of TCP between h1 and h2, as outside a lab."""
+    addresses = ",".join(lab.layout.node(host).address for host in ("h1", "h2"))
+    command = [*SWITCHSUM, "doctor", "--json", "--hosts", addresses, f"--patience={patience}"]
+    said = []
+    for process in [lab.execute(host, command, env=env) for host in hosts]:
+        status = process.wait(TIMEOUT)
+        assert not process.stderr
+        said += tcp(json.loads(process.stdout))
+        assert status == said[-1].startswith("failed"), str(process)
+    return said
+
+
+def test_a_lab_tries_tcp_between_all_its_hosts(lab):
+    done = switchsum("doctor", "--lab", lab.name, "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    said = tcp(json.loads(done.stdout))
+    assert len(said) == 3
+    assert said[0] == "ok: to and from 10.0.0.2, 10.0.0.3 passes; "
+
+
+@pytest.mark.slow
+def test_a_lab_names_the_two_hosts_that_a_firewall_parts(lab):
+    with nft(lab, "h1", "input", "ip saddr 10.0.0.3 tcp flags == syn drop"):
+        done = switchsum("doctor", "--lab", lab.name, "--json")
+    assert done.returncode == 1
+    first, second, third = tcp(json.loads(done.stdout))
+    assert "do not arrive here; allow TCP from 10.0.0.3 to 10.0.0.1" in first
+    assert second.startswith("ok")
+    assert "10.0.0.1:48866: no answer; allow TCP from 10.0.0.3 to 10.0.0.1" in third
+
+
+@pytest.mark.slow
+def test_a_firewall_that_opens_some_ports_needs_the_range(lab):
+    rule = 'iifname "h1-eth0" tcp flags == syn tcp dport != { 48866, 61000-61009 } drop'
+    with nft(lab, "h1", "input", rule):
+        for said in meet(lab):
+            assert "or on a range that SWITCHSUM_PORTS names" in said
+        for said in meet(lab, {"SWITCHSUM_PORTS": "61100-61109"}):
+            assert "from 10.0.0.2 to 10.0.0.1 on ports 61100-61109" in said
+        passed = meet(lab, {"SWITCHSUM_PORTS": "61000-61001"}, patience=60)
+        assert [said[:2] for said in passed] == ["ok"] * 2
+
+
+def test_a_host_that_runs_no_doctor(lab):
+    (said,) = meet(lab, hosts=["h1"], patience=0.5)
+    assert "Connection refused; run the same command on 10.0.0.2 at the same time" in said
+
+
+@pytest.mark.parametrize(
+    ("hosts", "words"),
+    [
+        ("10.0.0.1", "at least one other"),
+        ("10.0.0.2,10.0.0.3", "none of them is this host"),
+        ("127.0.1.1,10.0.0.2", "give the hosts' addresses"),
+        ("10.0.0.1,a..b", "a..b has no IPv4 address"),
+    ],
+)
+def test_wrong_hosts_get_one_line(lab, hosts, words):
+    process = lab.execute("h1", [*SWITCHSUM, "doctor", "--hosts", hosts])
+    assert process.wait(TIMEOUT) == 1
+    assert [words in line for line in process.stderr.splitlines()] == [True]
+
+
+def test_the_probes_keep_to_the_range_of_ports(lab):
+    with nft(lab, "h1", "output", "udp dport 48864 udp sport != 61000-61001 drop"):
+        assert not faults(lab, env={"SWITCHSUM_PORTS": "61000-61001"})
+    only(faults(lab, env={"SWITCHSUM_PORTS": "61000-61000"}), "ports", "widen the range")
+
+
 def test_a_stateful_firewall_is_no_fault(lab):
     with nft(lab, "h1", "input", "meta l4proto udp ct state new drop"):
         assert not faults(lab)
