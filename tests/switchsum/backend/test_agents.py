@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import switchsum
 from hostagent.ipc import address, messages
 from switchsum.backend import agent_logs, agents
 from tests.support.labs import SWITCHSUM, eventually
@@ -61,6 +62,24 @@ def test_a_job_outlives_the_agent_of_another(crew, host, apart):
         rank.tell()
     assert results(second) == [2.0, 2.0]
     assert not [log for log in Path(log).parent.iterdir() if "already runs" in log.read_text()]
+
+
+def gossips_and_reports(rank):
+    optimizer = torch.optim.SGD((net := torch.nn.Linear(8, 8)).parameters())
+    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    with model.join():
+        for _ in range(3):
+            (loss := model(torch.ones(8)).sum()).backward()
+            optimizer.step()
+            switchsum.report(loss)
+        path = switchsum.stats()["path"]
+    reports_to = address.peer_pid(dist.group.WORLD.connection._losses._socket)
+    return path, reports_to == agent_of(dist.group.WORLD)
+
+
+def test_gossip_and_losses_reach_it_too(crew, host):
+    env = host | {"SWITCHSUM_PATH": "gossip"}
+    assert crew.run(gossips_and_reports, [2], env=env) == [("gossip", True)] * 2
 
 
 def pinned(rank, cores):
