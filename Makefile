@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 LAB_PACKAGES := gcc libc6-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
-TEST_PACKAGES := g++ nftables spin clang libclang-rt-dev tshark openmpi-bin
+TEST_PACKAGES := g++ nftables spin clang libclang-rt-dev tshark openmpi-bin slurm-wlm
 BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 
 # The native switch's build of the P4 program is C too, which softswitch writes from p4c's output.
