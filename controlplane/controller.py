@@ -5,11 +5,10 @@ scheduler, a pure function, runs on a thread beside it.
 """
 
 import asyncio
-import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import finsy as fy
@@ -21,13 +20,16 @@ from controlplane.driver.switch import Driver, Health
 from controlplane.events import Cause, Events
 from controlplane.grants import crossed, leased, leases
 from controlplane.groups import Attendant, GroupState, Registry, version
+from controlplane.learning import Learning
 from controlplane.probes import Probes
 from controlplane.rules import Rules
 from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member
 from controlplane.scheduling.schedule import schedule
+from controlplane.scheduling.tables import missing_routes
 from controlplane.scheduling.trees import still_fits
 from controlplane.sharing import Sharing
 from controlplane.state import Record, State, StateError
+from controlplane.topology import Switch
 
 log = logging.getLogger(__name__)
 
@@ -54,21 +56,15 @@ class Controller:
         self.state = state
         review = functools.partial(self._replan, "", f"{rules.policy} reviewed the shares")
         self.sharing = Sharing(rules, self.groups, state, review)
+        self.learning = Learning(rules.interval, self.groups, self._replan)
         self.drivers = {
-            name: Driver(
-                fabric.switches[name],
-                schema,
-                functools.partial(fabric.routing.table, name),
-                credentials,
-                self,
-            )
-            for name, schema in schemas.items()
+            name: self._driver(name, schema, credentials) for name, schema in schemas.items()
         }
-        self.probes = Probes(fabric, self._drive)
+        self.probes = Probes(lambda: self.fabric, self._drive)
         self.ready = asyncio.Event()
         """Set while every switch that it drives is up."""
         self._grace = grace
-        self._last_id = state.last_id
+        self._ids = lease_ids.Issuer(state.last_id)
         self._dirty = asyncio.Event()
         self._causes: dict[Cause, None] = {}
         self._next_decision = asyncio.Event()
@@ -122,8 +118,7 @@ class Controller:
         group.check_fits(host, size, member)
         if self.sharing.arrive(key.job):
             self.note(key.job, f"job {key.job} arrived")
-        if lease_ids.credible(seen, time.time()):
-            self._last_id = max(self._last_id, seen)
+        self._ids.pass_over(seen, time.time())
         if earlier := group.attendants.get(host):
             earlier.end(grpc.StatusCode.ABORTED, f"another call attends as host {host} of {group}")
         known, fresh = group.members.get(host), not group.members
@@ -154,25 +149,56 @@ class Controller:
         group.declines, group.grant = reason, Grant((), reason)
         group.announce(group.grant)
 
-    def abandon(self, key: GroupKey, plan: int, reason: str) -> None:
+    def abandon(self, key: GroupKey, plan: int, reason: str, silent: set[str]) -> None:
         group = self.groups.get(key)
         if group and group.grant.trees and plan == version(group.grant):
             for name in crossed(group.grant) & self.drivers.keys():
                 self.drivers[name].audit()
+            self.learning.silence(group, silent)
             self._fail(group, f"the hosts abandoned it ({reason or 'no reason given'})")
+
+    # Servers that join and leave.
+
+    def add_switches(
+        self, switches: Sequence[Switch], schema: fy.P4Schema, credentials: Credentials | None
+    ) -> list[Driver]:
+        """The caller runs the drivers, and stops them before `remove_switches`."""
+        everything = [*self.fabric.switches.values(), *switches]
+        self.fabric = self.fabric.changed(everything, self.fabric.table_sizes)
+        for switch in switches:
+            self.drivers[switch.name] = self._driver(switch.name, schema, credentials)
+            self.drivers[switch.name].resume((), reset=True)
+        self._check_ready()
+        return [self.drivers[switch.name] for switch in switches]
+
+    def remove_switches(self, names: Sequence[str], cause: str) -> None:
+        self.events.record("", cause)
+        self._lose(names, cause)
+        left = [switch for name, switch in self.fabric.switches.items() if name not in names]
+        self.fabric = self.fabric.changed(left, self.fabric.table_sizes)
+        self.drivers = {name: each for name, each in self.drivers.items() if name not in names}
+        self._check_ready()
+
+    def _driver(self, name: str, schema: fy.P4Schema | None, keys: Credentials | None) -> Driver:
+        fabric = self.fabric
+        return Driver(
+            fabric.switches[name], schema, lambda n: fabric.routes(name, n)[0], keys, self
+        )
 
     # What drivers report.
 
     def switch_changed(self, switch: str) -> None:
         driver = self.drivers[switch]
         if driver.health is Health.UP:
+            if (known := self.fabric.table_sizes).get(switch) != driver.table_sizes:
+                sizes = known | {switch: driver.table_sizes}
+                self.fabric = self.fabric.changed(self.fabric.switches.values(), sizes)
             self.note("", f"switch {switch} is up")
+            if misfit := missing_routes(self.fabric, switch):
+                self.events.record("", f"switch {switch}: {misfit}", logging.WARNING)
         else:
             self.events.record("", f"switch {switch} is down: {driver.reason}", logging.WARNING)
-            for group in self.groups:
-                if switch in crossed(group.grant):
-                    self._revoke(group, f"switch {switch} is down")
-            self._replan("", f"switch {switch} is down")
+            self._lose([switch], f"switch {switch} is down")
         self._check_ready()
 
     def switch_reset(self, switch: str) -> None:
@@ -202,6 +228,14 @@ class Controller:
             )
             group.grant = Grant((), cause)
             self._replan(group.key.job, f"job {group.key.job} lost its leases")
+
+    def _lose(self, switches: Sequence[str], cause: str) -> None:
+        for group in self.groups:
+            if crossed(group.grant).intersection(switches):
+                self._revoke(group, cause)
+        for name in switches:
+            self.learning.estimates.forget_server(self.fabric.switches[name].address)
+        self._replan("", cause)
 
     def _wait(self, group: GroupState, cause: str) -> None:
         """Revoke the group's leases because of who attends."""
@@ -252,6 +286,7 @@ class Controller:
                 group = self.groups.add(key, len(record.members))
                 group.members, group.grant = dict(enumerate(record.members)), record.grant
                 self.sharing.arrive(key.job)
+                self.learning.resume(group)
                 self.events.record(key.job, f"{group}: plan {version(group.grant)} recovered")
             else:
                 self.events.record(
@@ -289,9 +324,11 @@ class Controller:
             schedule,
             self.fabric,
             healthy,
-            [Group(g.key, g.hosts(), _pinned(g, connecting)) for g in groups],
+            [Group(g.key, g.hosts(), _pinned(g, connecting), insists=g.insists) for g in groups],
             before,
             self.sharing.begin_pass(),
+            0,
+            self.learning.rates(),
         )
         failed, grants = healthy - self.healthy(), {}
         for group in groups:
@@ -303,11 +340,12 @@ class Controller:
             elif down := failed & crossed(wanted[group.key]):
                 grants[group] = Grant((), f"switch {min(down)} is down")
             else:
-                grants[group] = self._issue(group.grant, wanted[group.key])
+                grants[group] = self._ids.issue(group.grant, wanted[group.key], time.time())
         for group, grant in self._save(grants).items():
             self._adopt(group, grant, bool(connecting), causes)
         self._drive()
         self.sharing.end_pass()
+        self.learning.rates()
 
     def _drive(self) -> None:
         for name, held in self._leases().items():
@@ -323,25 +361,11 @@ class Controller:
         complete = (group for group in self.groups if group.complete and not group.declines)
         return sorted(complete, key=lambda group: self.sharing.arrivals[group.key.job])
 
-    def _issue(self, current: Grant, wanted: Grant) -> Grant:
-        """Any change gives all of a grant's trees new ids, so that its version grows."""
-        if wanted.trees == current.trees:
-            kept = dataclasses.replace(wanted, trees=current.trees)
-            return current if kept == current else kept
-        trees = []
-        for tree in wanted.trees:
-            issued = lease_ids.next_id(self._last_id, time.time())
-            if issued is None:
-                return Grant((), "lease ids are used up; restart the controller with a new --state")
-            self._last_id = issued
-            trees.append(dataclasses.replace(tree, id=issued))
-        return dataclasses.replace(wanted, trees=tuple(trees))
-
     def _save(self, grants: dict[GroupState, Grant]) -> dict[GroupState, Grant]:
         """Make the grants durable. If that fails, return them without the new trees."""
         records = {g.key: Record(g.hosts(), grant) for g, grant in grants.items() if grant.trees}
         try:
-            self.state.save(self._last_id, records, self.sharing.arrivals)
+            self.state.save(self._ids.last, records, self.sharing.arrivals)
         except StateError as error:
             if self._save_retry:
                 self._save_retry.cancel()

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from controlplane.rules import Rules
 from controlplane.scheduling.model import Fabric
 from controlplane.service import Service
 from controlplane.state import State, StateError
-from controlplane.topology import TopologyError, load_topology
+from controlplane.topology import Topology, TopologyError, load_topology
 from p4src import pipeline
 
 _SERVER_OPTIONS = (
@@ -43,8 +43,8 @@ class StartError(Exception):
 
 @dataclass(frozen=True)
 class Options:
-    topology: str
-    """A generator's spec, or a YAML file."""
+    topology: str | None
+    """A generator's spec, or a YAML file. Without one, it has only the servers that join."""
     listen: str = f"127.0.0.1:{limits.DEFAULT_PORT}"
     """Port 0 takes a free one, which the ready line names."""
     state: Path | None = None
@@ -60,19 +60,28 @@ class Options:
     """Whether to add its status to Prometheus's default registry."""
 
 
-def serve(options: Options) -> None:
-    """Raises StartError. Leases stay on the switches when it returns."""
+def _announce(address: str) -> None:
+    print(f"ready on {address}", flush=True)
+
+
+def serve(options: Options, ready: Callable[[str], None] = _announce) -> None:
+    """Raises StartError. Leases stay on the switches when it returns.
+
+    `ready` is told the HOST:PORT at which it listens, and must not block.
+    """
     try:
         _check_listen(options)
         keys = credentials.load(options.credentials) if options.credentials else None
-        fabric, schemas = programs.choose(load_topology(options.topology), options.pipeline)
+        nothing = Topology((), (), ())
+        topology = nothing if options.topology is None else load_topology(options.topology)
+        fabric, schemas = programs.choose(topology, options.pipeline)
         if options.state is None and any(schema is None for schema in schemas.values()):
             raise StartError(
                 "`pipeline: loaded` needs --state: that switch's slots cannot be cleared, so "
                 "lease ids must be remembered"
             )
         with State(options.state) as state:
-            asyncio.run(_serve(options, fabric, schemas, state, keys))
+            asyncio.run(_serve(options, fabric, schemas, state, keys, ready))
     except (TopologyError, StateError, pipeline.PipelineError, credentials.CredentialsError) as e:
         raise StartError(str(e)) from None
 
@@ -106,6 +115,7 @@ async def _serve(
     schemas: Mapping[str, fy.P4Schema | None],
     state: State,
     keys: credentials.Credentials | None,
+    ready: Callable[[str], None],
 ) -> None:
     controller = Controller(fabric, schemas, state, keys, options.rules, options.grace)
     if options.metrics:
@@ -130,7 +140,7 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await server.start()
-    print(f"ready on {split_address(options.listen)[0]}:{port}", flush=True)
+    ready(f"{split_address(options.listen)[0]}:{port}")
     await stop.wait()
     # The controller stops first, so that the end of the agents' calls revokes nothing.
     running.cancel()

@@ -1,8 +1,4 @@
-"""What a switch's tables hold: plain data in, P4Runtime entities out.
-
-Install each list in its order and delete it in reverse. Then a lease admits packets only while
-everything that they need is in place.
-"""
+"""What a switch's tables hold: plain data in, P4Runtime entities out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -53,6 +53,10 @@ class GroupState:
     """Runs out when it may be granted leases again."""
     declines: str = ""
     """Why it wants no leases, if so."""
+    insists: bool = False
+    """Whether it cannot take the peer path."""
+    nominal_rates: dict[str, float] = field(default_factory=dict)
+    """By address, what its hosts' network cards say."""
     gossip: pb.Gossip | None = None
     activity: pb.Activity | None = None
 

@@ -3,6 +3,10 @@
 Agents and delayed packets outlive a controller, so a new id is never below a count of the clock.
 """
 
+import dataclasses
+
+from controlplane.scheduling.model import Grant
+
 LAST_ID = 0xFFFF_FFFF
 
 _EPOCH = 1_767_225_600  # the start of 2026
@@ -24,3 +28,26 @@ def next_id(last: int, now: float) -> int | None:
 def credible(version: int, now: float) -> bool:
     """Whether to go past a version that an agent has seen. A bound keeps one from using all ids."""
     return version <= clock_id(now) + _MOST_AHEAD
+
+
+@dataclasses.dataclass
+class Issuer:
+    last: int
+
+    def pass_over(self, version: int, now: float) -> None:
+        """Issue only ids above one that an agent has seen."""
+        if credible(version, now):
+            self.last = max(self.last, version)
+
+    def issue(self, current: Grant, wanted: Grant, now: float) -> Grant:
+        """Any change gives all of a grant's trees new ids, so that its version grows."""
+        if wanted.trees == current.trees:
+            kept = dataclasses.replace(wanted, trees=current.trees)
+            return current if kept == current else kept
+        trees = []
+        for tree in wanted.trees:
+            if (issued := next_id(self.last, now)) is None:
+                return Grant((), "lease ids are used up; restart the controller with a new --state")
+            self.last = issued
+            trees.append(dataclasses.replace(tree, id=issued))
+        return dataclasses.replace(wanted, trees=tuple(trees))

@@ -9,6 +9,7 @@ from controlplane.api import limits
 from controlplane.controller import Controller
 from controlplane.driver.switch import Health
 from controlplane.groups import Refusal
+from controlplane.scheduling.model import CORE_MARK
 from controlplane.state import StateError
 from controlplane.topology import Switch
 
@@ -17,23 +18,23 @@ _NAMES_SHOWN = 8
 
 async def drain(controller: Controller, name: str) -> bool:
     """Move all leases off a switch. Returns False if it is down, and cannot confirm that."""
-    switch = _find(controller, name)
-    if not switch.aggregates:
+    switches = _find(controller, name)
+    if not switches[0].aggregates:
         raise Refusal(
             grpc.StatusCode.FAILED_PRECONDITION,
-            f"switch {switch.name} only forwards, so it has no leases to drain",
+            f"switch {switches[0].name} only forwards, so it has no leases to drain",
         )
-    await _set_drained(controller, switch.name, True)
-    driver = controller.drivers.get(switch.name)
-    if driver:
+    await _set_drained(controller, switches, True)
+    drivers = [controller.drivers[s.name] for s in switches if s.name in controller.drivers]
+    for driver in drivers:
         await driver.settled.wait()
-    if switch.name not in controller.state.drained:
-        raise Refusal(grpc.StatusCode.ABORTED, f"switch {switch.name} was undrained meanwhile")
-    return driver is None or driver.health is Health.UP
+    if back := [switch.name for switch in switches if switch.name not in controller.state.drained]:
+        raise Refusal(grpc.StatusCode.ABORTED, f"switch {back[0]} was undrained meanwhile")
+    return all(driver.health is Health.UP for driver in drivers)
 
 
 async def undrain(controller: Controller, name: str) -> None:
-    await _set_drained(controller, _find(controller, name).name, False)
+    await _set_drained(controller, _find(controller, name), False)
 
 
 async def set_priority(controller: Controller, job: str, priority: int) -> bool:
@@ -55,19 +56,24 @@ async def set_priority(controller: Controller, job: str, priority: int) -> bool:
     return bool(controller.groups.of(job))
 
 
-async def _set_drained(controller: Controller, switch: str, drained: bool) -> None:
-    if drained != (switch in controller.state.drained):
-        with _saving():
-            controller.state.save_drained(switch, drained)
-        controller.note("", f"switch {switch} was {'drained' if drained else 'undrained'}")
+async def _set_drained(controller: Controller, switches: list[Switch], drained: bool) -> None:
+    for name in (switch.name for switch in switches):
+        if drained != (name in controller.state.drained):
+            with _saving():
+                controller.state.save_drained(name, drained)
+            controller.note("", f"switch {name} was {'drained' if drained else 'undrained'}")
     await controller.decided()
 
 
-def _find(controller: Controller, name: str) -> Switch:
+def _find(controller: Controller, name: str) -> list[Switch]:
+    """The switch of that name, or all the cores of that server."""
     switches = controller.fabric.switches
-    for switch in switches.values():
-        if switch.name.casefold() == name.casefold():
-            return switch
+    if found := [
+        switch
+        for own, switch in switches.items()
+        if name.casefold() in (own.casefold(), own.partition(CORE_MARK)[0].casefold())
+    ]:
+        return found
     names = ", ".join(list(switches)[:_NAMES_SHOWN]) + ", …" * (len(switches) > _NAMES_SHOWN)
     raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no switch {name[:64]!r}; there are {names}")
 

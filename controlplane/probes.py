@@ -20,7 +20,7 @@ _NUMBERS = 4096
 
 
 class Probes:
-    def __init__(self, fabric: Fabric, changed: Callable[[], None]) -> None:
+    def __init__(self, fabric: Callable[[], Fabric], changed: Callable[[], None]) -> None:
         self._fabric, self._changed = fabric, changed
         self._numbers = itertools.cycle(range(1, _NUMBERS))
         self._callers: list[str | None] = []
@@ -31,10 +31,11 @@ class Probes:
 
     def nearest(self, address: str, driven: Set[str]) -> str:
         """The aggregating switch that is nearest to that host. Raises NoTree."""
-        fabric = self._fabric
+        fabric = self._fabric()
         usable = [s for s in fabric.switches.values() if s.aggregates and s.name in driven]
         if not usable:
-            raise NoTree("no switch of the topology both aggregates and has a p4runtime address")
+            cause = "no switch of the topology both aggregates and has a p4runtime address"
+            raise NoTree(cause if fabric.switches else "no server has joined")
         host = fabric.host_at.get(address)
         distances = fabric.routing.distances(fabric.routing.leaf(host)) if host else {}
         return min(
@@ -54,7 +55,9 @@ class Probes:
         if len(self._held) >= _MOST or (caller and self._callers.count(caller) >= _MOST_OF_A_JOB):
             cause = "too many probes are under way; check fewer hosts at once"
             raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
-        parent, child = build_shape(self._fabric, ends, switch, healthy, {switch}).nodes[0].children
+        parent, child = (
+            build_shape(self._fabric(), ends, switch, healthy, {switch}).nodes[0].children
+        )
         number = next(number for number in self._numbers if number not in self._held)
         # Jobs' ids would take decades to get this high, and their multicast groups end at 32,768.
         lease = entries.Lease(

@@ -27,12 +27,16 @@ class _Fan(NamedTuple):
 
 
 class Routing:
-    """Answers for hosts and for switches that have links. It computes what is asked, once."""
+    """Answers for the nodes that have links. It computes what is asked, once."""
 
     def __init__(self, topology: Topology) -> None:
-        self.hosts = {host.name: host for host in topology.hosts}
+        linked = {node for link in topology.links for node in (link.a, link.b)}
+        self.hosts: dict[str, Host | Switch] = {host.name: host for host in topology.hosts}
+        """With the servers that have a link, since those forward nothing either."""
+        self.hosts |= {s.name: s for s in topology.switches if s.socket and s.name in linked}
         self.switches = {s.name: s for s in topology.switches if not s.socket}
         self._nodes: dict[str, Host | Switch] = {**self.hosts, **self.switches}
+        self.size = len(self._nodes)
         self._numbers = {name: number for number, name in enumerate(self._nodes)}
         self._trunks: dict[str, list[Hop]] = {name: [] for name in self.switches}
         self._uplinks: dict[str, Hop] = {}
@@ -46,6 +50,11 @@ class Routing:
                     self._uplinks[node] = hop
                 elif hop.peer in self.switches:
                     self._trunks[node].append(hop)
+
+    def link_rates(self) -> dict[str, float]:
+        """By the address of each host whose link has a rate."""
+        links = {self.hosts[name].address: hop.link for name, hop in self._uplinks.items()}
+        return {address: link.rate for address, link in links.items() if link.rate}
 
     def leaf(self, node: str) -> str:
         """A host's switch, or the switch itself."""
@@ -88,14 +97,21 @@ class Routing:
             node = self._nodes[self.hop(node.name, destination).peer]
         return node.mac
 
+    def destinations(self, switch: str) -> list[str]:
+        """Every other node, those that the switch can least do without first."""
+        if switch not in self.switches:
+            return []
+        distance = self.distances(switch)
+        others = (name for name in self._nodes if name != switch)
+        return sorted(others, key=lambda name: (distance[self.leaf(name)], name in self.hosts))
+
     def table(self, switch: str) -> list[Route]:
-        """A switch's routes to every host and every other switch. A socket switch has none."""
-        routes = []
-        for name, node in self._nodes.items() if switch in self.switches else ():
-            if name != switch:
-                hop = self.hop(switch, name)
-                routes.append(Route(f"{node.address}/32", hop.port, self.next_mac(hop, name)))
-        return routes
+        """A switch's route to each of its `destinations`. A socket switch has none."""
+        hops = {name: self.hop(switch, name) for name in self.destinations(switch)}
+        return [
+            Route(f"{self._nodes[name].address}/32", hop.port, self.next_mac(hop, name))
+            for name, hop in hops.items()
+        ]
 
     def _fan(self, target: str) -> _Fan:
         if target not in self._fans:

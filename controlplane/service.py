@@ -13,9 +13,12 @@ from controlplane.api import invitation, limits
 from controlplane.api.controller_pb2_grpc import ControllerServicer
 from controlplane.api.credentials import Caller, Credentials, Role
 from controlplane.controller import Controller
+from controlplane.grants import leased
 from controlplane.groups import Attendant, Refusal, version
+from controlplane.joining import Joining
 from controlplane.probing import probe
 from controlplane.scheduling.model import GroupKey, Member
+from controlplane.scheduling.splits import ring_rate
 from controlplane.status import status
 from p4src.protocol import VERSION
 
@@ -26,6 +29,7 @@ class Service(ControllerServicer):
     def __init__(self, controller: Controller, credentials: Credentials | None) -> None:
         self._controller = controller
         self._credentials = credentials
+        self._joining = Joining(controller, credentials)
 
     async def Attend(self, request: pb.AttendRequest, context: Context) -> AsyncIterator[pb.Plan]:
         async with _refusing(context):
@@ -34,6 +38,9 @@ class Service(ControllerServicer):
             attendant = self._controller.attend(
                 key, request.host, request.hosts, _member(request), request.last_version
             )
+        attendant.group.insists = request.insists
+        if 0 < request.nominal_rate < 1e13:
+            attendant.group.nominal_rates[request.address] = request.nominal_rate
         if request.declines:
             self._controller.decline(attendant.group, _printable(request.declines))
         try:
@@ -41,8 +48,7 @@ class Service(ControllerServicer):
             while not attendant.ending:
                 attendant.news.clear()
                 plan = self._plan(attendant)
-                # A new plan revokes the one before, so a new reason alone is no cause to send one.
-                if plan and (news := plan.version or (plan.reason, plan.waiting)) != sent:
+                if plan and (news := _essence(plan)) != sent:
                     sent = news
                     yield plan
                 await attendant.news.wait()
@@ -53,8 +59,27 @@ class Service(ControllerServicer):
     async def Abandon(self, request: pb.AbandonRequest, context: Context) -> pb.AbandonReply:
         async with _refusing(context):
             key = self._authorize(context, request.job, request.group)
-        self._controller.abandon(key, request.version, _printable(request.reason))
+        self._controller.abandon(
+            key, request.version, _printable(request.reason), {*request.silent}
+        )
         return pb.AbandonReply()
+
+    async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.MeasureReply:
+        async with _refusing(context):
+            key = self._authorize(context, request.job, request.group)
+        if group := self._controller.groups.get(key):
+            self._controller.learning.measure(group, request)
+        return pb.MeasureReply()
+
+    async def Join(self, request: pb.JoinRequest, context: Context) -> AsyncIterator[pb.JoinReply]:
+        async with _refusing(context):
+            _check_protocol(request.protocol)
+            if self._identify(context, "server").role not in (Role.SERVERS, Role.OPERATOR):
+                cause = "that string is for hosts; `serve` prints another for --join"
+                raise Refusal(grpc.StatusCode.PERMISSION_DENIED, cause)
+            async with aclosing(self._joining.serve(request)) as replies:
+                async for reply in replies:
+                    yield reply
 
     async def Publish(self, request: pb.PublishRequest, context: Context) -> pb.PublishReply:
         async with _refusing(context):
@@ -177,9 +202,11 @@ class Service(ControllerServicer):
 
     def _plan(self, attendant: Attendant) -> pb.Plan | None:
         grant = attendant.group.announced
-        if grant is None:
-            return None
+        if grant is None or not leased(grant) <= self._controller.fabric.switches.keys():
+            return None  # a server has just left, and the next plan is on its way
         plan = pb.Plan(version=version(grant), reason=grant.reason, waiting=attendant.group.waiting)
+        if grant.split is not None:
+            plan.on_servers, plan.ring_rate = True, ring_rate(grant.split)
         for tree in grant.trees:
             switch = self._controller.fabric.switches[tree.shape.first[attendant.host]]
             plan.trees.add(
@@ -200,6 +227,11 @@ async def _refusing(context: Context) -> AsyncIterator[None]:
         yield
     except Refusal as refusal:
         await context.abort(refusal.code, str(refusal))
+
+
+def _essence(plan: pb.Plan) -> object:
+    """A new reason alone is no cause to send a plan with trees again."""
+    return (plan.version, plan.ring_rate) if plan.trees else (plan.reason, plan.waiting)
 
 
 def _token(context: Context) -> str:

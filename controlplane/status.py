@@ -5,6 +5,9 @@ from collections import Counter
 from controlplane.api import controller_pb2 as pb
 from controlplane.controller import Controller
 from controlplane.groups import GroupState, version
+from controlplane.scheduling.forecast import forecasts
+from controlplane.scheduling.model import Grant, Rates
+from controlplane.scheduling.tables import missing_routes
 from controlplane.topology import Switch
 
 
@@ -30,8 +33,13 @@ def status(controller: Controller, job: str | None) -> pb.StatusReply:
                 )
             jobs[group.key.job].groups.append(_group(group))
             reply.leases.extend(_leases(controller, group))
+    rates = controller.learning.rates()
     for switch in controller.fabric.switches.values():
-        reply.switches.append(_switch(controller, switch, used[switch.name]))
+        reply.switches.append(_switch(controller, switch, used[switch.name], rates))
+    for hosts, grant in forecasts(
+        controller.fabric, controller.healthy(), sharing.terms, rates
+    ).items():
+        reply.forecasts.append(_split(grant) or pb.Split(hosts=hosts, gain=1.0, text=grant.reason))
     for event in controller.events:
         if job is None or event.job in ("", job):
             reply.events.add(
@@ -62,6 +70,20 @@ def _group(group: GroupState) -> pb.GroupStatus:
         saturated=group.grant.saturated,
         gossip=group.gossip,
         activity=group.activity,
+        split=_split(group.grant),
+    )
+
+
+def _split(grant: Grant) -> pb.Split | None:
+    if (split := grant.split) is None:
+        return None
+    return pb.Split(
+        hosts=split.hosts,
+        share=split.share,
+        gain=split.gain,
+        bottleneck=split.bottleneck,
+        measured=split.measured,
+        text=grant.reason,
     )
 
 
@@ -90,10 +112,14 @@ def _leases(controller: Controller, group: GroupState) -> list[pb.LeaseStatus]:
     return leases
 
 
-def _switch(controller: Controller, switch: Switch, used: int) -> pb.SwitchStatus:
+def _switch(controller: Controller, switch: Switch, used: int, rates: Rates) -> pb.SwitchStatus:
     driver = controller.drivers.get(switch.name)
     slots = switch.slots if switch.aggregates else 0
+    server = switch.address if controller.fabric.is_server(switch.name) else ""
     return pb.SwitchStatus(
+        server=server,
+        rate=rates.servers.get(server, 0.0),
+        note=missing_routes(controller.fabric, switch.name) if driver and not driver.reason else "",
         name=switch.name,
         state=driver.health.value if driver else "unmanaged",
         reason=driver.reason if driver else "the topology gives it no p4runtime address",

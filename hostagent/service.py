@@ -7,6 +7,7 @@ import logging
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
+from controlplane.api.nic import nominal_rate
 from hostagent import threads
 from hostagent.collectives.collective import Group
 from hostagent.collectives.paths import Paths
@@ -53,6 +54,8 @@ class GroupService:
                 address=address,
                 udp_port=port,
                 declines=f"SWITCHSUM_PATH is {join.forced}" if declines else "",
+                nominal_rate=nominal_rate(address),
+                insists=insists,
             )
             self._plans = plans = PlanWatcher(
                 controller, request, requests.interrupt, detector.fail

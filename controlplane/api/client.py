@@ -158,6 +158,17 @@ class Client:
     def abandon(self, request: pb.AbandonRequest, timeout: float = _TIMEOUT) -> None:
         self._call(self._stub.Abandon, request, timeout)
 
+    def measure(self, request: pb.MeasureRequest, timeout: float = _TIMEOUT) -> None:
+        self._call(self._stub.Measure, request, timeout)
+
+    def join(self, request: pb.JoinRequest) -> Iterator[pb.JoinReply]:
+        """Be an aggregation server until the client is closed, or the call fails."""
+        try:
+            yield from self._call(self._stub.Join, request, None)
+        except grpc.RpcError as error:
+            raise _explain(error, self.endpoint) from None
+        raise ControllerError(f"the controller at {self.endpoint.address} hung up")
+
     def publish(self, request: pb.PublishRequest, timeout: float = 1.0) -> None:
         self._call(self._stub.Publish, request, timeout)
 

@@ -33,6 +33,8 @@ class AttendRequest(_message.Message):
     UDP_PORT_FIELD_NUMBER: _builtins.int
     LAST_VERSION_FIELD_NUMBER: _builtins.int
     DECLINES_FIELD_NUMBER: _builtins.int
+    NOMINAL_RATE_FIELD_NUMBER: _builtins.int
+    INSISTS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """p4src.protocol.VERSION"""
     job: _builtins.str
@@ -50,6 +52,10 @@ class AttendRequest(_message.Message):
     """the highest plan version seen so far; new ids will be above it"""
     declines: _builtins.str
     """if set, the group wants no leases, for this reason"""
+    nominal_rate: _builtins.float
+    """bits a second that the host's NIC claims; 0 if it does not say"""
+    insists: _builtins.bool
+    """the group cannot take the peer path, however slow its servers are"""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the group's ranks on this host, as ranks of the whole job"""
@@ -68,10 +74,12 @@ class AttendRequest(_message.Message):
         udp_port: _builtins.int = ...,
         last_version: _builtins.int = ...,
         declines: _builtins.str = ...,
+        nominal_rate: _builtins.float = ...,
+        insists: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "declines", b"declines", "group", b"group", "host", b"host", "hosts", b"hosts", "job", b"job", "last_version", b"last_version", "name", b"name", "protocol", b"protocol", "ranks", b"ranks", "udp_port", b"udp_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "declines", b"declines", "group", b"group", "host", b"host", "hosts", b"hosts", "insists", b"insists", "job", b"job", "last_version", b"last_version", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "ranks", b"ranks", "udp_port", b"udp_port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -132,12 +140,20 @@ class Plan(_message.Message):
     TREES_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    ON_SERVERS_FIELD_NUMBER: _builtins.int
+    RING_RATE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """the highest lease id among the trees; 0 without trees"""
     reason: _builtins.str
     """why the group has what it has, in a line for people"""
     waiting: _builtins.bool
     """no trees only because some host does not attend yet, or a switch is"""
+    on_servers: _builtins.bool
+    """still being programmed
+    its shares follow from rates, which the hosts are to measure
+    """
+    ring_rate: _builtins.float
+    """bits a second that the servers leave of a host's link; 0 if unknown. A"""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tree]: ...
     def __init__(
@@ -147,10 +163,12 @@ class Plan(_message.Message):
         trees: _abc.Iterable[Global___Tree] | None = ...,
         reason: _builtins.str = ...,
         waiting: _builtins.bool = ...,
+        on_servers: _builtins.bool = ...,
+        ring_rate: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "trees", b"trees", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_servers", b"on_servers", "reason", b"reason", "ring_rate", b"ring_rate", "trees", b"trees", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,10 +182,15 @@ class AbandonRequest(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    SILENT_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     group: _builtins.str
     version: _builtins.int
     reason: _builtins.str
+    @_builtins.property
+    def silent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the addresses of servers that did not answer"""
+
     def __init__(
         self,
         *,
@@ -175,10 +198,11 @@ class AbandonRequest(_message.Message):
         group: _builtins.str = ...,
         version: _builtins.int = ...,
         reason: _builtins.str = ...,
+        silent: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "job", b"job", "reason", b"reason", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "job", b"job", "reason", b"reason", "silent", b"silent", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -198,6 +222,208 @@ class AbandonReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AbandonReply: _TypeAlias = AbandonReply  # noqa: Y015
+
+@_typing.final
+class MeasureRequest(_message.Message):
+    """Rates are in bits a second, of one host's blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ServersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    SERVERS_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    group: _builtins.str
+    version: _builtins.int
+    together: _builtins.float
+    """all of them at once"""
+    host: _builtins.float
+    """both paths, while the peer path was busy; 0 if it never was"""
+    @_builtins.property
+    def servers(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """by address, while the peer path was idle"""
+
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        group: _builtins.str = ...,
+        version: _builtins.int = ...,
+        servers: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        together: _builtins.float = ...,
+        host: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "host", b"host", "job", b"job", "servers", b"servers", "together", b"together", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
+
+@_typing.final
+class MeasureReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureReply: _TypeAlias = MeasureReply  # noqa: Y015
+
+@_typing.final
+class JoinRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Core(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        UDP_PORT_FIELD_NUMBER: _builtins.int
+        P4RUNTIME_FIELD_NUMBER: _builtins.int
+        udp_port: _builtins.int
+        p4runtime: _builtins.str
+        """HOST:PORT"""
+        def __init__(
+            self,
+            *,
+            udp_port: _builtins.int = ...,
+            p4runtime: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["p4runtime", b"p4runtime", "udp_port", b"udp_port"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
+    CA_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    NOMINAL_RATE_FIELD_NUMBER: _builtins.int
+    protocol: _builtins.int
+    name: _builtins.str
+    address: _builtins.str
+    """where hosts send to"""
+    ca: _builtins.bytes
+    """PEM of the authority that signed its P4Runtime servers' certificate"""
+    rate: _builtins.float
+    """as its owner declared it, in bits a second; or 0"""
+    nominal_rate: _builtins.float
+    @_builtins.property
+    def cores(self) -> _containers.RepeatedCompositeFieldContainer[Global___JoinRequest.Core]: ...
+    def __init__(
+        self,
+        *,
+        protocol: _builtins.int = ...,
+        name: _builtins.str = ...,
+        address: _builtins.str = ...,
+        cores: _abc.Iterable[Global___JoinRequest.Core] | None = ...,
+        ca: _builtins.bytes = ...,
+        rate: _builtins.float = ...,
+        nominal_rate: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ca", b"ca", "cores", b"cores", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "rate", b"rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
+
+@_typing.final
+class JoinReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """as the controller knows it"""
+    reason: _builtins.str
+    """why it is not up; empty once it is"""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinReply: _TypeAlias = JoinReply  # noqa: Y015
+
+@_typing.final
+class Split(_message.Message):
+    """How a group's tensors are divided between aggregation servers and the peer path."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    GAIN_FIELD_NUMBER: _builtins.int
+    BOTTLENECK_FIELD_NUMBER: _builtins.int
+    MEASURED_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    hosts: _builtins.int
+    share: _builtins.float
+    """on the servers"""
+    gain: _builtins.float
+    """the speed to expect, over that of the peer path alone"""
+    bottleneck: _builtins.str
+    measured: _builtins.bool
+    """false while it rests on rates that are declared or guessed"""
+    text: _builtins.str
+    """all that, in a line for people"""
+    def __init__(
+        self,
+        *,
+        hosts: _builtins.int = ...,
+        share: _builtins.float = ...,
+        gain: _builtins.float = ...,
+        bottleneck: _builtins.str = ...,
+        measured: _builtins.bool = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bottleneck", b"bottleneck", "gain", b"gain", "hosts", b"hosts", "measured", b"measured", "share", b"share", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Split: _TypeAlias = Split  # noqa: Y015
 
 @_typing.final
 class Gossip(_message.Message):
@@ -524,6 +750,7 @@ class StatusReply(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
+    FORECASTS_FIELD_NUMBER: _builtins.int
     policy: _builtins.str
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobStatus]: ...
@@ -539,6 +766,10 @@ class StatusReply(_message.Message):
     def priorities(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """those other than 1, of absent jobs too"""
 
+    @_builtins.property
+    def forecasts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Split]:
+        """for a job that had the servers to itself"""
+
     def __init__(
         self,
         *,
@@ -548,10 +779,11 @@ class StatusReply(_message.Message):
         events: _abc.Iterable[Global___Event] | None = ...,
         policy: _builtins.str = ...,
         priorities: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        forecasts: _abc.Iterable[Global___Split] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "jobs", b"jobs", "leases", b"leases", "policy", b"policy", "priorities", b"priorities", "switches", b"switches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "forecasts", b"forecasts", "jobs", b"jobs", "leases", b"leases", "policy", b"policy", "priorities", b"priorities", "switches", b"switches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -604,6 +836,7 @@ class GroupStatus(_message.Message):
     SATURATED_FIELD_NUMBER: _builtins.int
     GOSSIP_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     size: _builtins.int
     """how many hosts the group has"""
@@ -621,6 +854,8 @@ class GroupStatus(_message.Message):
     def gossip(self) -> Global___Gossip: ...
     @_builtins.property
     def activity(self) -> Global___Activity: ...
+    @_builtins.property
+    def split(self) -> Global___Split: ...
     def __init__(
         self,
         *,
@@ -633,10 +868,11 @@ class GroupStatus(_message.Message):
         saturated: _builtins.bool = ...,
         gossip: Global___Gossip | None = ...,
         activity: Global___Activity | None = ...,
+        split: Global___Split | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip", "hosts", b"hosts", "name", b"name", "reason", b"reason", "saturated", b"saturated", "size", b"size", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "gossip", b"gossip", "hosts", b"hosts", "name", b"name", "reason", b"reason", "saturated", b"saturated", "size", b"size", "split", b"split", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -693,6 +929,9 @@ class SwitchStatus(_message.Message):
     DRAINED_FIELD_NUMBER: _builtins.int
     DEVICE_ID_FIELD_NUMBER: _builtins.int
     TLS_FIELD_NUMBER: _builtins.int
+    SERVER_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"connecting", "up", "down" or "unmanaged" """
@@ -706,6 +945,12 @@ class SwitchStatus(_message.Message):
     drained: _builtins.bool
     device_id: _builtins.int
     tls: _builtins.bool
+    server: _builtins.str
+    """the address of the aggregation server that it is a core of"""
+    rate: _builtins.float
+    """of that server, as measured, in bits a second; or 0"""
+    note: _builtins.str
+    """what does not fit its tables"""
     def __init__(
         self,
         *,
@@ -720,10 +965,13 @@ class SwitchStatus(_message.Message):
         drained: _builtins.bool = ...,
         device_id: _builtins.int = ...,
         tls: _builtins.bool = ...,
+        server: _builtins.str = ...,
+        rate: _builtins.float = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregates", b"aggregates", "device_id", b"device_id", "drained", b"drained", "free_slots", b"free_slots", "name", b"name", "p4runtime", b"p4runtime", "reason", b"reason", "slots", b"slots", "state", b"state", "tls", b"tls", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregates", b"aggregates", "device_id", b"device_id", "drained", b"drained", "free_slots", b"free_slots", "name", b"name", "note", b"note", "p4runtime", b"p4runtime", "rate", b"rate", "reason", b"reason", "server", b"server", "slots", b"slots", "state", b"state", "tls", b"tls", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -69,6 +69,16 @@ class ControllerStub:
                 request_serializer=controlplane_dot_api_dot_controller__pb2.PublishRequest.SerializeToString,
                 response_deserializer=controlplane_dot_api_dot_controller__pb2.PublishReply.FromString,
                 _registered_method=True)
+        self.Measure = channel.unary_unary(
+                '/switchsum.v1.Controller/Measure',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.MeasureReply.FromString,
+                _registered_method=True)
+        self.Join = channel.unary_stream(
+                '/switchsum.v1.Controller/Join',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.JoinRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.JoinReply.FromString,
+                _registered_method=True)
         self.Probe = channel.unary_stream(
                 '/switchsum.v1.Controller/Probe',
                 request_serializer=controlplane_dot_api_dot_controller__pb2.ProbeRequest.SerializeToString,
@@ -147,6 +157,21 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Measure(self, request, context):
+        """A group's first agent tells the rates that it has seen under a plan on servers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Join(self, request, context):
+        """A machine is an aggregation server for as long as the call lasts. It takes the servers' token.
+        A reply comes whenever the controller's hold on it changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Probe(self, request, context):
         """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
         two UDP ports on to the second. Replies come a few times a second, or one with a reason.
@@ -214,6 +239,16 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Publish,
                     request_deserializer=controlplane_dot_api_dot_controller__pb2.PublishRequest.FromString,
                     response_serializer=controlplane_dot_api_dot_controller__pb2.PublishReply.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.MeasureRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.MeasureReply.SerializeToString,
+            ),
+            'Join': grpc.unary_stream_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.JoinRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.JoinReply.SerializeToString,
             ),
             'Probe': grpc.unary_stream_rpc_method_handler(
                     servicer.Probe,
@@ -425,6 +460,60 @@ class Controller:
             '/switchsum.v1.Controller/Publish',
             controlplane_dot_api_dot_controller__pb2.PublishRequest.SerializeToString,
             controlplane_dot_api_dot_controller__pb2.PublishReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/Measure',
+            controlplane_dot_api_dot_controller__pb2.MeasureRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.MeasureReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/switchsum.v1.Controller/Join',
+            controlplane_dot_api_dot_controller__pb2.JoinRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.JoinReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,12 @@ class ControllerStub:
     """
     Publish: _grpc.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]
     """A group's first agent tells what it is doing, at most every second. That is only shown."""
+    Measure: _grpc.UnaryUnaryMultiCallable[_controller_pb2.MeasureRequest, _controller_pb2.MeasureReply]
+    """A group's first agent tells the rates that it has seen under a plan on servers."""
+    Join: _grpc.UnaryStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinReply]
+    """A machine is an aggregation server for as long as the call lasts. It takes the servers' token.
+    A reply comes whenever the controller's hold on it changes.
+    """
     Probe: _grpc.UnaryStreamMultiCallable[_controller_pb2.ProbeRequest, _controller_pb2.ProbeReply]
     """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
     two UDP ports on to the second. Replies come a few times a second, or one with a reason.
@@ -89,6 +95,12 @@ class ControllerAsyncStub(ControllerStub):
     """
     Publish: _aio.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]  # type: ignore[assignment]
     """A group's first agent tells what it is doing, at most every second. That is only shown."""
+    Measure: _aio.UnaryUnaryMultiCallable[_controller_pb2.MeasureRequest, _controller_pb2.MeasureReply]  # type: ignore[assignment]
+    """A group's first agent tells the rates that it has seen under a plan on servers."""
+    Join: _aio.UnaryStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinReply]  # type: ignore[assignment]
+    """A machine is an aggregation server for as long as the call lasts. It takes the servers' token.
+    A reply comes whenever the controller's hold on it changes.
+    """
     Probe: _aio.UnaryStreamMultiCallable[_controller_pb2.ProbeRequest, _controller_pb2.ProbeReply]  # type: ignore[assignment]
     """For as long as the call lasts, 30 s at most, a switch passes results from the first of a host's
     two UDP ports on to the second. Replies come a few times a second, or one with a reason.
@@ -165,6 +177,24 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.PublishReply, _abc.Awaitable[_controller_pb2.PublishReply]]:
         """A group's first agent tells what it is doing, at most every second. That is only shown."""
+
+    @_abc_1.abstractmethod
+    def Measure(
+        self,
+        request: _controller_pb2.MeasureRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.MeasureReply, _abc.Awaitable[_controller_pb2.MeasureReply]]:
+        """A group's first agent tells the rates that it has seen under a plan on servers."""
+
+    @_abc_1.abstractmethod
+    def Join(
+        self,
+        request: _controller_pb2.JoinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_controller_pb2.JoinReply], _abc.AsyncIterator[_controller_pb2.JoinReply]]:
+        """A machine is an aggregation server for as long as the call lasts. It takes the servers' token.
+        A reply comes whenever the controller's hold on it changes.
+        """
 
     @_abc_1.abstractmethod
     def Probe(

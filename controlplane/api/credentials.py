@@ -80,14 +80,11 @@ def trust_anchor(authority: bytes) -> bytes:
     return _authority(key, ec.generate_private_key(ec.SECP256R1())).public_bytes(_PEM)
 
 
-def create(directory: Path | str, names: Iterable[str]) -> None:
+def generate(names: Iterable[str]) -> Credentials:
     """Make credentials whose certificate is valid for `names` (host names and IP addresses).
 
     The authority's key is thrown away, so nothing else can ever be signed with it.
     """
-    directory = Path(directory)
-    if existing := [name for name in _FILES if (directory / name).exists()]:
-        raise CredentialsError(f"{directory / existing[0]} exists; name an empty directory")
     subjects = [_subject(name) for name in dict.fromkeys(names)]
     if not subjects:
         raise CredentialsError("name at least one host or address for the certificate")
@@ -104,12 +101,22 @@ def create(directory: Path | str, names: Iterable[str]) -> None:
     private = key.private_bytes(
         _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
+    secret = secrets.token_hex(_SECRET_BYTES).encode()
+    return Credentials(ca.public_bytes(_PEM), cert.public_bytes(_PEM), private, secret)
+
+
+def create(directory: Path | str, names: Iterable[str]) -> None:
+    """Write what `generate` makes into a folder."""
+    directory = Path(directory)
+    if existing := [name for name in _FILES if (directory / name).exists()]:
+        raise CredentialsError(f"{directory / existing[0]} exists; name an empty directory")
+    made = generate(names)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write(directory / "ca.pem", ca.public_bytes(_PEM), 0o644)
-        _write(directory / "cert.pem", cert.public_bytes(_PEM), 0o644)
-        _write(directory / "key.pem", private, 0o600)
-        _write(directory / "secret", f"{secrets.token_hex(_SECRET_BYTES)}\n".encode(), 0o600)
+        _write(directory / "ca.pem", made.ca, 0o644)
+        _write(directory / "cert.pem", made.cert, 0o644)
+        _write(directory / "key.pem", made.key, 0o600)
+        _write(directory / "secret", made.secret + b"\n", 0o600)
     except OSError as error:
         raise CredentialsError(f"cannot write {error.filename}: {error.strerror}") from None
 

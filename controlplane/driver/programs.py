@@ -24,7 +24,7 @@ def choose(topology: Topology, own: Path | None) -> tuple[Fabric, Mapping[str, f
 
     That is None where the switch keeps the one that it has. Raises PipelineError.
     """
-    builds: dict[Path | int, tuple[Pipeline, fy.P4Schema]] = {own: _read(own)} if own else {}
+    builds: dict[Path | int, tuple[Pipeline, fy.P4Schema]] = {own: read(own)} if own else {}
     schemas: dict[str, fy.P4Schema | None] = {}
     switches = []
     for switch in topology.switches:
@@ -34,7 +34,7 @@ def choose(topology: Topology, own: Path | None) -> tuple[Fabric, Mapping[str, f
             words = switch.words if switch.aggregates else DEFAULT_WORDS
             source = Path(switch.pipeline) if switch.pipeline else own or words
             if source not in builds:
-                builds[source] = _read(source)
+                builds[source] = read(source)
             build, schemas[switch.name] = builds[source]
             if switch.aggregates and switch.slots > build.slots:
                 log.warning("switch %s: its pipeline has only %d slots", switch.name, build.slots)
@@ -50,7 +50,8 @@ def choose(topology: Topology, own: Path | None) -> tuple[Fabric, Mapping[str, f
             ", …" * (len(unmanaged) > 4),
         )
     fan_in = min([MAX_CHILDREN, *(build.fan_in for build, _ in builds.values())])
-    return Fabric(dataclasses.replace(topology, switches=tuple(switches)), fan_in), schemas
+    sizes = {name: tables.sizes(schema) for name, schema in schemas.items() if schema is not None}
+    return Fabric(dataclasses.replace(topology, switches=tuple(switches)), fan_in, sizes), schemas
 
 
 def misfit(switch: Switch, schema: fy.P4Schema) -> str | None:
@@ -69,7 +70,8 @@ def misfit(switch: Switch, schema: fy.P4Schema) -> str | None:
     return None
 
 
-def _read(source: Path | int) -> tuple[Pipeline, fy.P4Schema]:
+def read(source: Path | int) -> tuple[Pipeline, fy.P4Schema]:
+    """The build in a folder, or the built-in one with so many words. Raises PipelineError."""
     build = pipeline.builtin(source) if isinstance(source, int) else pipeline.load(source)
     try:
         schema = fy.P4Schema(build.p4info, build.config.read_bytes())

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import copy
+import dataclasses
 import enum
+import itertools
 import logging
 import re
 from collections import Counter
@@ -18,6 +20,7 @@ from controlplane import entries
 from controlplane.api.credentials import Credentials
 from controlplane.driver import programs, tables
 from controlplane.driver.session import TIMEOUT, Rejected, Session, SessionError, open_channel
+from controlplane.scheduling.model import TableSizes
 from controlplane.topology import Switch
 from p4src.drops import COUNTERS, DropReason
 
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_INTERVAL = 2.0  # seconds between signs of life asked of a switch that holds leases
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # before another session with a switch that is reachable
+_SPARE_GROUPS = 0x8001  # from here up, no lease's slots name a multicast group
 
 
 class Health(enum.StrEnum):
@@ -55,10 +59,11 @@ class Driver:
         self,
         switch: Switch,
         schema: fy.P4Schema | None,
-        routes: Callable[[], list[entries.Route]],
+        routes: Callable[[int], list[entries.Route]],
         credentials: Credentials | None,
         listener: Listener,
     ) -> None:
+        """`routes` gives those for a table of some size."""
         self.health = Health.CONNECTING
         self.reason = f"connecting to {switch.p4runtime}"
         self.installed: dict[int, tables.Rows] = {}
@@ -77,9 +82,16 @@ class Driver:
         self._listener = listener
         self._wanted: Mapping[int, entries.Lease] = {}
         self._written: set[int] = set()
+        self._multicast: dict[int, int] = {}  # the group of each lease, while the switch has it
+        self._foreign: set[int] = set()  # other people's multicast groups
         self._must_reset = False
         self._must_audit = False
         self._wake = asyncio.Event()
+
+    @property
+    def table_sizes(self) -> TableSizes:
+        """Of the switch's pipeline, once it has been up."""
+        return tables.sizes(self._schema)
 
     def want(self, leases: Mapping[int, entries.Lease]) -> None:
         """Make these the switch's leases, by id. The others are deleted first."""
@@ -119,7 +131,13 @@ class Driver:
     async def run(self) -> None:
         """Drive the switch until cancelled. Whatever it holds then keeps working."""
         assert self._switch.p4runtime is not None
-        async with open_channel(self._switch.p4runtime, self._credentials) as channel:
+        try:
+            await self._run(self._switch.p4runtime)
+        finally:
+            self.settled.set()
+
+    async def _run(self, address: str) -> None:
+        async with open_channel(address, self._credentials) as channel:
             pause = _FIRST_PAUSE
             while True:
                 session = self._session = Session(channel, self._switch.device_id)
@@ -179,17 +197,27 @@ class Driver:
             self._must_audit |= await session.cookie() != self._cookie
 
     async def _delete(self, session: Session, leases: list[int]) -> None:
-        rows = [row for lease in leases for row in reversed(self.installed.pop(lease).values())]
+        rows = [row for lease in leases for row in self.installed.pop(lease).values()]
         try:
-            await session.write(p4r.Update.DELETE, (row.entity for row in rows))
+            for stage in reversed(tables.stages(rows, self._schema)):
+                await session.write(p4r.Update.DELETE, stage)
         except Rejected:
             self._must_audit = True
+        else:
+            self._multicast = {
+                id: group for id, group in self._multicast.items() if id not in leases
+            }
 
     async def _install(self, session: Session, lease: entries.Lease) -> None:
         self._written.add(lease.id)
         try:
-            rows = self._rows(lease)
-            await session.write(p4r.Update.INSERT, (row.entity for row in rows.values()))
+            taken = self._foreign | set(self._multicast.values())
+            choices = itertools.chain([lease.multicast_group], itertools.count(_SPARE_GROUPS))
+            group = next(group for group in choices if group not in taken)
+            rows = self._rows(lease, group)
+            for stage in tables.stages(rows.values(), self._schema):
+                await session.write(p4r.Update.INSERT, stage)
+                self._multicast[lease.id] = group
         except (Rejected, ValueError) as error:
             self._must_audit = True
             self._listener.lease_lost(lease.id, f"switch {self._switch.name}: {error}")
@@ -209,20 +237,30 @@ class Driver:
         self._schema.set_p4runtime_version(await session.version())
         wanted = await asyncio.to_thread(self._own_rows)
         present = tables.index(await session.read(tables.queries(self._schema)))
-        expected = {id: self._rows(self._wanted[id]) for id in self._written}
+        named = tables.multicast_groups(present, self._schema)
+        if not self._pushes:
+            own = {*named.values(), *self._multicast.values()}
+            self._foreign = {key for key in present if isinstance(key, int)} - own
+        expected = {
+            id: self._rows(self._wanted[id], named.get(id, self._wanted[id].multicast_group))
+            for id in self._written
+        }
         self.installed = {id: rows for id, rows in expected.items() if tables.holds(present, rows)}
         for lease in expected.keys() - self.installed.keys():
             self._listener.lease_lost(lease, f"switch {self._switch.name} had lost its entries")
         for rows in self.installed.values():
             wanted |= rows
-        extra = [row.entity for key, row in present.items() if key not in wanted]
+        extra = [row for key, row in present.items() if not (key in wanted or key in self._foreign)]
         missing = [row.entity for key, row in wanted.items() if key not in present]
         wrong = [
             row.entity
             for key, row in wanted.items()
             if key in present and present[key].value != row.value
         ]
-        await session.write(p4r.Update.DELETE, extra)
+        self._multicast |= named
+        for stage in reversed(tables.stages(extra, self._schema)):
+            await session.write(p4r.Update.DELETE, stage)
+        self._multicast = {id: named[id] for id in self.installed}
         await session.write(p4r.Update.MODIFY, wrong)
         await session.write(p4r.Update.INSERT, missing)
         if extra or wrong or missing:
@@ -246,9 +284,11 @@ class Driver:
         self._cookie = config.cookie.cookie if config.HasField("cookie") else None
 
     def _own_rows(self) -> tables.Rows:
-        return tables.encode(entries.switch_entries(self._identity, self._routes()), self._schema)
+        routes = self._routes(self.table_sizes.routes)
+        return tables.encode(entries.switch_entries(self._identity, routes), self._schema)
 
-    def _rows(self, lease: entries.Lease) -> tables.Rows:
+    def _rows(self, lease: entries.Lease, multicast_group: int) -> tables.Rows:
+        lease = dataclasses.replace(lease, multicast_group=multicast_group)
         return tables.encode(entries.lease_entries(self._identity, lease), self._schema)
 
     def _set(self, health: Health, reason: str) -> None:

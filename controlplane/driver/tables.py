@@ -1,5 +1,6 @@
 """P4Runtime entities in a form that compares equal however a switch chooses to encode them."""
 
+import sys
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import finsy as fy
 from finsy.proto import p4r
 
 from controlplane import entries
+from controlplane.scheduling.model import TableSizes
 
 
 class Row(NamedTuple):
@@ -15,7 +17,7 @@ class Row(NamedTuple):
 
 
 Rows = dict[Hashable, Row]
-"""By what identifies an entity on its switch, in the order of installation."""
+"""By what identifies an entity on its switch. For a multicast group that is its id."""
 
 
 def encode(entities: Iterable[entries.Entity], schema: fy.P4Schema) -> Rows:
@@ -41,6 +43,42 @@ def index(entities: Iterable[p4r.Entity]) -> Rows:
 def holds(present: Rows, rows: Rows) -> bool:
     """Whether all of `rows` are present, unchanged."""
     return all(key in present and present[key].value == row.value for key, row in rows.items())
+
+
+def stages(rows: Iterable[Row], schema: fy.P4Schema) -> list[list[p4r.Entity]]:
+    """What to insert one Write after the other, or to delete in reverse.
+
+    A switch may reorder the updates within a Write, and a lease must admit packets only while all
+    that they need is in place.
+    """
+    senders = schema.tables["senders"].id
+    found: list[list[p4r.Entity]] = [[], [], []]
+    for entity in (row.entity for row in rows):
+        is_entry = entity.HasField("table_entry")
+        found[is_entry + (is_entry and entity.table_entry.table_id == senders)].append(entity)
+    return found
+
+
+def multicast_groups(rows: Rows, schema: fy.P4Schema) -> dict[int, int]:
+    """By lease, the multicast group that its results go to."""
+    table = schema.tables["groups"].id
+    entries = (row.entity.table_entry for row in rows.values())
+    return {
+        _number(entry.match[0].exact.value): _number(entry.action.action.params[0].value)
+        for entry in entries
+        if entry.table_id == table and entry.match and entry.action.action.params
+    }
+
+
+def sizes(schema: fy.P4Schema) -> TableSizes:
+    def least(*names: str) -> int:
+        return min(schema.tables[name].size or sys.maxsize for name in names)
+
+    return TableSizes(
+        leases=least("leases", "groups", "parents"),
+        senders=least("senders", "recipients"),
+        routes=least("routes", "arp_targets"),
+    )
 
 
 def queries(schema: fy.P4Schema) -> list[p4r.Entity]:

@@ -45,6 +45,7 @@ def find_menu(
     fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping[str, int], saturation: float
 ) -> Menu:
     """Trees over `healthy` switches that sum on those with `capacity`. Raises NoTree."""
+    capacity = {name: blocks for name, blocks in capacity.items() if name not in group.barred}
     shapes = _shapes(fabric, group, healthy, capacity)
     order = {name: index for index, name in enumerate(fabric.switches)}
     sockets = {name for name, switch in fabric.switches.items() if switch.socket}
@@ -88,9 +89,10 @@ def _shapes(
 ) -> list[Shape]:
     if len(group.members) < 2:
         raise NoTree("the group has one host, so there is nothing for a switch to sum")
-    aggregators = [switch for switch in fabric.switches.values() if switch.aggregates]
+    switches = fabric.switches.values()
+    aggregators = [s for s in switches if s.aggregates and not fabric.is_server(s.name)]
     if not aggregators:
-        raise NoTree("no switch of the topology aggregates")
+        raise NoTree("no switch of the topology aggregates" if switches else "no server has joined")
     causes: list[str] = []
     linked = [switch.name for switch in aggregators if not switch.socket]
     try:
@@ -104,7 +106,7 @@ def _shapes(
         count = memory = 0
         for root in roots:
             if root not in capacity:
-                causes.append(f"switch {root} is drained")
+                causes.append(group.barred.get(root, f"switch {root} is drained"))
                 continue
             try:
                 shape = build_shape(fabric, group.members, root, healthy, roomy)

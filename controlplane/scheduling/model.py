@@ -1,25 +1,86 @@
 """What the scheduler is given, and what it answers."""
 
-from collections.abc import Hashable, Mapping
+import copy
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from controlplane.entries import Neighbour
+from controlplane import prefixes
+from controlplane.api.address import is_loopback
+from controlplane.entries import Neighbour, Route
 from controlplane.routing import Routing
-from controlplane.topology import Topology
+from controlplane.topology import Switch, Topology
 from p4src.protocol import BLOCK_BYTES, MAX_CHILDREN
+
+CORE_MARK = "/"  # between a server's name and the number of one of its cores
+
+
+class TableSizes(NamedTuple):
+    """The entries that a pipeline's tables hold."""
+
+    leases: int
+    senders: int
+    routes: int
 
 
 class Fabric:
-    """A topology with its routes and look-up tables."""
+    """A topology with its routes and look-up tables. It never changes."""
 
-    def __init__(self, topology: Topology, fan_in: int = MAX_CHILDREN) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        fan_in: int = MAX_CHILDREN,
+        table_sizes: Mapping[str, TableSizes] | None = None,
+    ) -> None:
         self.fan_in = fan_in
         self.routing = Routing(topology)
-        self.switches = {switch.name: switch for switch in topology.switches}
+        self.table_sizes = dict(table_sizes or {})
+        """By switch, where they are known."""
         self.host_at = {host.address: host.name for host in topology.hosts if topology.links}
+        self.declared = self.routing.link_rates()
+        """By address, the rates that the topology gives the links of hosts and servers."""
         self.memo: dict[Hashable, Any] = {}
         """The candidate trees of the last pass, so that a pass builds only those that are new."""
+        self._routes: dict[tuple[str, int], tuple[list[Route], frozenset[str]]] = {}
+        self._take(topology.switches)
+
+    def _take(self, switches: Iterable[Switch]) -> None:
+        self.switches = {switch.name: switch for switch in switches}
+        self.servers: dict[str, list[str]] = {}
+        """By address, the cores of each aggregation server. One on loopback has no link to fill,
+        so it counts as a switch."""
+        for switch in self.switches.values():
+            if switch.socket and not is_loopback(switch.address):
+                self.servers.setdefault(switch.address, []).append(switch.name)
+
+    def changed(self, switches: Iterable[Switch], table_sizes: Mapping[str, TableSizes]) -> Self:
+        """The same network with other socket switches, or other sizes of tables."""
+        fabric = copy.copy(self)
+        fabric._take(switches)
+        fabric.table_sizes = {s: sizes for s, sizes in table_sizes.items() if s in fabric.switches}
+        fabric.memo = {}
+        return fabric
+
+    def is_server(self, switch: str) -> bool:
+        return switch in self.servers.get(self.switches[switch].address, ())
+
+    def server_name(self, address: str) -> str:
+        return self.servers[address][0].partition(CORE_MARK)[0]
+
+    def routes(self, switch: str, size: int) -> tuple[list[Route], frozenset[str]]:
+        """What a routing table of that size gets, and the nodes for which it has no room."""
+        if (switch, size) not in self._routes:
+            names = self.routing.destinations(switch)
+            # The switch's own address takes one entry.
+            routes, count = prefixes.fit(self.routing.table(switch), size - 1)
+            self._routes[switch, size] = routes, frozenset(names[count:])
+        return self._routes[switch, size]
+
+    def unrouted(self, switch: str) -> frozenset[str]:
+        sizes = self.table_sizes.get(switch)
+        if sizes is None or self.routing.size <= sizes.routes:
+            return frozenset()
+        return self.routes(switch, sizes.routes)[1]
 
 
 class GroupKey(NamedTuple):
@@ -46,6 +107,10 @@ class Group:
     """Whether its current grant has to stay exactly as it is."""
     gradient: float = 1.0
     """How much it sums, in any unit that all groups share. It weighs the group's traffic."""
+    insists: bool = False
+    """Whether it cannot take the peer path."""
+    barred: Mapping[str, str] = field(default_factory=dict)
+    """The switches whose tables have no room for it, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -109,12 +174,50 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Split:
+    """How a group's tensors are divided between aggregation servers and the peer path."""
+
+    hosts: int
+    share: float
+    """On the servers."""
+    gain: float
+    """The speed to expect, over that of the peer path alone."""
+    bottleneck: str
+    measured: bool
+    host_rate: float
+    servers: dict[str, float]
+    """By address, the bits a second that each has for the group's hosts together."""
+    part: float
+    """Of each server's time."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What is known about links beyond the topology, in bits a second."""
+
+    servers: Mapping[str, float] = field(default_factory=dict)
+    """By address, as measured: what the link and the cores let it take."""
+    hosts: Mapping[frozenset[str], float] = field(default_factory=dict)
+    """By the addresses of a group, as measured: what the slowest of its links carries."""
+    declared: Mapping[str, float] = field(default_factory=dict)
+    """By address."""
+    nominal: Mapping[str, float] = field(default_factory=dict)
+    """By address, what the network card says."""
+    silent: Mapping[GroupKey, frozenset[str]] = field(default_factory=dict)
+    """The addresses of the servers that did not answer each group."""
+    learning: bool = False
+    """Whether hosts will measure what is not yet measured."""
+
+
+@dataclass(frozen=True)
 class Grant:
     trees: tuple[Tree, ...]
     reason: str
     """Why the group has what it has, in a line for people."""
     saturated: bool = False
     """Whether it has nothing because others hold the room."""
+    split: Split | None = None
+    """If its trees are on aggregation servers."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The grants that the controller should have, given the ones that it has."""
 
 import dataclasses
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence, Set
 
-from controlplane.scheduling import reasons
+from controlplane.scheduling import reasons, tables
 from controlplane.scheduling.candidates import Candidate, Menu, find_menu
 from controlplane.scheduling.layout import lay_out
 from controlplane.scheduling.model import (
@@ -12,15 +13,17 @@ from controlplane.scheduling.model import (
     Grant,
     Group,
     GroupKey,
+    Rates,
     Terms,
     Tree,
     slots_per_block,
 )
 from controlplane.scheduling.moves import Moves
+from controlplane.scheduling.servers import share_servers
 from controlplane.scheduling.shares import Claim, Holding
 from controlplane.scheduling.trees import NoTree, still_fits
 
-_EQUAL_TERMS = Terms()
+_EQUAL_TERMS, _NO_RATES = Terms(), Rates()
 
 
 def schedule(
@@ -30,21 +33,67 @@ def schedule(
     current: Mapping[GroupKey, Grant],
     terms: Terms = _EQUAL_TERMS,
     seed: int = 0,
+    rates: Rates = _NO_RATES,
 ) -> dict[GroupKey, Grant]:
     """A grant for each of `groups`, which come in order of arrival.
 
-    A group keeps its current trees unless they no longer work, its share has left the dead band,
+    Switches come first, and aggregation servers take the groups that get nothing there. Where a
+    switch's tables cannot hold all that, the least deserving groups have to do without it.
+    """
+    pinned = {g.key: current[g.key] for g in groups if g.pinned and g.key in current}
+    pinned = {key: grant for key, grant in pinned.items() if grant.trees}
+    places = {job: place for place, job in enumerate(terms.order)}
+    while True:
+        ranked = sorted(
+            groups, key=lambda g: (g.key not in pinned, places.get(g.key.job, math.inf))
+        )
+        grants = _on_switches(fabric, healthy, groups, current, pinned, terms, seed)
+        if fabric.servers:
+            left = [group for group in ranked if not grants[group.key].trees]
+            served = share_servers(fabric, healthy, left, current, _ranges(pinned), terms, rates)
+            switched = any(capacities(fabric).values())
+            grants |= {key: grant for key, grant in served.items() if grant.trees or not switched}
+        full = tables.overflowing(fabric, ((group.key, grants[group.key]) for group in ranked))
+        if not full.keys() - pinned.keys():
+            break
+        groups = [
+            dataclasses.replace(g, barred={**g.barred, **full.get(g.key, {})}) for g in groups
+        ]
+    for key, grant in grants.items():
+        note = terms.notes.get(key.job)
+        if note and key not in pinned and (grant.trees or grant.saturated):
+            grants[key] = dataclasses.replace(grant, reason=f"{grant.reason}; {note}")
+    return {group.key: grants[group.key] for group in groups}
+
+
+def _ranges(grants: Mapping[GroupKey, Grant]) -> dict[str, list[range]]:
+    """The slots that they hold, by switch."""
+    ranges: dict[str, list[range]] = defaultdict(list)
+    for tree in (tree for grant in grants.values() for tree in grant.trees):
+        for name, slots in tree.ranges().items():
+            ranges[name].append(slots)
+    return ranges
+
+
+def _on_switches(
+    fabric: Fabric,
+    healthy: Set[str],
+    groups: Sequence[Group],
+    current: Mapping[GroupKey, Grant],
+    pinned: Mapping[GroupKey, Grant],
+    terms: Terms,
+    seed: int,
+) -> dict[GroupKey, Grant]:
+    """A group keeps its current trees unless they no longer work, its share has left the dead band,
     another group needs the room, free slots would save much traffic, or a gap has to close.
     """
     held = {g.key: current[g.key].trees for g in groups if g.key in current}
-    grants = {g.key: current[g.key] for g in groups if g.pinned and held.get(g.key)}
+    grants = dict(pinned)
     capacity = capacities(fabric, terms.drained)
     room, pinned_blocks = dict(capacity), Counter[str]()
-    pinned: dict[str, list[range]] = defaultdict(list)
     for key, tree in ((key, tree) for key, grant in grants.items() for tree in grant.trees):
         pinned_blocks[key.job] += tree.blocks
-        for name, slots in tree.ranges().items():
-            pinned[name].append(slots)
+        for name in tree.shape.switches:
             if name in room:
                 room[name] -= tree.blocks
 
@@ -65,7 +114,7 @@ def schedule(
     }
     holdings = moves.settle(working, seed)
     same = {key: held[key] for key in holdings if holdings[key] == working.get(key)}
-    trees = lay_out(fabric, free, holdings, same, pinned)
+    trees = lay_out(fabric, free, holdings, same, _ranges(pinned))
 
     tenants: dict[str, set[GroupKey]] = defaultdict(set)
     for key, each in (trees | {key: grant.trees for key, grant in grants.items()}).items():
@@ -73,7 +122,7 @@ def schedule(
             tenants[name].add(key)
     for key in free:
         if key in causes:
-            grants[key] = Grant((), causes[key])
+            grants[key] = Grant((), causes[key], saturated=causes[key] in free[key].barred.values())
             continue
         if key not in holdings:
             grant = Grant((), reasons.saturated(claims[key], tenants, terms), saturated=True)
@@ -82,10 +131,8 @@ def schedule(
         else:
             reason = reasons.granted(claims[key], trees[key], moves.due[key], tenants, terms)
             grant = Grant(held[key] if held.get(key) == trees[key] else trees[key], reason)
-        if note := terms.notes.get(key.job):
-            grant = dataclasses.replace(grant, reason=f"{grant.reason}; {note}")
         grants[key] = grant
-    return {group.key: grants[group.key] for group in groups}
+    return grants
 
 
 def capacities(fabric: Fabric, drained: Set[str] = frozenset()) -> dict[str, int]:
@@ -93,7 +140,7 @@ def capacities(fabric: Fabric, drained: Set[str] = frozenset()) -> dict[str, int
     return {
         name: switch.slots // slots_per_block(switch.words)
         for name, switch in fabric.switches.items()
-        if switch.aggregates and name not in drained
+        if switch.aggregates and name not in drained and not fabric.is_server(name)
     }
 
 
@@ -109,7 +156,7 @@ def menus(
     memo: dict[Hashable, Menu | str] = {}
     found = {}
     for group in groups:
-        question = group.key, group.members, state
+        question = group.key, group.members, frozenset(group.barred.items()), state
         try:
             menu = fabric.memo.get(question) or find_menu(
                 fabric, group, healthy, capacity, saturation
@@ -137,7 +184,7 @@ def _holding(
         )
         if found is None:
             switches = tuple(tree.shape.switches)
-            if not capacity.keys() >= set(switches):
+            if not capacity.keys() - group.barred.keys() >= set(switches):
                 return {}
             if not still_fits(fabric, group.members, tree.shape, healthy):
                 return {}

@@ -194,7 +194,16 @@ def _wire(
             dead = [
                 h.peer for h in up + down if h.peer in fabric.switches and h.peer not in healthy
             ]
-            if not dead:
+            lacking = [
+                (hop.peer, end)
+                for hops, end in ((up, parent), (down, child))
+                for hop in hops[:-1]
+                if end in fabric.unrouted(hop.peer)
+            ]
+            if dead:
+                cause = f"switch {dead[0]} is down"
+            elif lacking:
+                cause = "the routing table of switch {} has no room for {}".format(*lacking[0])
+            else:
                 return up, down
-            cause = f"switch {dead[0]} is down"
     raise NoTree(cause)

@@ -42,6 +42,21 @@ def _is_socket(node: HostEntry) -> bool:
     return isinstance(node, SwitchEntry) and node.socket
 
 
+def _forwards(node: HostEntry) -> bool:
+    return isinstance(node, SwitchEntry) and not node.socket
+
+
+def _kind(node: HostEntry) -> str:
+    return "server" if _is_socket(node) else "switch" if _forwards(node) else "host"
+
+
+def _wired(draft: Draft) -> list[HostEntry]:
+    """The nodes of the network. A socket switch without a link is somewhere beyond it."""
+    linked = {name.lower() for link in draft.links for name in (link.a, link.b)}
+    nodes = [*draft.hosts, *draft.switches]
+    return [node for node in nodes if not _is_socket(node) or node.name.lower() in linked]
+
+
 def _unique(key: str, what: str, values: Iterable[tuple[HostEntry, str | None]]) -> None:
     seen: dict[str, HostEntry] = {}
     for node, value in values:
@@ -60,16 +75,18 @@ def _check_nodes(draft: Draft) -> None:
         raise LineError(hosts[MAX_HOSTS].line(), f"more than {MAX_HOSTS} hosts")
     if len(switches) > MAX_SWITCHES:
         raise LineError(switches[MAX_SWITCHES].line(), f"more than {MAX_SWITCHES} switches")
+    wired = _wired(draft)
     for switch in switches:
-        if switch.socket and not (switch.address and switch.aggregates):
+        if switch.socket and not ((switch.address or switch in wired) and switch.aggregates):
             raise LineError(
                 switch.line(), f"socket switch {switch.name} needs an address, and must aggregate"
             )
     nodes = [*hosts, *switches]
     _unique("name", "name", ((node, node.name) for node in nodes))
-    _unique("address", "address", ((n, n.address) for n in nodes if not _is_socket(n)))
-    _unique("address", "socket", ((s, f"{s.address}:{s.udp_port}") for s in switches if s.socket))
-    _unique("mac", "MAC", ((n, n.mac) for n in nodes if not _is_socket(n)))
+    _unique("address", "address", ((n, n.address) for n in wired))
+    sockets = ((s, f"{s.address}:{s.udp_port}") for s in switches if s.socket and s.address)
+    _unique("address", "socket", sockets)
+    _unique("mac", "MAC", ((n, n.mac) for n in wired))
     devices = ((s, f"{s.p4runtime}, device {s.device_id}") for s in switches if s.p4runtime)
     _unique("p4runtime", "P4Runtime server", devices)
 
@@ -84,12 +101,12 @@ def _links(draft: Draft) -> tuple[Link, ...]:
         if node is None:
             hint = suggestion(written.lower(), nodes) or "; list it under hosts or switches"
             raise LineError(line, f"unknown node {written!r}{hint}")
-        if _is_socket(node):
-            raise LineError(line, f"{node.name} is a socket switch, which has no links")
-        if not isinstance(node, SwitchEntry):
+        if not _forwards(node):
             if node.name in linked_hosts:
                 first = linked_hosts[node.name]
-                raise LineError(line, f"host {node.name} already has its one link, on line {first}")
+                raise LineError(
+                    line, f"{_kind(node)} {node.name} already has its one link, on line {first}"
+                )
             linked_hosts[node.name] = line
         if port is not None:
             if port in ports[node.name]:
@@ -100,7 +117,7 @@ def _links(draft: Draft) -> tuple[Link, ...]:
 
     def fill(node: HostEntry, port: int | None, line: int) -> int:
         if port is None:
-            first = 1 if isinstance(node, SwitchEntry) else 0
+            first = int(_forwards(node))
             port = next((p for p in range(first, MAX_PORT + 1) if p not in ports[node.name]), None)
             if port is None:
                 raise LineError(line, f"switch {node.name} would need more than {MAX_PORT} ports")
@@ -115,8 +132,9 @@ def _links(draft: Draft) -> tuple[Link, ...]:
             claim(link.a, link.a_port, link.line("a")),
             claim(link.b, link.b_port, link.line("b")),
         )
-        if not isinstance(a, SwitchEntry) and not isinstance(b, SwitchEntry):
-            raise LineError(link.line(), f"{a.name} and {b.name} are hosts; link each to a switch")
+        if not _forwards(a) and not _forwards(b):
+            what = "forward nothing" if _is_socket(a) or _is_socket(b) else "are hosts"
+            raise LineError(link.line(), f"{a.name} and {b.name} {what}; link each to a switch")
         ends.append((link, a, b))
     return tuple(
         Link(
@@ -134,7 +152,7 @@ def _links(draft: Draft) -> tuple[Link, ...]:
 def _check_connected(draft: Draft, links: tuple[Link, ...]) -> None:
     if not links and all(switch.socket for switch in draft.switches):
         return
-    nodes = [node for node in [*draft.hosts, *draft.switches] if not _is_socket(node)]
+    nodes = _wired(draft)
     parts = {node.name: {node.name} for node in nodes}
     for link in links:
         small, large = sorted((parts[link.a], parts[link.b]), key=len)
@@ -145,9 +163,8 @@ def _check_connected(draft: Draft, links: tuple[Link, ...]) -> None:
     for node in nodes:
         alone = len(parts[node.name]) == 1
         if alone or node.name not in parts[anchor]:
-            kind = "switch" if isinstance(node, SwitchEntry) else "host"
             cause = "it has no link" if alone else f"no links lead from it to {anchor}"
-            raise LineError(node.line(), f"{kind} {node.name} is cut off: {cause}")
+            raise LineError(node.line(), f"{_kind(node)} {node.name} is cut off: {cause}")
 
 
 def _check_pipes(draft: Draft, links: tuple[Link, ...]) -> None:
@@ -160,7 +177,7 @@ def _check_pipes(draft: Draft, links: tuple[Link, ...]) -> None:
 
 def _fill_addresses(draft: Draft) -> IPv4Network:
     """Hosts count up from the subnet's start, switches down from its end."""
-    nodes = [node for node in [*draft.hosts, *draft.switches] if not _is_socket(node)]
+    nodes = _wired(draft)
     given = {IPv4Address(node.address): node for node in nodes if node.address}
     subnet = IPv4Network(draft.subnet or DEFAULT_SUBNET)
     if given and not draft.subnet:
@@ -170,10 +187,7 @@ def _fill_addresses(draft: Draft) -> IPv4Network:
     for address, node in given.items():
         if address not in subnet:
             raise LineError(node.line("address"), f"{address} is outside the subnet {subnet}")
-    taken = {
-        int(address)
-        for address in [*given, *(IPv4Address(s.address) for s in draft.switches if s.socket)]
-    }
+    taken = {int(IPv4Address(n.address)) for n in [*draft.hosts, *draft.switches] if n.address}
     numbers = range(int(subnet.network_address) + 1, int(subnet.broadcast_address))
     up, down = iter(numbers), reversed(numbers)
     for node in nodes:

@@ -1,9 +1,12 @@
 """Regular topologies. Hosts are h1, h2, …; switches are s1, s2, …, from the hosts upwards."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 
-from controlplane.topology.model import MAX_HOSTS, MAX_PORT, MAX_SWITCHES, TopologyError
+from controlplane.topology.complete import complete
+from controlplane.topology.document import LineError
+from controlplane.topology.model import MAX_HOSTS, MAX_PORT, MAX_SWITCHES, Topology, TopologyError
 from controlplane.topology.schema import Draft, HostEntry, LinkEntry, SwitchEntry
 
 FORMS = "star:HOSTS, leafspine:SPINESxLEAVESxHOSTS_PER_LEAF, fattree:K or a YAML file"
@@ -70,3 +73,35 @@ def generate(spec: str) -> Draft | None:
     ):
         raise TopologyError(f"write it like {kind}:{example}, with whole numbers from 1")
     return generator(*map(int, sizes))
+
+
+def with_servers(topology: Topology, count: int) -> Topology:
+    """Add server1, server2, … to the hosts' switches by turns, each on a link like a host's there.
+
+    The switches only forward from then on. Raises TopologyError.
+    """
+    hosts = {host.name for host in topology.hosts}
+    like = {
+        leaf: link
+        for link in reversed(topology.links)
+        for host, leaf in ((link.a, link.b), (link.b, link.a))
+        if host in hosts
+    }
+    if not (leaves := [switch.name for switch in topology.switches if switch.name in like]):
+        raise TopologyError("--servers needs a topology whose hosts have links")
+    places = {f"server{i + 1}": leaves[i % len(leaves)] for i in range(count)}
+    switches = [dataclasses.replace(s, aggregates=s.socket) for s in topology.switches]
+    draft = Draft(
+        subnet=topology.subnet,
+        hosts=[HostEntry.model_construct(**vars(host)) for host in topology.hosts],
+        switches=[SwitchEntry.model_construct(**vars(switch)) for switch in switches],
+        links=[LinkEntry.model_construct(**vars(link)) for link in topology.links],
+    )
+    for name, leaf in places.items():
+        draft.switches.append(SwitchEntry(name=name, socket=True))
+        settings = {"rate": like[leaf].rate, "delay": like[leaf].delay}
+        draft.links.append(LinkEntry(a=name, b=leaf).model_copy(update=settings))
+    try:
+        return complete(draft)
+    except LineError as error:
+        raise TopologyError(f"--servers {count}: {error}") from None

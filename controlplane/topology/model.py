@@ -41,7 +41,7 @@ class Switch:
     """HOST:PORT of its P4Runtime server."""
     device_id: int = 1
     socket: bool = False
-    """True for an aggregation server: it has no links, and serves any host."""
+    """True for an aggregation server: it serves any host, and has one link or none."""
     tls: bool = True
     """False if its P4Runtime server is plain even when the controller has credentials."""
     pipeline: str | None = None

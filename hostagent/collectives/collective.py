@@ -88,6 +88,11 @@ class Collective(abc.ABC):
         self.number: int = native.number
         self.description = bytes(ffi.buffer(request.description)[: request.described])
 
+    @property
+    def blocks(self) -> int:
+        """How many this attempt is to sum."""
+        return int(self._attempt.count)
+
     def tag(self, kind: Kind) -> Tag:
         """For messages about this attempt."""
         return Tag(kind, self.number, self._attempt.number)

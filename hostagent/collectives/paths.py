@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hostagent.collectives import kinds
 from hostagent.collectives.collective import Collective, Fault, Group, Objection, Statement, compare
 from hostagent.collectives.failover import Failover
+from hostagent.collectives.meter import Meter
 from hostagent.collectives.switched import PlanFailed, SwitchPath
 from hostagent.control.plans import PlanWatcher
 from hostagent.group.layout import GroupError
@@ -23,7 +24,8 @@ from hostagent.transport.mesh import Kind
 
 # Trying a switch that takes leases but no packets costs a stall, so tries get rarer.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 16.0
-_INSISTING_TRIES, _INSISTING_PAUSE_SECONDS = 100, 0.02
+# When slots are shared out anew, the hosts get their plans a moment apart.
+_INSISTING_TRIES, _RENEWAL_TRIES, _TRY_SECONDS = 200, 10, 0.01
 
 
 class Paths:
@@ -44,6 +46,7 @@ class Paths:
         self._requests, self._mesh = group.requests, group.detector.mesh
         self._failover = Failover(group)
         self._helper = ThreadPoolExecutor(1, "peer share")
+        self._meter = Meter(self._mesh, plans.report_rates) if group.layout.index == 0 else None
         self._switch: SwitchPath | None = None
         self._left = Objection()  # to the last plan that the hosts left
         self._pause, self._next_try = _FIRST_PAUSE_SECONDS, 0.0
@@ -82,14 +85,15 @@ class Paths:
         self._helper.shutdown()
 
     def _run(self, collective: Collective) -> None:
-        patience = _INSISTING_TRIES if self._insists else 0
+        patience, left = _INSISTING_TRIES if self._insists else _RENEWAL_TRIES, self._left
         while True:
             if self._switch is None:
                 statements = self._open(collective)
-                if self._switch is None and patience:
-                    # When slots are shared out anew, the hosts get their plans a moment apart.
+                revoked = self._left is not left and self._left.fault == Fault.REVOKED
+                coming = self._insists or (revoked and any(said.version for said in statements))
+                if self._switch is None and coming and patience:
                     patience -= 1
-                    time.sleep(_INSISTING_PAUSE_SECONDS)
+                    time.sleep(_TRY_SECONDS)
                 elif self._switch is None:
                     self._take(Path.PEER, self.why_no_switch())
                     return collective.finish_on_peers(statements)
@@ -108,7 +112,7 @@ class Paths:
         if own.version and all(said.version == own.version for said in statements):
             try:
                 self._switch = SwitchPath(
-                    plan, self._udp, self._group, self._objection, self._insists
+                    plan, self._udp, self._group, self._objection, self._insists, self._meter
                 )
             except ValueError as error:
                 raise GroupError(f"the controller's plan is unusable: {error}") from None
@@ -116,11 +120,11 @@ class Paths:
 
     def _attempt(self, collective: Collective, switch: SwitchPath) -> bool:
         """Go through the switches. Return False if that leaves something for another attempt."""
-        beside = switch.divide(collective)
+        beside = switch.divide(collective, self._plans.plan.ring_rate)
         share = self._helper.submit(beside) if beside else None
         finished, objection = False, Objection()
         try:
-            finished = switch.run(collective)
+            finished = switch.run()
             self._take(Path.SWITCH, switch.plan.reason)
             self._pause = _FIRST_PAUSE_SECONDS
         except PlanFailed as failure:
@@ -129,6 +133,7 @@ class Paths:
         unfinished = statements is not None and collective.pool(statements)
         if share is not None:
             share.result()
+        switch.conclude()
         if statements is None:
             return True  # if the plan has failed, the next collective finds all hosts knowing it
         if objections := [said.objection for said in statements if said.version]:
@@ -140,7 +145,7 @@ class Paths:
 
     def _leave(self, switch: SwitchPath, objection: Objection) -> None:
         self._switch, self._left = None, objection._replace(version=switch.plan.version)
-        self._plans.abandon(switch.plan.version, objection.text)
+        self._plans.abandon(switch.plan.version, objection.text, switch.silent)
         if objection.fault == Fault.REVOKED:
             return  # new leases may be here already; if not, the next attempt says why
         self._take(Path.PEER, objection.text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from controlplane.api import controller_pb2 as pb
@@ -50,11 +50,14 @@ class PlanWatcher:
         """Wait for leases, or for a reason to expect none soon."""
         self._settled.wait(timeout)
 
-    def abandon(self, version: int, reason: str) -> None:
-        """Ask for new leases in place of those of a plan that the hosts have left."""
-        request = self._request
+    def abandon(self, version: int, reason: str, silent: Sequence[str] = ()) -> None:
+        """Ask for new leases in place of those of a plan that the hosts have left.
+
+        `silent` has the addresses of the servers that are to blame.
+        """
+        job, group = self._request.job, self._request.group
         self._abandoned = pb.AbandonRequest(
-            job=request.job, group=request.group, version=version, reason=reason[:200]
+            job=job, group=group, version=version, reason=reason[:200], silent=silent
         )
         if self.plan.version == version:
             threads.start("abandon", self._report, self._failed)
@@ -67,6 +70,17 @@ class PlanWatcher:
     def publish_activity(self, activity: pb.Activity) -> None:
         self._activity = activity
         self._publish_soon()
+
+    def report_rates(self, rates: pb.MeasureRequest) -> None:
+        """It never waits."""
+        rates.job, rates.group = self._request.job, self._request.group
+        with contextlib.suppress(RuntimeError):  # closed
+            self._publisher.submit(self._measure, rates)
+
+    def _measure(self, rates: pb.MeasureRequest) -> None:
+        if self._client is not None:
+            with contextlib.suppress(ControllerError):
+                self._client.measure(rates)
 
     def _publish_soon(self) -> None:
         with contextlib.suppress(RuntimeError):  # closed

@@ -37,6 +37,7 @@ HEADER_BYTES = _HEADER.size
 # A read returns what it has after this long, so that a long message on a slow link shows life.
 _READ_TIMEOUT = struct.pack("ll", 0, 500_000)
 _TRIM_BYTES = 64 << 10
+_SO_MAX_PACING_RATE = 47
 
 
 class Tag(NamedTuple):
@@ -165,6 +166,13 @@ class PeerConnection:
                     best.put(message)
                 self._route = best
                 threads.start("peer resender", self._drain, self._failed)
+
+    def pace(self, rate: float | None) -> None:
+        """Have the kernel send no more than so many bits a second, or lift that."""
+        limit = struct.pack("L", int(rate / 8)) if rate else struct.pack("l", -1)
+        with self._lock, contextlib.suppress(OSError):  # closed
+            for route in self._routes:
+                route.stream.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, limit)
 
     def cut(self) -> None:
         """Threads that read or write return."""

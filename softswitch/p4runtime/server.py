@@ -34,7 +34,7 @@ def listening(
     datapath: Datapath,
     address: str,
     device_id: int = 1,
-    credentials: Path | None = None,
+    credentials: Path | grpc.ServerCredentials | None = None,
     insecure: bool = False,
 ) -> Iterator[str]:
     """Serves `datapath`, and yields the address, in which a port of 0 has been filled in."""
@@ -43,7 +43,7 @@ def listening(
         raise SwitchError(
             f"{address} can be reached from other machines; give --credentials DIR, or --insecure"
         )
-    tls = _mutual_tls(credentials) if credentials else None
+    tls = _mutual_tls(credentials) if isinstance(credentials, Path) else credentials
     with ThreadPoolExecutor(MAX_CALLS, "p4runtime") as pool:
         server = grpc.server(pool, options=OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
         p4r_grpc.add_P4RuntimeServicer_to_server(Service(datapath, device_id), server)

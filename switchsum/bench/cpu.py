@@ -25,7 +25,8 @@ _DAEMONS = "BENCH_DAEMONS"
 def environment(lab: Lab, native: bool) -> dict[str, str]:
     """Tells a lab's ranks which processes are the agents and, if they are `native`, switches."""
     running = lab.daemons()
-    switches = [node.name for node in lab.layout.nodes if node.kind == "switch" and native]
+    kinds = ("switch", "server") if native else ("server",)
+    switches = [node.name for node in lab.layout.nodes if node.kind in kinds and node.daemon]
     daemons = {
         "agents": [running[host] for host in lab.hosts if host in running],
         "switches": [running[switch] for switch in switches],

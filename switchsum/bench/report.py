@@ -11,7 +11,7 @@ from switchsum.bench.sizes import format_size
 
 _FORMAT = 1
 # What that format promises, whatever else the classes come to hold.
-_FABRIC_KEYS = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed")
+_FABRIC_KEYS = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed", "servers")
 _TIMING_KEYS = (
     *("median_seconds", "best_seconds", "seconds", "path", "bytes_per_host"),
     *("cpu_seconds_per_gb", "switch_cpu_seconds_per_gb"),
@@ -26,7 +26,9 @@ def title(comparison: Comparison) -> str:
     """What was measured, in a line."""
     fabric = comparison.fabric
     links = [
-        f"{key} {value}" for key in ("rate", "loss", "delay") if (value := getattr(fabric, key))
+        f"{key} {value}"
+        for key in ("servers", "rate", "loss", "delay")
+        if (value := getattr(fabric, key))
     ]
     setting = [fabric.topo, f"{comparison.ranks} ranks", f"{fabric.switch} switch", *links]
     return f"{', '.join(setting)}; {comparison.iterations} iterations, all checked"

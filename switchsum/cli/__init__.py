@@ -13,6 +13,7 @@ from switchsum.cli.errors import UserError
 # Each command is the function, or the group of commands, that has its module's name.
 _COMMANDS = (
     "demo",
+    "serve",
     "run",
     "lab",
     "ctl",

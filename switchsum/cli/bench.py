@@ -73,6 +73,7 @@ def bench(
     as_json: flags.Json = False,
     topo: flags.Topo = None,
     switch: flags.Switch = None,
+    servers: flags.Servers = None,
     slots: flags.Slots = None,
     pipeline: flags.Pipeline = None,
     rate: flags.Rate = None,

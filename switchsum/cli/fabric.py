@@ -25,6 +25,10 @@ Topo = Annotated[
     _flag("SPEC", "star:N, leafspine:SxLxH, fattree:K or a YAML file. Default: star:4."),
 ]
 Switch = Annotated[str | None, _flag("KIND", "native (the default), bmv2 or bridge.")]
+Servers = Annotated[
+    int | None,
+    _flag("K", "Add aggregation servers on links like the hosts'. Switches only forward."),
+]
 Slots = Annotated[int | None, _flag("N", "Slots that each switch may lease out.")]
 Pipeline = Annotated[Path | None, _flag("DIR", "Your own build of the P4 program.")]
 Rate = Annotated[str | None, _flag("BITS", "Each link's rate, such as 500mbit.")]
@@ -46,7 +50,7 @@ LimitCpu = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
-_NAMES = ("topo", "switch", "slots", "pipeline", "rate", "loss", "delay", "seed", "pcap")
+_NAMES = ("topo", "switch", "servers", "slots", "pipeline", "rate", "loss", "delay", "seed", "pcap")
 _NAMES_OF_SHARING = ("policy", "interval", "saturation", "limit_cpu")
 
 

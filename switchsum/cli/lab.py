@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 lab = typer.Typer(help="Keep an emulated network up, look into it, and break it.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The lab's name.")]
-Node = Annotated[str, typer.Argument(metavar="NODE", help="h1…, s1… or controller.")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="h1…, s1…, server1… or controller.")]
 
 
 def _find(name: str) -> "Lab":
@@ -31,6 +31,7 @@ def up(
     name: Name,
     topo: flags.Topo = None,
     switch: flags.Switch = None,
+    servers: flags.Servers = None,
     slots: flags.Slots = None,
     pipeline: flags.Pipeline = None,
     rate: flags.Rate = None,
@@ -67,6 +68,7 @@ def _describe(place: "Lab") -> dict[str, Any]:
         "loopback": layout.loopback,
         "hosts": place.hosts,
         "switches": [node.name for node in layout.nodes if node.kind == "switch"],
+        "aggregation_servers": [node.name for node in layout.nodes if node.kind == "server"],
         "down": [node.name for node in layout.nodes if node.daemon and node.name not in running],
         "logs": str(place.folder / "logs"),
     }
@@ -130,7 +132,7 @@ def execute(
 
 @lab.command()
 def kill(name: Name, node: Node) -> None:
-    """Kill a switch, the controller, or a host's agent and processes."""
+    """Kill a switch, a server, the controller, or a host's agent and processes."""
     with flags.tidy_end():
         _find(name).kill(node)
 

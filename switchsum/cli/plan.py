@@ -37,6 +37,7 @@ def plan(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Decides the rounding.")] = 0,
     as_json: flags.Json = False,
     topo: flags.Topo = None,
+    servers: flags.Servers = None,
     slots: flags.Slots = None,
     rate: flags.Rate = None,
     delay: flags.Delay = None,
@@ -53,7 +54,9 @@ def plan(
         raise UserError(f"--draw {draw}: end the name in {', '.join(drawing.FORMATS)}")
     if memory is not None and not paper:
         raise UserError("--memory is for --paper; without it, give --slots")
-    given = {"topo": topo, "slots": slots, "rate": rate, "delay": delay}
+    if servers and paper:
+        raise UserError("--servers is not for --paper, whose parameter server is a job's `server:`")
+    given = {"topo": topo, "servers": servers, "slots": slots, "rate": rate, "delay": delay}
     with flags.tidy_end():
         topology = flags.fabric_of({k: v for k, v in given.items() if v is not None}).topology()
     try:

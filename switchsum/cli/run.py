@@ -37,6 +37,7 @@ def run(
     ] = 1,
     topo: flags.Topo = None,
     switch: flags.Switch = None,
+    servers: flags.Servers = None,
     slots: flags.Slots = None,
     pipeline: flags.Pipeline = None,
     rate: flags.Rate = None,

@@ -79,6 +79,9 @@ def _group(group: pb.GroupStatus, leases: Sequence[pb.LeaseStatus]) -> Row:
         "share": share,
         "switches": list(dict.fromkeys(lease.switch for lease in leases)),
         "saturated": group.saturated,
+        "gain": group.split.gain if group.HasField("split") else None,
+        "bottleneck": group.split.bottleneck or None,
+        "measured": group.split.measured,
         "distance": group.gossip.distance if gossiping else None,
         "reason": reason,
     }
@@ -129,7 +132,8 @@ def _switches(status: pb.StatusReply) -> list[Row]:
         jobs[lease.switch].append(lease.job)
     return [
         {"switch": switch.name}
-        | _fields(switch, "state drained aggregates slots free_slots words p4runtime reason")
+        | _fields(switch, "state drained aggregates slots free_slots words p4runtime reason note")
+        | {"server": switch.server or None, "rate": switch.rate or None}
         | {"leases": len(jobs[switch.name]), "jobs": list(dict.fromkeys(jobs[switch.name]))}
         for switch in status.switches
     ]
@@ -175,13 +179,18 @@ def _job_cells(row: Row) -> Row:
 
 def _switch_cells(row: Row) -> Row:
     idle = "" if row["aggregates"] else "it only forwards"
+    notes = [
+        idle or (f"for {_some(row['jobs'])}" if row["jobs"] else ""),
+        f"its server takes {row['rate'] / 1e6:,.0f} Mbit/s" if row["rate"] else "",
+        row["note"],
+    ]
     return {
         "switch": row["switch"],
         "state": row["state"] + ", drained" * row["drained"],
         "slots": row["slots"],
         "free": row["free_slots"],
         "leases": row["leases"],
-        "note": row["reason"] or idle or (f"for {_some(row['jobs'])}" if row["jobs"] else ""),
+        "note": row["reason"] or "; ".join(filter(None, notes)),
     }
 
 

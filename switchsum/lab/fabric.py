@@ -6,11 +6,13 @@ from pathlib import Path
 
 from controlplane.rules import Rules
 from controlplane.topology import Topology, TopologyError, load_topology, parse_delay, parse_rate
+from controlplane.topology.generators import with_servers
 from controlplane.topology.model import DEFAULT_SLOTS, LOADED, Switch
 from p4src import pipeline as pipelines
 from switchsum.lab.errors import LabError
 
 SWITCH_KINDS = ("native", "bmv2", "bridge")
+MAX_SERVERS = 64
 READY_TOPOLOGIES = Path(__file__).with_name("topologies")
 
 
@@ -44,6 +46,8 @@ class Fabric:
     """Whether agents limit the CPU of jobs that share a host."""
     pcap: Path | None = None
     """A folder in which to record each link."""
+    servers: int = 0
+    """Aggregation servers to add, on links like the hosts'. The switches then only forward."""
 
     def topology(self) -> Topology:
         """Check the flags, and return the topology with them applied. Raises `LabError`."""
@@ -53,6 +57,8 @@ class Fabric:
             raise LabError(f"--loss {self.loss}: give a chance from 0 up to 1, such as 0.01")
         if not 0 <= self.seed < 2**32:
             raise LabError(f"--seed {self.seed}: give a number from 0 to {2**32 - 1}")
+        if not 0 <= self.servers <= MAX_SERVERS:
+            raise LabError(f"--servers {self.servers}: give a number from 0 to {MAX_SERVERS}")
         try:
             Rules(self.policy, self.interval, self.saturation)
         except ValueError as error:
@@ -60,7 +66,8 @@ class Fabric:
         if self.limit_cpu and self.switch == "bridge":
             raise LabError("--limit-cpu needs a controller, and --switch bridge has none")
         try:
-            return self._apply(load_topology(_locate(self.topo)))
+            topology = load_topology(_locate(self.topo))
+            return self._apply(with_servers(topology, self.servers) if self.servers else topology)
         except (TopologyError, pipelines.PipelineError) as error:
             raise LabError(str(error)) from None
 

@@ -13,12 +13,12 @@ CONTROLLER = "controller"
 
 @dataclass(frozen=True)
 class Node:
-    """A host, a switch, a wire or the controller."""
+    """A host, a switch, an aggregation server, a wire or the controller."""
 
     name: str
-    kind: Literal["host", "switch", "wire", "controller"]
+    kind: Literal["host", "switch", "server", "wire", "controller"]
     address: str = ""
-    """A host's address on the fabric."""
+    """A host's or a server's address on the fabric."""
     interface: str = ""
     """The interface that has that address."""
     management: str = ""

@@ -82,7 +82,7 @@ def attach(layout: Layout, anchors: Mapping[str, int], environments: Mapping[str
 
 
 def _add(net: Any, layout: Layout, name: str, **params: Any) -> Any:
-    if layout.node(name).kind == "host":
+    if layout.node(name).kind in ("host", "server"):
         return net.addHost(name, cls=_Shell, **params)
     return net.addSwitch(name, cls=_SwitchShell, dpid=f"{len(net.switches) + 1:x}", **params)
 

@@ -29,9 +29,10 @@ def check(fabric: Fabric, topology: Topology) -> None:
         machine.require(machine.BMV2, "install BMv2 with its gRPC target, or use --switch native")
     if not topology.hosts:
         raise LabError(f"{fabric.topo} has no hosts to run anything on")
+    linked = {node for link in topology.links for node in (link.a, link.b)}
     for switch in topology.switches:
-        if switch.socket:
-            raise LabError(f"a lab has nowhere to plug in the socket switch {switch.name}")
+        if switch.socket and switch.name not in linked:
+            raise LabError(f"a lab has nowhere to plug in the socket switch {switch.name}; link it")
     if fabric.pcap is not None:
         try:
             fabric.pcap.mkdir(parents=True, exist_ok=True)
@@ -106,12 +107,12 @@ class _Network:
             replace(
                 switch,
                 p4runtime=f"{self._management[switch.name]}:{_P4RUNTIME_PORT}",
-                tls=fabric.switch == "native",
+                tls=fabric.switch == "native" or switch.socket,
             )
             for switch in topology.switches
         )
         self._topology = replace(topology, switches=switches)
-        self._switch_names = {switch.name for switch in switches}
+        self._switch_names = {switch.name for switch in switches if not switch.socket}
         self._routing = Routing(self._topology)
         self._cables: list[tuple[End, End]] = []
         self._wires: list[Node] = []
@@ -129,11 +130,14 @@ class _Network:
         controller, daemon = None, []
         if self._fabric.switch != "bridge":
             controller = f"{management}:{DEFAULT_PORT}"
-            daemon = _controller(self._fabric, self._topology, controller, self._folder)
+            daemon = _controller(self._fabric, _told(self._topology), controller, self._folder)
         setup = self._setup[CONTROLLER]
         nodes = [
             *(self._host(host, controller) for host in self._topology.hosts),
-            *(self._switch(switch, index) for index, switch in enumerate(self._topology.switches)),
+            *(
+                self._server(switch) if switch.socket else self._switch(switch, index)
+                for index, switch in enumerate(self._topology.switches)
+            ),
             *self._wires,
             Node(CONTROLLER, "controller", management=management, setup=setup, daemon=daemon),
         ]
@@ -170,11 +174,28 @@ class _Network:
             self._cables.append((a, b))
 
     def _host(self, host: Host, controller: str | None) -> Node:
-        [(near, far)] = self._ports[host.name].items()
+        [near] = self._ports[host.name]
         management = self._management[host.name]
         node = _host(self._fabric, host, near.interface, management, controller, self._folder)
-        address = scripts.host(near.interface, host.address, self._topology.subnet, far.mac)
-        return replace(node, setup=[scripts.forwarding(False), *self._setup[host.name], address])
+        return replace(node, setup=self._plug_in(host))
+
+    def _server(self, server: Switch) -> Node:
+        [near] = self._ports[server.name]
+        daemon = [*_native(server, self._folder), "--udp", f"{server.address}:{server.udp_port}"]
+        return Node(
+            server.name,
+            "server",
+            server.address,
+            near.interface,
+            self._management[server.name],
+            self._plug_in(server),
+            [] if self._fabric.switch == "bridge" else daemon,
+        )
+
+    def _plug_in(self, node: Host | Switch) -> list[str]:
+        [(near, far)] = self._ports[node.name].items()
+        address = scripts.host(near.interface, node.address, self._topology.subnet, far.mac)
+        return [scripts.forwarding(False), *self._setup[node.name], address]
 
     def _switch(self, switch: Switch, index: int) -> Node:
         kind, ends = self._fabric.switch, {end.port: end for end in self._ports[switch.name]}
@@ -230,6 +251,13 @@ def _host(
         daemon=daemon,
         environment=environment,
     )
+
+
+def _told(topology: Topology) -> Topology:
+    """Where only servers sum, the controller has to learn the rates, as on real machines."""
+    if any(switch.aggregates and not switch.socket for switch in topology.switches):
+        return topology
+    return replace(topology, links=tuple(replace(link, rate=None) for link in topology.links))
 
 
 def _native(switch: Switch, folder: Path) -> list[str]:

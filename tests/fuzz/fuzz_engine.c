@@ -14,7 +14,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                                       {2, 2, BLOCK_WORDS, INADDR_LOOPBACK, 2}};
     const uint32_t cells[] = {0, 1, 0, 1};
     struct engine_stats stats = {0};
-    struct engine *e = engine_new(-1, trees, 2, cells, 4, &stats); /* every send fails */
+    struct engine *e = engine_new(-1, trees, 2, cells, 4, data[0] / 16 % 3, &stats); /* no socket */
 
     void *memory = calloc(1, buffer_bytes(codec, count));
     uint8_t *raw = calloc(5, BLOCK_BYTES), *done = calloc(BLOCKS, 1);
@@ -35,8 +35,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     uint64_t now = 0;
     for (data += 2, size -= 2; size >= RECORD; data += RECORD, size -= RECORD) {
         now += data[18] * 50 * MICROSECONDS;
-        send_new(e, now);
-        resend_lost(e, now);
+        FOR_EACH_TREE(each, e) {
+            send_new(e, each, now);
+            resend_lost(e, each, now);
+        }
         outbox_flush(&e->out);
 
         const struct tree *t = &e->trees[data[18] & 1];
@@ -46,7 +48,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         memcpy(packet, data, length < 16 ? length : 16);
         take_datagram(e, &t->address, packet, length, now);
         free(packet);
-        if (e->oldest > e->ended || e->ended > e->next || e->next > e->count) abort();
+        if (t->oldest > t->ended || t->ended > t->next || t->next > t->count) abort();
+        if (e->ended > e->sent || e->sent > e->count) abort();
     }
     engine_free(e);
     free(memory), free(raw), free(done), free(exponents);

@@ -8,6 +8,9 @@
 #include "window.h"
 
 enum { MOST_PACKETS = 32, PREFETCH_ITEMS = 3 };
+/* In a window. All hosts' batches queue for a server's one link, and it answers only when the last
+ * has come. A window that grew at the start of a sum would overflow that queue. */
+enum { BATCHES = 3, BATCHES_TO_SERVERS = 8, FILLING_INTERVALS = 2 };
 
 #define REORDERING (300 * MICROSECONDS) /* how late an overtaken result may still come */
 #define INPUT_POLL (200 * MICROSECONDS)
@@ -20,19 +23,29 @@ struct __attribute__((packed)) header {
 };
 _Static_assert(sizeof(struct header) == HEADER_BYTES, "the header is not the protocol's");
 
+/* A tree takes its items in their order, and counts them from 0: those are its turns. It has a
+ * window of its own, so that a slow one holds no other up. */
 struct tree {
     struct sockaddr_in address;
     uint32_t lease, positions;
     uint32_t payload, packets; /* bytes in a packet, packets in a block */
     uint32_t *rounds;          /* for each position: the last one sent */
-    struct cell **cells;       /* for each position */
-    struct cell *newest;       /* the last to be sent for the first time */
-    uint64_t answered;         /* the highest first serial among the cells with a result */
+    struct cell *cells;
+    uint32_t cell_count;
+    struct window window;
+    uint64_t answered; /* the highest first serial among the cells with a result */
+    uint64_t active;   /* when a result last came, or a new item left */
+    uint32_t doubted;  /* how many more than the oldest item silence resends */
+
+    /* Turns before `oldest` have ended; those from `next` on are unsent. */
+    uint32_t count, oldest, next, ended;
+    uint64_t blocks, busy; /* of all sums; `busy` leaves out the one that is under way */
 };
 
 struct cell {
-    struct tree *tree;
-    uint32_t position, item;
+    uint32_t index;    /* among the cells of all trees */
+    uint32_t position; /* the first */
+    uint32_t turn, item;
     uint32_t missing; /* a bit for each packet without a result; 0 if the cell is free */
     uint32_t tries;
     uint64_t first_serial, serial; /* numbers in the order of sending */
@@ -42,39 +55,43 @@ struct cell {
 
 struct engine {
     struct tree *trees;
-    struct cell *cells;
     uint32_t tree_count, cell_count;
-    struct window window;
+    enum route route;
     struct engine_stats *stats;
     uint64_t serial;
-    uint64_t active; /* when a result last came, or a new item left */
 
-    /* The transfer. Items before `oldest` have ended; those from `next` on are unsent. */
+    /* The transfer. */
     const struct tensor *tensor; /* NULL for a raw one */
     const uint32_t *blocks;
     uint16_t *exponents;
     uint8_t *raw;
-    uint64_t raw_bytes;
-    uint32_t count, oldest, next, ended;
+    uint64_t raw_bytes, began;
+    uint32_t count, sent, ended;
 
     struct outbox out;
     struct inbox in;
 };
 
-static inline struct cell *cell_of(struct engine *e, uint32_t item) {
-    return &e->cells[item % e->cell_count];
+#define FOR_EACH_TREE(t, e) for (struct tree *t = e->trees; t < e->trees + e->tree_count; t++)
+
+static inline struct cell *cell_of(const struct tree *t, uint32_t turn) {
+    return &t->cells[turn % t->cell_count];
+}
+
+static inline uint32_t item_of(const struct engine *e, const struct tree *t, uint32_t turn) {
+    return turn / t->cell_count * e->cell_count + cell_of(t, turn)->index;
 }
 
 /* Blocks are read and written by turns, a window apart, which the processor does not foresee. */
-static inline void prefetch(const struct engine *e, uint32_t item) {
-    if (item + PREFETCH_ITEMS < e->count)
-        block_prefetch(e->tensor, e->blocks[item + PREFETCH_ITEMS]);
+static inline void prefetch(const struct engine *e, const struct tree *t, uint32_t turn) {
+    if (turn + PREFETCH_ITEMS < t->count)
+        block_prefetch(e->tensor, e->blocks[item_of(e, t, turn + PREFETCH_ITEMS)]);
 }
 
 /* ---- Sending ---- */
 
-static uint8_t *packet_for(struct engine *e, struct cell *c, uint32_t part, uint16_t exponent) {
-    struct tree *t = c->tree;
+static uint8_t *packet_for(struct engine *e, struct tree *t, struct cell *c, uint32_t part,
+                           uint16_t exponent) {
     uint32_t position = c->position + part, round = t->rounds[position];
     struct header h = {VERSION, CONTRIBUTION, htobe16((uint16_t)(2 * position + (round & 1))),
                        htobe32(t->lease), htobe32(round), htobe16(exponent), 0};
@@ -85,8 +102,7 @@ static uint8_t *packet_for(struct engine *e, struct cell *c, uint32_t part, uint
 }
 
 /* Send the cell's packets that have no result. Its input is intact until all of them have one. */
-static void transmit(struct engine *e, struct cell *c, uint64_t now) {
-    const struct tree *t = c->tree;
+static void transmit(struct engine *e, struct tree *t, struct cell *c, uint64_t now) {
     uint8_t encoded[BLOCK_BYTES];
     const uint8_t *lanes = encoded;
     uint16_t coming = 0;
@@ -94,10 +110,10 @@ static void transmit(struct engine *e, struct cell *c, uint64_t now) {
     c->sent = now;
 
     if (e->tensor) {
-        prefetch(e, c->item);
+        prefetch(e, t, c->turn);
         if (c->item + e->cell_count < e->count)
             coming = block_exponent(e->tensor, e->blocks[c->item + e->cell_count]);
-        uint8_t *into = t->packets == 1 ? packet_for(e, c, 0, coming) : encoded;
+        uint8_t *into = t->packets == 1 ? packet_for(e, t, c, 0, coming) : encoded;
         block_encode(e->tensor, e->blocks[c->item], e->exponents[c->item], false, into);
         if (t->packets == 1) return;
     } else {
@@ -105,42 +121,46 @@ static void transmit(struct engine *e, struct cell *c, uint64_t now) {
     }
     for (uint32_t part = 0; part < t->packets; part++)
         if (c->missing >> part & 1)
-            memcpy(packet_for(e, c, part, coming), lanes + part * t->payload, t->payload);
+            memcpy(packet_for(e, t, c, part, coming), lanes + part * t->payload, t->payload);
 }
 
-static void send_first(struct engine *e, uint64_t now) {
-    struct cell *c = cell_of(e, e->next);
-    struct tree *t = c->tree;
-    uint64_t bytes = e->tensor ? BLOCK_BYTES : e->raw_bytes - (uint64_t)e->next * BLOCK_BYTES;
+static void send_first(struct engine *e, struct tree *t, uint32_t item, uint64_t now) {
+    struct cell *c = cell_of(t, t->next);
+    uint64_t bytes = e->tensor ? BLOCK_BYTES : e->raw_bytes - (uint64_t)item * BLOCK_BYTES;
     uint32_t parts = (uint32_t)least(t->packets, (bytes + t->payload - 1) / t->payload);
     for (uint32_t part = 0; part < parts; part++)
         if (++t->rounds[c->position + part] > e->stats->round) e->stats->round++;
-    c->item = e->next++;
+    c->turn = t->next++;
+    c->item = item;
     c->missing = (uint32_t)((1ull << parts) - 1);
     c->tries = 0;
     c->deadline = NEVER;
-    transmit(e, c, now);
+    transmit(e, t, c, now);
     c->first_serial = c->serial;
-    t->newest = c;
-    e->active = now;
+    t->active = now;
+    e->sent++;
 }
 
 /* Send new items, in order, as far as the window, the cells and the ranks' input allow. Returns
  * whether the input was the limit. */
-static bool send_new(struct engine *e, uint64_t now) {
-    uint32_t flying = e->next - e->ended, left = e->count - e->next;
-    uint32_t room = e->window.size > flying ? e->window.size - flying : 0;
+static bool send_new(struct engine *e, struct tree *t, uint64_t now) {
+    uint32_t flying = t->next - t->ended, left = t->count - t->next;
+    uint32_t room = t->window.size > flying ? t->window.size - flying : 0;
+    const bool server = e->route != ROUTE_SWITCHES;
+    const uint32_t batch = (uint32_t)least(
+        BATCH_BLOCKS, 1 + (server ? t->window.size / BATCHES_TO_SERVERS : t->window.size / BATCHES));
     if (room < left) {
         /* Whole batches only: a system call costs more than the blocks in it. */
-        uint32_t batch = (uint32_t)least(BATCH_BLOCKS, e->window.size / 3 + 1);
-        e->window.limiting = true;
+        t->window.limiting = true;
         left = room - room % batch;
     }
     uint64_t filled = e->tensor && left ? tensor_filled(e->tensor) : 0;
-    for (; left && !cell_of(e, e->next)->missing; left--) {
-        if (e->tensor && e->blocks[least(e->next + e->cell_count, e->count - 1)] >= filled)
+    for (uint32_t sent = 1; sent <= left && !cell_of(t, t->next)->missing; sent++) {
+        const uint32_t item = item_of(e, t, t->next);
+        if (e->tensor && e->blocks[least(item + e->cell_count, e->count - 1)] >= filled)
             return true;
-        send_first(e, now);
+        send_first(e, t, item, now);
+        if (server && sent % batch == 0) outbox_flush(&e->out);
     }
     return false;
 }
@@ -149,28 +169,26 @@ static bool send_new(struct engine *e, uint64_t now) {
  *
  * All hosts first send in order, so a tree's results come in order, and one that is overtaken was
  * lost on some host's link. With nothing left to overtake, silence resends the oldest item and
- * each tree's newest, whose result then shows up the rest. Waiting for a slow rank sounds the
- * same, and so costs only those few packets. */
-static uint64_t resend_lost(struct engine *e, uint64_t now) {
-    uint64_t silence = e->active + window_timeout(&e->window, 0), wake = NEVER;
-    uint32_t index = e->oldest % e->cell_count;
-    if (e->oldest == e->next) return NEVER;
-    if (e->oldest == e->ended && !e->cells[index].tries && e->cells[index].deadline == NEVER &&
-        now < silence)
-        return silence;
-    for (uint32_t item = e->oldest; item < e->next; item++) {
-        struct cell *c = &e->cells[index];
-        index = index + 1 < e->cell_count ? index + 1 : 0;
+ * the newest, whose result then shows up the rest. Waiting for a slow rank sounds the
+ * same, and so costs only those few packets. A host with a smaller window may not have sent the
+ * newest yet; then silence resends more, for as long as only resent items get results. */
+static uint64_t resend_lost(struct engine *e, struct tree *t, uint64_t now) {
+    if (t->oldest == t->next) return NEVER;
+    uint64_t silence = t->active + window_timeout(&t->window, 0), wake = NEVER;
+    struct cell *c = cell_of(t, t->oldest), *const end = t->cells + t->cell_count;
+    if (t->oldest == t->ended && !c->tries && c->deadline == NEVER && now < silence) return silence;
+    for (uint32_t turn = t->oldest; turn < t->next; turn++, c = c + 1 < end ? c + 1 : t->cells) {
         if (!c->missing) continue;
-        if (c->serial < c->tree->answered) {
-            uint64_t settled = c->tries ? c->sent + e->window.smoothed : 0;
+        if (c->serial < t->answered) {
+            uint64_t settled = c->tries ? c->sent + t->window.smoothed : 0;
             c->deadline = least(c->deadline, (settled > now ? settled : now) + REORDERING);
         }
         uint64_t due = c->deadline;
-        if (!c->tries && (item == e->oldest || c == c->tree->newest)) due = least(due, silence);
+        if (!c->tries && (turn - t->oldest <= t->doubted || turn == t->next - 1))
+            due = least(due, silence);
         if (due <= now) {
-            transmit(e, c, now);
-            due = c->deadline = now + window_timeout(&e->window, ++c->tries);
+            transmit(e, t, c, now);
+            due = c->deadline = now + window_timeout(&t->window, ++c->tries);
             e->stats->retransmits += (uint64_t)__builtin_popcount(c->missing);
         }
         wake = least(wake, due);
@@ -181,25 +199,29 @@ static uint64_t resend_lost(struct engine *e, uint64_t now) {
 /* ---- Receiving ---- */
 
 static struct tree *tree_of(struct engine *e, const struct sockaddr_in *from, uint32_t lease) {
-    for (struct tree *t = e->trees; t < e->trees + e->tree_count; t++)
+    FOR_EACH_TREE(t, e)
         if (t->lease == lease && t->address.sin_addr.s_addr == from->sin_addr.s_addr &&
             t->address.sin_port == from->sin_port)
             return t;
     return NULL;
 }
 
-static void end_item(struct engine *e, struct cell *c, const uint8_t *lanes, uint16_t coming,
-                     uint64_t now) {
+static void end_item(struct engine *e, struct tree *t, struct cell *c, const uint8_t *lanes,
+                     uint16_t coming, uint64_t now) {
+    e->ended++;
+    t->ended++;
     if (e->tensor) {
-        prefetch(e, c->item);
+        prefetch(e, t, c->turn);
         block_decode(e->tensor, e->blocks[c->item], e->exponents[c->item], lanes);
         if (c->item + e->cell_count < e->count) e->exponents[c->item + e->cell_count] = coming;
-        window_count(&e->window, c->tries > 0);
+        window_count(&t->window, c->tries > 0);
+        t->blocks++;
+        if (t->ended == t->count) t->busy += now - e->began;
     }
-    if (!c->tries) window_sample(&e->window, c->sent, now, e->tensor != NULL);
-    if (c->first_serial > c->tree->answered) c->tree->answered = c->first_serial;
-    e->ended++;
-    while (e->oldest < e->next && !cell_of(e, e->oldest)->missing) e->oldest++;
+    if (!c->tries) window_sample(&t->window, c->sent, now, e->tensor != NULL);
+    t->doubted = c->tries ? (uint32_t)least(2 * t->doubted + 1, BATCH_BLOCKS) : 0;
+    if (c->first_serial > t->answered) t->answered = c->first_serial;
+    while (t->oldest < t->next && !cell_of(t, t->oldest)->missing) t->oldest++;
 }
 
 static bool accept_result(struct engine *e, const struct sockaddr_in *from, const uint8_t *packet,
@@ -210,12 +232,13 @@ static bool accept_result(struct engine *e, const struct sockaddr_in *from, cons
     struct tree *t = tree_of(e, from, be32toh(h.lease));
     uint32_t slot = be16toh(h.slot), position = slot / 2, round = be32toh(h.round);
     if (!t || h.version != VERSION || h.kind != RESULT || length != sizeof h + t->payload ||
-        position >= t->positions || round != t->rounds[position] || (slot ^ round) & 1)
+        position >= t->cell_count * t->packets || round != t->rounds[position] ||
+        (slot ^ round) & 1)
         return false;
-    struct cell *c = t->cells[position];
-    if (!c || !(c->missing >> (position - c->position) & 1)) return false;
+    struct cell *c = &t->cells[position / t->packets];
+    const uint32_t part = position - c->position;
+    if (!(c->missing >> part & 1)) return false;
 
-    uint32_t part = position - c->position;
     const uint8_t *lanes = packet + sizeof h;
     if (!e->tensor) {
         memcpy(e->raw + (size_t)c->item * BLOCK_BYTES + part * t->payload, lanes, t->payload);
@@ -224,8 +247,8 @@ static bool accept_result(struct engine *e, const struct sockaddr_in *from, cons
         lanes = c->lanes;
     }
     c->missing &= ~(1u << part);
-    if (!c->missing) end_item(e, c, lanes, be16toh(h.exponent), now);
-    e->stats->summed_at = e->active = now;
+    if (!c->missing) end_item(e, t, c, lanes, be16toh(h.exponent), now);
+    e->stats->summed_at = t->active = now;
     return true;
 }
 
@@ -254,7 +277,14 @@ static bool receive(struct engine *e) {
 static void start(struct engine *e, const struct tensor *tensor, uint32_t count) {
     e->tensor = tensor;
     e->count = count;
-    e->oldest = e->next = e->ended = 0;
+    e->sent = e->ended = 0;
+    const uint32_t laps = count / e->cell_count, rest = count % e->cell_count;
+    FOR_EACH_TREE(t, e) {
+        uint32_t more = 0;
+        while (more < t->cell_count && t->cells[more].index < rest) more++;
+        t->count = laps * t->cell_count + more;
+        t->oldest = t->next = t->ended = t->doubted = 0;
+    }
 }
 
 void engine_start_raw(struct engine *e, uint8_t *data, uint64_t bytes) {
@@ -268,16 +298,21 @@ void engine_start_sum(struct engine *e, const struct tensor *tensor, const uint3
     start(e, tensor, count);
     e->blocks = blocks;
     e->exponents = exponents;
+    e->began = clock_now();
+    FOR_EACH_TREE(t, e) t->window.filling = e->route == ROUTE_SWITCHES ? 0 : FILLING_INTERVALS;
 }
 
 bool engine_run(struct engine *e, uint32_t items, uint64_t stop) {
     uint64_t enough = (uint64_t)e->ended + items;
     /* What came while the caller had the thread must not pass for lost. */
-    bool more = e->next > e->ended && receive(e);
+    bool more = e->sent > e->ended && receive(e);
     while (e->ended < e->count) {
         const uint64_t now = clock_now();
-        uint64_t wake = send_new(e, now) ? least(stop, now + INPUT_POLL) : stop;
-        if (!more) wake = least(wake, resend_lost(e, now));
+        uint64_t wake = stop;
+        FOR_EACH_TREE(t, e) {
+            if (send_new(e, t, now)) wake = least(wake, now + INPUT_POLL);
+            if (!more) wake = least(wake, resend_lost(e, t, now));
+        }
         outbox_flush(&e->out);
         if (e->ended >= enough || now >= stop) break;
         if (!more) {
@@ -288,6 +323,13 @@ bool engine_run(struct engine *e, uint32_t items, uint64_t stop) {
         more = receive(e);
     }
     return e->ended == e->count;
+}
+
+struct tree_progress engine_progress(const struct engine *e, uint32_t tree) {
+    const struct tree *t = &e->trees[tree];
+    const bool summing = e->tensor && t->ended < t->count;
+    return (struct tree_progress){t->blocks, t->busy + (summing ? clock_now() - e->began : 0),
+                                  t->next > t->ended};
 }
 
 /* ---- Set-up ---- */
@@ -304,42 +346,43 @@ static bool add_tree(struct tree *t, const struct tree_spec *spec) {
     t->payload = 4 * spec->words;
     t->packets = BLOCK_WORDS / spec->words;
     t->rounds = calloc(t->positions, sizeof *t->rounds);
-    t->cells = calloc(t->positions, sizeof *t->cells);
+    t->cells = calloc(t->positions / t->packets + 1, sizeof *t->cells);
     return t->rounds && t->cells;
 }
 
-static bool add_cell(struct cell *c, struct tree *t) {
-    c->tree = t;
-    c->position = t->newest ? t->newest->position + t->packets : 0;
-    if (c->position + t->packets > t->positions) return false;
-    for (uint32_t part = 0; part < t->packets; part++) t->cells[c->position + part] = c;
-    t->newest = c;
+static bool add_cell(struct tree *t, uint32_t index) {
+    if ((t->cell_count + 1) * t->packets > t->positions) return false;
+    struct cell *c = &t->cells[t->cell_count];
+    c->index = index;
+    c->position = t->cell_count++ * t->packets;
     return t->packets == 1 || (c->lanes = malloc(BLOCK_BYTES));
 }
 
 struct engine *engine_new(int socket, const struct tree_spec *trees, uint32_t tree_count,
-                          const uint32_t *cell_trees, uint32_t cells, struct engine_stats *stats) {
+                          const uint32_t *cell_trees, uint32_t cells, enum route route,
+                          struct engine_stats *stats) {
     struct engine *e = calloc(1, sizeof *e);
     if (!e) return NULL;
     e->trees = calloc(tree_count, sizeof *e->trees);
-    e->cells = calloc(cells, sizeof *e->cells);
-    bool good = tree_count && cells && e->trees && e->cells;
+    bool good = tree_count && cells && e->trees;
     for (; good && e->tree_count < tree_count; e->tree_count++)
         good = add_tree(&e->trees[e->tree_count], &trees[e->tree_count]);
     for (; good && e->cell_count < cells; e->cell_count++)
         good = cell_trees[e->cell_count] < tree_count &&
-               add_cell(&e->cells[e->cell_count], &e->trees[cell_trees[e->cell_count]]);
+               add_cell(&e->trees[cell_trees[e->cell_count]], e->cell_count);
     if (!good) {
         engine_free(e);
         return NULL;
     }
 
-    /* A window's results must fit the socket, which charges about twice a packet's length. */
+    /* The windows' results must fit the socket, which charges about twice a packet's length. */
     int buffer = 0;
     getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &buffer, &(socklen_t){sizeof buffer});
-    uint32_t fitting = (uint32_t)buffer / (2 * BLOCK_BYTES);
-    fitting = fitting > WINDOW_LEAST ? fitting : WINDOW_LEAST;
-    window_init(&e->window, (uint32_t)least(cells, fitting));
+    const uint32_t fitting = (uint32_t)buffer / (2 * BLOCK_BYTES);
+    FOR_EACH_TREE(t, e)
+        window_init(&t->window, t->cell_count, cells, fitting,
+                    route == ROUTE_SERVERS_AND_RING ? QUEUE_TARGET_BESIDE_RING : QUEUE_TARGET);
+    e->route = route;
     e->stats = stats;
     stats->round = 0;
     stats->error = 0;
@@ -352,12 +395,11 @@ struct engine *engine_new(int socket, const struct tree_spec *trees, uint32_t tr
 uint32_t engine_cells(const struct engine *e) { return e->cell_count; }
 
 void engine_free(struct engine *e) {
-    for (uint32_t i = 0; i < e->tree_count; i++) {
-        free(e->trees[i].rounds);
-        free(e->trees[i].cells);
+    FOR_EACH_TREE(t, e) {
+        for (uint32_t i = 0; i < t->cell_count; i++) free(t->cells[i].lanes);
+        free(t->rounds);
+        free(t->cells);
     }
-    for (uint32_t i = 0; i < e->cell_count; i++) free(e->cells[i].lanes);
     free(e->trees);
-    free(e->cells);
     free(e);
 }

@@ -22,17 +22,27 @@ struct engine_stats {
     int32_t error;        /* errno of the last failed send, or 0 */
 };
 
+struct tree_progress {
+    uint64_t blocks; /* of tensors, that it has summed */
+    uint64_t busy;   /* nanoseconds for which it had some left to sum */
+    bool awaited;    /* whether it owes a result now */
+};
+
 /* Blocks that one system call sends. */
 enum { BATCH_BYTES = 65000, BATCH_BLOCKS = BATCH_BYTES / (HEADER_BYTES + BLOCK_BYTES) };
+
+/* Where a plan's packets go, and whether they share the host's link with the peer path. */
+enum route { ROUTE_SWITCHES, ROUTE_SERVERS, ROUTE_SERVERS_AND_RING };
 
 struct engine;
 
 /* `cell_trees` gives the tree of each cell. Returns NULL if the trees cannot hold those cells. */
 struct engine *engine_new(int socket, const struct tree_spec *trees, uint32_t tree_count,
-                          const uint32_t *cell_trees, uint32_t cells,
+                          const uint32_t *cell_trees, uint32_t cells, enum route route,
                           struct engine_stats *stats);
 void engine_free(struct engine *e);
 uint32_t engine_cells(const struct engine *e);
+struct tree_progress engine_progress(const struct engine *e, uint32_t tree);
 
 /* A transfer starts only after the one before has finished; its arguments must outlive it.
  *

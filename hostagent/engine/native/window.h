@@ -1,5 +1,5 @@
-/* The congestion window, in blocks. It follows delay: it grows until a round trip takes
- * QUEUE_TARGET longer than the shortest one seen (or half longer), and shrinks beyond that. */
+/* A tree's congestion window, in blocks. It follows delay: it grows until a round trip takes
+ * `target` longer than the shortest one seen (or half longer), and shrinks beyond that. */
 #pragma once
 
 #include "wait.h"
@@ -7,12 +7,16 @@
 /* Enough to keep a link busy while a host is descheduled, and little enough to leave a TCP flow
  * its part of the queue. */
 #define QUEUE_TARGET (8 * MILLISECONDS)
+/* More than the peer path's TCP keeps queued. A server's link is idle whenever its packets give
+ * way, whereas the peer path can catch up. */
+#define QUEUE_TARGET_BESIDE_RING (16 * MILLISECONDS)
 #define SHORTEST_TIMEOUT (3 * MILLISECONDS)
 #define LONGEST_TIMEOUT (100 * MILLISECONDS)
 
 enum {
-    WINDOW_LEAST = 24,
+    WINDOW_LEAST = 24, /* these two for all trees together */
     WINDOW_FIRST = 64,
+    WINDOW_LEAST_OF_TREE = 4,
     /* One host's loss stalls a block for all, so 1% on each of 8 links already means resending
      * 9% of the blocks. Only more than a quarter is taken for congestion. */
     LOSS_PERCENT = 25,
@@ -20,23 +24,31 @@ enum {
 };
 
 struct window {
-    uint32_t size, most;
+    uint32_t size, fewest, most;
+    uint64_t target;
     bool limiting;      /* the window held a block back in this interval */
     uint64_t base;      /* the shortest round trip seen */
     uint64_t smoothed;
     uint64_t shortest;  /* in this interval, which lasts about one round trip */
     uint64_t interval_start;
     uint32_t answered, resent;
+    uint32_t filling; /* intervals to come in which short trips only show that queues were empty */
 };
 
 static inline void window_resize(struct window *w, uint64_t size) {
-    size = size < WINDOW_LEAST ? WINDOW_LEAST : size;
+    size = size < w->fewest ? w->fewest : size;
     w->size = size > w->most ? w->most : (uint32_t)size;
 }
 
-static inline void window_init(struct window *w, uint32_t most) {
-    *w = (struct window){.most = most, .base = UINT64_MAX, .shortest = UINT64_MAX};
-    window_resize(w, WINDOW_FIRST);
+/* For a tree with `cells` of `all` cells. The windows of all trees get `room` blocks at most. */
+static inline void window_init(struct window *w, uint32_t cells, uint32_t all, uint64_t room,
+                               uint64_t target) {
+    *w = (struct window){.target = target, .base = UINT64_MAX, .shortest = UINT64_MAX};
+    w->fewest = WINDOW_LEAST * cells / all;
+    w->fewest = w->fewest > WINDOW_LEAST_OF_TREE ? w->fewest : WINDOW_LEAST_OF_TREE;
+    room = room * cells / all;
+    w->most = (uint32_t)least(cells, room > w->fewest ? room : w->fewest);
+    window_resize(w, WINDOW_FIRST * cells / all);
 }
 
 /* A block that was sent once, at `sent`, has its result. The wait includes the slowest host's. */
@@ -47,16 +59,17 @@ static inline void window_sample(struct window *w, uint64_t sent, uint64_t now, 
     w->shortest = trip < w->shortest ? trip : w->shortest;
     if (sent <= w->interval_start) return;
 
-    uint64_t wanted = w->base + (w->base / 2 > QUEUE_TARGET ? w->base / 2 : QUEUE_TARGET);
+    uint64_t wanted = w->base + (w->base / 2 > w->target ? w->base / 2 : w->target);
     uint64_t fitting = w->size * wanted / (w->shortest + 1);
     if (w->shortest > wanted)
         window_resize(w, fitting > w->size * 3 / 4 ? fitting : w->size * 3 / 4);
-    else if (w->limiting)
+    else if (w->limiting && !w->filling)
         window_resize(w, (w->size + (fitting < 3 * w->size ? fitting : 3 * w->size) + 1) / 2);
     w->smoothed = w->smoothed ? (3 * w->smoothed + w->shortest) / 4 : w->shortest;
     w->interval_start = now;
     w->shortest = UINT64_MAX;
     w->limiting = false;
+    w->filling -= w->filling > 0;
 }
 
 static inline void window_count(struct window *w, bool resent) {

@@ -1,0 +1,143 @@
+"""What the controller has learned about servers' and hosts' rates. Time is an argument."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from controlplane.scheduling.model import GroupKey, Member, Rates, Split
+
+# Times, in the policy's intervals.
+RECENT = 2  # a group's word on a server counts for this long, beside later ones of other groups
+FIRST_RETRY, LAST_RETRY = 2, 64  # until a server that is slow or silent is tried again; it doubles
+HOST_LIFETIME = 20  # of the hosts' rate. Only a tensor that is split shows it.
+
+_LINK_BOUND = 0.85  # of the hosts' rate. Servers that carry this much may be able to carry more.
+_SLOWEST, _FASTEST = 1e3, 1e13
+
+
+class _Sample(NamedTuple):
+    rate: float
+    at: float
+    at_least: bool = False
+
+
+@dataclass
+class _Server:
+    samples: dict[GroupKey, _Sample] = field(default_factory=dict)
+    used: float = -math.inf
+    patience: int = FIRST_RETRY
+    given_up_at: float = math.inf  # its rate when it was last found too slow
+
+    def rate(self, recent: float) -> float:
+        latest = max(sample.at for sample in self.samples.values())
+        samples = [sample for sample in self.samples.values() if sample.at >= latest - recent]
+        limits = [sample.rate for sample in samples if not sample.at_least]
+        return min(limits) if limits else max(sample.rate for sample in samples)
+
+
+class Estimates:
+    def __init__(self, interval: float) -> None:
+        self.declared: dict[str, float] = {}
+        """By address, of the servers that have joined."""
+        self.nominal: dict[str, float] = {}
+        """The same, as their cards say."""
+        self._interval = interval
+        self._servers: dict[str, _Server] = defaultdict(_Server)
+        self._hosts: dict[frozenset[str], _Sample] = {}
+        self._silent: dict[tuple[GroupKey, str], tuple[float, int]] = {}  # until when; patience
+
+    def measure(
+        self,
+        key: GroupKey,
+        members: Collection[Member],
+        split: Split,
+        servers: Mapping[str, float],
+        together: float,
+        host: float,
+        now: float,
+    ) -> None:
+        """Take the rates that a group has seen under `split`. See `MeasureRequest`."""
+        if not all(0 <= rate <= _FASTEST for rate in (*servers.values(), together, host)):
+            return
+        hosts = frozenset(member.address for member in members)
+        if host:
+            self._hosts[hosts] = _Sample(max(host, together, _SLOWEST), now)
+        elif (known := self._hosts.get(hosts)) and together > known.rate:
+            self._hosts[hosts] = known._replace(rate=together)
+        at_least = hosts in self._hosts and together >= _LINK_BOUND * self._hosts[hosts].rate
+        for address in servers.keys() & split.servers.keys():
+            server, rate = self._servers[address], servers[address] * split.hosts / split.part
+            server.samples[key] = _Sample(max(rate, _SLOWEST), now, at_least)
+            if rate > 2 * server.given_up_at:
+                server.patience, server.given_up_at = FIRST_RETRY, math.inf
+            self._silent.pop((key, address), None)
+
+    def resume(
+        self, key: GroupKey, members: Collection[Member], split: Split | None, now: float
+    ) -> None:
+        """Take up the rates behind a grant from before a restart."""
+        if split is not None and split.measured:
+            rates = {address: rate / split.hosts for address, rate in split.servers.items()}
+            self.measure(key, members, split, rates, 0.0, split.host_rate, now)
+
+    def silence(self, key: GroupKey, servers: Iterable[str], now: float) -> None:
+        """Keep the group off servers that did not answer it, for a while."""
+        for address in servers:
+            until, patience = self._silent.get((key, address), (now, FIRST_RETRY // 2))
+            if until <= now:  # each of its hosts reports the same
+                patience = min(2 * patience, LAST_RETRY)
+                self._silent[key, address] = now + patience * self._interval, patience
+
+    def forget_server(self, address: str) -> None:
+        self._servers.pop(address, None)
+        self._silent = {pair: kept for pair, kept in self._silent.items() if pair[1] != address}
+
+    def rates(
+        self, splits: Mapping[GroupKey, Split | None], nominal: Mapping[str, float], now: float
+    ) -> Rates:
+        """For these groups, which hold these splits. `nominal` has their hosts' cards' rates."""
+        in_use = {address for split in splits.values() if split for address in split.servers}
+        for address, server in self._servers.items():
+            if address in in_use:
+                server.used = math.inf
+            elif server.samples:
+                server.used = min(server.used, now)
+                if now >= self._expiry(server):
+                    server.given_up_at = server.rate(RECENT * self._interval)
+                    server.patience = min(2 * server.patience, LAST_RETRY)
+                    server.samples.clear()
+            latest = max((sample.at for sample in server.samples.values()), default=now)
+            oldest = latest - RECENT * self._interval
+            server.samples = {key: s for key, s in server.samples.items() if s.at >= oldest}
+        oldest = now - HOST_LIFETIME * self._interval
+        self._hosts = {hosts: each for hosts, each in self._hosts.items() if each.at > oldest}
+        self._silent = {pair: kept for pair, kept in self._silent.items() if pair[0] in splits}
+        silent: dict[GroupKey, frozenset[str]] = defaultdict(frozenset)
+        for (key, address), (until, _) in self._silent.items():
+            if now < until:
+                silent[key] |= {address}
+        return Rates(
+            self.measured(),
+            {hosts: sample.rate for hosts, sample in self._hosts.items()},
+            dict(self.declared),
+            {**nominal, **self.nominal},
+            dict(silent),
+            learning=True,
+        )
+
+    def measured(self) -> dict[str, float]:
+        """The servers' rates, by address."""
+        recent = RECENT * self._interval
+        return {address: s.rate(recent) for address, s in self._servers.items() if s.samples}
+
+    def next_review(self, now: float) -> float | None:
+        """When `rates` may change by time alone."""
+        times = [self._expiry(server) for server in self._servers.values() if server.samples]
+        times += [sample.at + HOST_LIFETIME * self._interval for sample in self._hosts.values()]
+        times += [until for until, _ in self._silent.values()]
+        return min((time for time in times if now < time < math.inf), default=None)
+
+    def _expiry(self, server: _Server) -> float:
+        return server.used + server.patience * self._interval

@@ -1,0 +1,124 @@
+"""One call of `Join`: a machine's cores are switches of the fabric for as long as it lasts."""
+
+import asyncio
+import dataclasses
+import functools
+import ipaddress
+import re
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+import grpc
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.api import limits
+from controlplane.api.address import split_address
+from controlplane.api.credentials import Credentials
+from controlplane.controller import Controller
+from controlplane.driver import programs
+from controlplane.driver.switch import Health
+from controlplane.groups import Refusal
+from controlplane.scheduling.model import CORE_MARK
+from controlplane.topology import Switch
+from p4src.protocol import DEFAULT_WORDS
+
+_LOOK_SECONDS = 0.05, 1.0  # at the drivers' health: until all are up, and then
+
+
+@dataclass(eq=False)
+class _Call:
+    sockets: set[tuple[str, int]]
+    replaced: asyncio.Event = field(default_factory=asyncio.Event)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Joining:
+    def __init__(self, controller: Controller, credentials: Credentials | None) -> None:
+        self._controller, self._credentials = controller, credentials
+        self._calls: set[_Call] = set()
+
+    async def serve(self, request: pb.JoinRequest) -> AsyncGenerator[pb.JoinReply, None]:
+        """Raises Refusal."""
+        _check(request)
+        call = _Call({(request.address, core.udp_port) for core in request.cores})
+        # A machine that was killed and started again may come before its old call has timed out.
+        while earlier := next((c for c in self._calls if c.sockets & call.sockets), None):
+            earlier.replaced.set()
+            await earlier.over.wait()
+        controller, (name, switches) = self._controller, self._switches(request)
+        keys = self._credentials and dataclasses.replace(self._credentials, ca=request.ca)
+        estimates = controller.learning.estimates
+        self._calls.add(call)
+        for known, rate in (
+            (estimates.declared, request.rate),
+            (estimates.nominal, request.nominal_rate),
+        ):
+            if 0 < rate < 1e13:
+                known[request.address] = rate
+        drivers = controller.add_switches(switches, _schema(), keys)
+        controller.events.record("", f"server {name} joined from {request.address}")
+        tasks = [asyncio.create_task(driver.run()) for driver in drivers]
+        try:
+            said = None
+            while not call.replaced.is_set():
+                if all(driver.health is not Health.CONNECTING for driver in drivers):
+                    reason = next((driver.reason for driver in drivers if driver.reason), "")
+                    if reason != said:
+                        yield pb.JoinReply(name=name, reason=(said := reason))
+                await asyncio.wait(
+                    [waiting := asyncio.create_task(call.replaced.wait())],
+                    timeout=_LOOK_SECONDS[said is not None],
+                )
+                waiting.cancel()
+            raise Refusal(grpc.StatusCode.ABORTED, "another server has joined with these ports")
+        finally:
+            for task in tasks:
+                task.cancel()
+            controller.remove_switches([switch.name for switch in switches], f"server {name} left")
+            if request.address not in controller.fabric.servers:
+                estimates.declared.pop(request.address, None)
+                estimates.nominal.pop(request.address, None)
+            self._calls.remove(call)
+            call.over.set()
+
+    def _switches(self, request: pb.JoinRequest) -> tuple[str, list[Switch]]:
+        """The server's name, and a switch for each core."""
+        known, ports = self._controller.fabric.switches, {core.udp_port for core in request.cores}
+        for switch in known.values():
+            if switch.address == request.address and switch.udp_port in ports:
+                cause = f"the topology has that address and port already, as {switch.name}"
+                raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, cause)
+        if sum(len(call.sockets) for call in self._calls) + len(ports) > limits.MAX_JOINED_CORES:
+            cause = f"servers may have {limits.MAX_JOINED_CORES} cores in all"
+            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
+        taken = {name.partition(CORE_MARK)[0].casefold() for name in known}
+        own = re.sub(r"[^A-Za-z0-9_.-]", "-", request.name)[:63] or request.address
+        choices = own, request.address, f"{request.address}:{min(ports)}"
+        name = next((each for each in choices if each.casefold() not in taken), choices[-1])
+        return name, [
+            Switch(
+                f"{name}{CORE_MARK}{number}" if request.cores[1:] else name,
+                address=request.address,
+                udp_port=core.udp_port,
+                p4runtime=core.p4runtime,
+                socket=True,
+            )
+            for number, core in enumerate(request.cores, 1)
+        ]
+
+
+_schema = functools.cache(lambda: programs.read(DEFAULT_WORDS)[1])
+
+
+def _check(request: pb.JoinRequest) -> None:
+    try:
+        address = ipaddress.IPv4Address(request.address)
+        if address.is_unspecified or address.is_multicast or address.is_reserved:
+            raise ValueError(f"hosts cannot send to {address}")
+        ports = {core.udp_port for core in request.cores if 0 < core.udp_port <= 0xFFFF}
+        if not 0 < len(ports) == len(request.cores) <= limits.MAX_CORES:
+            raise ValueError(f"a server has 1 to {limits.MAX_CORES} cores, each with a UDP port")
+        for core in request.cores:
+            split_address(core.p4runtime)
+    except ValueError as error:
+        raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_REASON]) from None

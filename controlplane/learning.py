@@ -1,0 +1,43 @@
+"""Gives the estimates of rates their facts and their clock, and tells when they have changed."""
+
+import asyncio
+from collections.abc import Callable
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.estimates import Estimates
+from controlplane.groups import GroupState, Registry, version
+from controlplane.scheduling.model import Rates
+
+
+class Learning:
+    def __init__(self, interval: float, groups: Registry, changed: Callable[[str, str], None]):
+        """`changed` is called with a job, or "" for all, and the cause."""
+        self.estimates = Estimates(interval)
+        self._groups, self._changed = groups, changed
+        self._loop = asyncio.get_running_loop()
+        self._review: asyncio.TimerHandle | None = None
+
+    def measure(self, group: GroupState, request: pb.MeasureRequest) -> None:
+        """Rates that were seen under an earlier plan are ignored."""
+        if (split := group.grant.split) and request.version == version(group.grant):
+            seen = request.servers, request.together, request.host
+            self.estimates.measure(group.key, group.hosts(), split, *seen, self._loop.time())
+            self._changed(group.key.job, f"job {group.key.job} measured its rates")
+
+    def resume(self, group: GroupState) -> None:
+        self.estimates.resume(group.key, group.hosts(), group.grant.split, self._loop.time())
+
+    def silence(self, group: GroupState, servers: set[str]) -> None:
+        if split := group.grant.split:
+            self.estimates.silence(group.key, servers & split.servers.keys(), self._loop.time())
+
+    def rates(self) -> Rates:
+        """Call it before a scheduling pass, and again after it."""
+        splits = {group.key: group.grant.split for group in self._groups}
+        nominal = {a: rate for group in self._groups for a, rate in group.nominal_rates.items()}
+        rates = self.estimates.rates(splits, nominal, now := self._loop.time())
+        if self._review:
+            self._review.cancel()
+        if splits and (due := self.estimates.next_review(now)) is not None:
+            self._review = self._loop.call_at(due + 0.01, self._changed, "", "rates are due again")
+        return rates

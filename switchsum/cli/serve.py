@@ -1,0 +1,131 @@
+"""`switchsum serve`: a spare machine that sums gradients."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from controlplane.api import limits
+from switchsum.cli import daemons
+from switchsum.cli import fabric as flags
+from switchsum.cli.errors import UserError
+
+if TYPE_CHECKING:
+    from controlplane.api.client import Endpoint
+
+FIRST_PORT = 48870
+_USUAL_CORES = 4
+
+
+def serve(
+    join: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="SWITCHSUM_JOIN",
+            help="Add this machine to the `serve` that printed this string.",
+        ),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IP",
+            help="This machine's IPv4 address that hosts send to.",
+            show_default="that of the default route, or of the way to the first machine",
+        ),
+    ] = None,
+    cores: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=limits.MAX_CORES,
+            help="Cores to sum on.",
+            show_default=f"up to {_USUAL_CORES}",
+        ),
+    ] = None,
+    port: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=0xFFFF - limits.MAX_CORES,
+            help="The first core's UDP and TCP port. The others follow; 0 takes free ones.",
+        ),
+    ] = FIRST_PORT,
+    rate: Annotated[
+        str | None,
+        typer.Option(metavar="BITS", help="This machine's link, such as 25gbit, until measured."),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where hosts and servers reach the controller.",
+            show_default=f"the address, port {limits.DEFAULT_PORT}",
+        ),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where the credentials and the controller's state are kept.",
+            show_default="~/.local/state/switchsum/serve",
+        ),
+    ] = None,
+    policy: flags.Policy = None,
+    interval: flags.Interval = None,
+    metrics: daemons.Metrics = None,
+    insecure_metrics: daemons.InsecureMetrics = False,
+    log_level: daemons.LogLevel = "info",
+    log_json: daemons.LogJson = False,
+) -> None:
+    """Make this spare machine sum gradients, and print the one string that hosts need."""
+    from controlplane import daemon as controller
+    from controlplane.api import nic
+    from controlplane.api.address import is_loopback, split_address
+    from controlplane.rules import Rules
+    from controlplane.topology import parse_rate
+    from switchsum.serve import addresses, daemon
+    from switchsum.serve.server import Options
+
+    sharing = flags.given({"policy": policy, "interval": interval})
+    firsts = sharing | {"listen": listen, "state": state, "metrics": metrics}
+    if join is not None and (flag := next((f for f in firsts if firsts[f] is not None), None)):
+        raise UserError(f"--{flag} is for the first machine's controller, and not for --join")
+    if address is not None and address not in nic.addresses() and not is_loopback(address):
+        own = ", ".join(nic.addresses())
+        raise UserError(f"--address {address} is no IPv4 address of this machine, which has {own}")
+    daemons.start_log(log_level, log_json)
+    cores = cores or min(_USUAL_CORES, len(os.sched_getaffinity(0)))
+    try:
+        declared = None if rate is None else parse_rate(rate)
+        if join is not None:
+            endpoint = _invited(join)
+            way = addresses.leading_to(split_address(endpoint.address)[0])
+            if way is None:
+                raise UserError(f"this machine has no IPv4 route to {endpoint.address}")
+            daemon.follow(endpoint, Options(address or way, way, port, cores, declared))
+        else:
+            address = address or addresses.main_address()
+            options = controller.Options(
+                None,
+                listen or f"{address}:{limits.DEFAULT_PORT}",
+                rules=Rules(**sharing),
+                metrics=daemons.serve_metrics(metrics, insecure_metrics),
+            )
+            own_server = Options(address, "127.0.0.1", port, cores, declared)
+            daemon.lead(options, state or daemon.default_folder(), own_server)
+    except (ValueError, daemon.ServeError) as error:
+        raise UserError(str(error)) from None
+
+
+def _invited(text: str) -> "Endpoint":
+    """Raises ValueError."""
+    from controlplane.api import invitation
+    from controlplane.api.client import Endpoint
+
+    if invitation.parse(text) is None:
+        raise UserError(f"--join takes the string that `serve` prints, from {invitation.SCHEME} on")
+    return Endpoint.of(text)

@@ -1,0 +1,1 @@
+"""`switchsum serve`: a spare machine as a controller and an aggregation server."""

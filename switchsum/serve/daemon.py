@@ -1,0 +1,111 @@
+"""The two ways to run `serve`: as the first machine, and as one that joins it."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from controlplane import daemon
+from controlplane.api import credentials, invitation
+from controlplane.api.client import Endpoint
+from controlplane.api.credentials import CredentialsError, Role
+from softswitch.errors import SwitchError
+from switchsum.serve.server import Options, Server
+
+
+class ServeError(Exception):
+    """The message is one line."""
+
+
+def default_folder() -> Path:
+    """Where the first machine keeps its credentials and the controller's state."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "switchsum/serve")
+
+
+def lead(controller: daemon.Options, folder: Path, options: Options) -> None:
+    """Run a controller and a server until SIGTERM or SIGINT. Raises ServeError."""
+    refusals: list[str] = []
+    try:
+        keys = _credentials(folder / "credentials")
+        with Server(options, keys.ca) as server:
+
+            def ready(listening: str) -> None:
+                host, _, port = listening.rpartition(":")
+                address = f"{options.address if host in ('0.0.0.0', '[::]') else host}:{port}"
+                hosts, servers = (
+                    keys.invitation(address, role).text() for role in (Role.HOSTS, Role.SERVERS)
+                )
+                server.join(
+                    Endpoint.of(servers),
+                    lambda name: _say(
+                        f"ready: the controller is at {address}, and {_serving(name, options)}",
+                        "\nOn each training host:",
+                        f"  export SWITCHSUM_CONTROLLER={hosts}",
+                        "\nTo add another spare machine, run there:",
+                        f"  switchsum serve --join {servers}",
+                        f"\nBoth are secrets. They stay valid for as long as {folder} is kept.",
+                    ),
+                    _stopping(refusals),
+                )
+
+            files = {"state": folder / "state.sqlite", "credentials": folder / "credentials"}
+            daemon.serve(dataclasses.replace(controller, **files), ready)  # type: ignore[arg-type]
+    except (CredentialsError, SwitchError, daemon.StartError) as error:
+        raise ServeError(str(error)) from None
+    if refusals:
+        raise ServeError(refusals[0])
+
+
+def follow(endpoint: Endpoint, options: Options) -> None:
+    """Run a server for that controller until SIGTERM or SIGINT. Raises ServeError."""
+    refusals: list[str] = []
+    assert endpoint.ca is not None
+    stops = {signal.SIGINT, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread starts
+    try:
+        with Server(options, endpoint.ca.encode()) as server:
+            server.join(
+                endpoint,
+                lambda name: _say(f"ready: {_serving(name, options)}, for {endpoint.address}"),
+                _stopping(refusals),
+            )
+            signal.sigwait(stops)
+    except SwitchError as error:
+        raise ServeError(str(error)) from None
+    if refusals:
+        raise ServeError(refusals[0])
+
+
+def _credentials(folder: Path) -> credentials.Credentials:
+    """Those of the last run, or new ones, which appear whole or not at all."""
+    if not folder.exists():
+        try:
+            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+                credentials.create(made := Path(draft, "new"), [invitation.CONTROLLER_NAME])
+                with contextlib.suppress(OSError):  # another `serve` was quicker
+                    made.rename(folder)
+        except OSError as error:
+            cause = f"cannot write to {folder.parent}: {error.strerror}; change --state"
+            raise CredentialsError(cause) from None
+    return credentials.load(folder)
+
+
+def _stopping(refusals: list[str]) -> Callable[[str], None]:
+    def stop(reason: str) -> None:
+        refusals.append(reason)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    return stop
+
+
+def _serving(name: str, options: Options) -> str:
+    cores = f"{options.cores} core{'s' * (options.cores > 1)}"
+    return f"server {name} sums at {options.address} on {cores}"
+
+
+def _say(*lines: str) -> None:
+    print("\n".join(lines), flush=True)
