@@ -388,6 +388,7 @@ class Controller:
         record = functools.partial(self.events.record, group.key.job, causes=causes)
         if version(grant) > version(group.grant):
             group.granted_at = self._loop.time()
+            self.learning.adopt(group, grant)
             record(f"{group}: plan {version(grant)}: {grant.reason}")
         elif not grant.trees and undecided:
             grant = Grant((), "waiting for the switches to be programmed")

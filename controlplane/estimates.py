@@ -11,6 +11,7 @@ from controlplane.scheduling.model import GroupKey, Member, Rates, Split
 # Times, in the policy's intervals.
 RECENT = 2  # a group's word on a server counts for this long, beside later ones of other groups
 FIRST_RETRY, LAST_RETRY = 2, 64  # until a server that is slow or silent is tried again; it doubles
+SETTLING = 4  # for which a change of a group's split makes the next one harder
 HOST_LIFETIME = 20  # of the hosts' rate. Only a tensor that is split shows it.
 
 _LINK_BOUND = 0.85  # of the hosts' rate. Servers that carry this much may be able to carry more.
@@ -47,6 +48,7 @@ class Estimates:
         self._servers: dict[str, _Server] = defaultdict(_Server)
         self._hosts: dict[frozenset[str], _Sample] = {}
         self._silent: dict[tuple[GroupKey, str], tuple[float, int]] = {}  # until when; patience
+        self._changes: dict[GroupKey, list[float]] = defaultdict(list)
 
     def measure(
         self,
@@ -90,6 +92,10 @@ class Estimates:
                 patience = min(2 * patience, LAST_RETRY)
                 self._silent[key, address] = now + patience * self._interval, patience
 
+    def note_change(self, key: GroupKey, now: float) -> None:
+        """The group has a new split, for no other reason than new rates."""
+        self._changes[key].append(now)
+
     def forget_server(self, address: str) -> None:
         self._servers.pop(address, None)
         self._silent = {pair: kept for pair, kept in self._silent.items() if pair[1] != address}
@@ -118,12 +124,16 @@ class Estimates:
         for (key, address), (until, _) in self._silent.items():
             if now < until:
                 silent[key] |= {address}
+        since = now - SETTLING * self._interval
+        recent = {key: [at for at in self._changes.get(key, ()) if at > since] for key in splits}
+        self._changes = defaultdict(list, recent)
         return Rates(
             self.measured(),
             {hosts: sample.rate for hosts, sample in self._hosts.items()},
             dict(self.declared),
             {**nominal, **self.nominal},
             dict(silent),
+            {key: len(times) for key, times in recent.items()},
             learning=True,
         )
 

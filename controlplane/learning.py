@@ -6,7 +6,7 @@ from collections.abc import Callable
 from controlplane.api import controller_pb2 as pb
 from controlplane.estimates import Estimates
 from controlplane.groups import GroupState, Registry, version
-from controlplane.scheduling.model import Rates
+from controlplane.scheduling.model import Grant, Rates
 
 
 class Learning:
@@ -23,6 +23,12 @@ class Learning:
             seen = request.servers, request.together, request.host
             self.estimates.measure(group.key, group.hosts(), split, *seen, self._loop.time())
             self._changed(group.key.job, f"job {group.key.job} measured its rates")
+
+    def adopt(self, group: GroupState, grant: Grant) -> None:
+        """Call it before the group takes a new plan."""
+        old, new = group.grant.split, grant.split
+        if old and new and (old.servers.keys(), old.part) == (new.servers.keys(), new.part):
+            self.estimates.note_change(group.key, self._loop.time())
 
     def resume(self, group: GroupState) -> None:
         self.estimates.resume(group.key, group.hosts(), group.grant.split, self._loop.time())

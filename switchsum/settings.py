@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import socket
-import struct
 from pathlib import Path
 from typing import Literal
 
-from controlplane.api import invitation
+from controlplane.api import invitation, nic
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.request import CODECS, DEFAULT_CODEC, Codec
 
-_SIOCGIFADDR = 0x8915
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -104,7 +101,7 @@ def address() -> str:
     if chosen := _get("SWITCHSUM_ADDRESS"):
         return chosen
     if name := (_get("GLOO_SOCKET_IFNAME") or "").split(",")[0]:
-        if found := address_of(name):
+        if found := next((own for own, card in nic.addresses().items() if card == name), None):
             return found
         raise ValueError(f"GLOO_SOCKET_IFNAME: {name} has no IPv4 address")
     if _get("MASTER_ADDR"):
@@ -120,15 +117,6 @@ def address() -> str:
 def address_for_gloo() -> str | None:
     """None if Gloo has been given its own."""
     return None if _get("GLOO_SOCKET_IFNAME") else address()
-
-
-def address_of(interface: str) -> str | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", interface.encode()[:15]))
-        except OSError:
-            return None
-    return socket.inet_ntoa(answer[20:24])
 
 
 def spare_address() -> str | None:

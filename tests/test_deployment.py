@@ -16,12 +16,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.labs import eventually
 from tests.support.manual import blocks
 from tests.support.namespace import Namespace
 
 ROOT = Path(__file__).parents[1]
 GUIDE = (ROOT / "docs/deployment.md").read_text()
-ADDRESSES = {"ctl": "192.0.2.1", "sum": "192.0.2.2", "h1": "192.0.2.11", "h2": "192.0.2.12"}
+WITH_SERVE, WITH_UNITS = GUIDE.split("## A topology file, and systemd")
+HOSTS = ["h1", "h2", "h3"]
+ADDRESSES = {"ctl": "192.0.2.1", "sum": "192.0.2.2"} | {h: f"192.0.2.1{h[1]}" for h in HOSTS}
 STAND_INS = r"""
 set -e
 python3() {
@@ -51,12 +54,15 @@ def end(process):
     process.wait()
 
 
-@pytest.mark.manual
-def test_the_guide_leads_to_a_job_on_the_switch(tmp_path):
+@pytest.fixture
+def start(tmp_path):
+    """Starts a block on a machine. Its `machines` are their namespaces."""
     assert all(address in GUIDE for address in ADDRESSES.values())
     with contextlib.ExitStack() as stack:
         try:
-            hub, *made = (stack.enter_context(contextlib.closing(Namespace())) for _ in range(5))
+            hub, *made = (
+                stack.enter_context(contextlib.closing(Namespace())) for _ in ["hub", *ADDRESSES]
+            )
         except PermissionError:
             pytest.skip("needs the right to make network namespaces")
         machines = dict(zip(ADDRESSES, made, strict=True))
@@ -69,11 +75,14 @@ def test_the_guide_leads_to_a_job_on_the_switch(tmp_path):
                 (tmp_path / name / folder).mkdir(parents=True)
 
         def start(name, block):
-            here = tmp_path / name
+            here, installed = tmp_path / name, str(Path(sys.executable).parent)
             script = STAND_INS + re.sub(r"/(opt|etc|var)/", rf"{here}/\1/", block)
-            env = {"PATH": os.environ["PATH"], "BIN": str(Path(sys.executable).parent)}
-            env |= {"HERE": str(here), "NODE": str(int(name == "h2")), "OMP_NUM_THREADS": "1"}
-            env |= {"PYTHONPATH": str(ROOT)}
+            env = {"PATH": f"{installed}:{os.environ['PATH']}", "BIN": installed}
+            env |= {"HERE": str(here), "HOME": str(here), "OMP_NUM_THREADS": "1"}
+            env |= {
+                "PYTHONPATH": str(ROOT),
+                "NODE": str(HOSTS.index(name)) if name in HOSTS else "",
+            }
             with (here / "output").open("a") as output:
                 options = {"stdout": output, "stderr": output, "start_new_session": True}
                 command = ["bash", "-c", script]
@@ -81,22 +90,55 @@ def test_the_guide_leads_to_a_job_on_the_switch(tmp_path):
             stack.callback(end, shell)
             return shell
 
-        scraped = set()
-        for block in blocks(GUIDE, "sh"):
-            names = re.match("# on ([^,\n]+)", block)[1].split()
-            shells = [start(name, block) for name in names]
-            while "torchrun" in block and any(shell.poll() is None for shell in shells):
-                scraped |= {
-                    *(scrape(machines["h1"], 9471) + scrape(machines["ctl"], 9470)).split("\n")
-                }
-                time.sleep(0.1)
-            for name, shell in zip(names, shells, strict=True):
-                assert shell.wait(120) == 0, (tmp_path / name / "output").read_text()
+        start.machines = machines
+        yield start
+
+
+def places(block):
+    return re.match("# on ([^,\n]+)", block)[1].split()
+
+
+@pytest.mark.manual
+def test_serve_leads_to_a_job_on_both_servers(start, tmp_path):
+    def said(name):
+        return (tmp_path / name / "output").read_text()
+
+    first, second, job = blocks(WITH_SERVE, "sh")
+    start("ctl", first)
+    eventually(lambda: "Both are secrets" in said("ctl"))
+    [shown] = blocks(WITH_SERVE, "text")
+    assert [line[:30] for line in said("ctl").splitlines() if "INFO" not in line][:9] == [
+        line[:30] for line in shown.splitlines()
+    ]
+
+    def pasted(block):
+        [beginning] = re.findall(r"(switchsum://\S+)…", block)
+        return block.replace(f"{beginning}…", re.search(rf"{beginning}\S+", said("ctl"))[0])
+
+    start("sum", pasted(second))
+    eventually(lambda: "ready" in said("sum"))
+    for name, shell in {name: start(name, pasted(job)) for name in places(job)}.items():
+        assert shell.wait(120) == 0, said(name)
+    assert re.search("servers +ok +2 answer", said("h1"))
+    assert "accuracy" in said("h1")
+    assert "is on the peer path" not in said("h1")
+
+
+@pytest.mark.manual
+def test_the_units_lead_to_a_job_on_the_switch(start, tmp_path):
+    scraped, machines = set(), start.machines
+    for block in blocks(WITH_UNITS, "sh"):
+        shells = {name: start(name, block) for name in places(block)}
+        while "torchrun" in block and any(shell.poll() is None for shell in shells.values()):
+            scraped |= {*(scrape(machines["h1"], 9471) + scrape(machines["ctl"], 9470)).split("\n")}
+            time.sleep(0.1)
+        for name, shell in shells.items():
+            assert shell.wait(120) == 0, (tmp_path / name / "output").read_text()
 
     said = (tmp_path / "h1/output").read_text()
     assert re.search("firewall +ok", said)
     assert "accuracy" in said
-    assert "peer path" not in said
+    assert "is on the peer path" not in said
     for series in (
         'switchsum_sent_bytes_total{group="\\w+",job="digits",path="switch"}',
         'switchsum_job_slots{job="digits"}',

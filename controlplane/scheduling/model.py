@@ -205,6 +205,8 @@ class Rates:
     """By address, what the network card says."""
     silent: Mapping[GroupKey, frozenset[str]] = field(default_factory=dict)
     """The addresses of the servers that did not answer each group."""
+    changes: Mapping[GroupKey, int] = field(default_factory=dict)
+    """How often each group's split has changed lately."""
     learning: bool = False
     """Whether hosts will measure what is not yet measured."""
 

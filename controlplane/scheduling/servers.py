@@ -23,7 +23,10 @@ from controlplane.scheduling.splits import Links
 from controlplane.scheduling.trees import NoTree, build_shape, still_fits
 from p4src.protocol import BLOCK_BYTES, LEASE_BLOCKS
 
-DEAD_BAND = 1.04  # a group keeps its split while the best one would be no quicker by this factor
+DEAD_BAND = 1.05  # a group keeps its split while the best one would be no quicker by this factor
+_PAST_NOISE = 3  # changes of a group's split in a short time; each further one takes a wider band
+_WIDER = 0.1
+_STAYS_WHOLE = 0.8  # of the hosts' links, that servers must fill to keep a tensor that they have
 _NO_SLOWER = 1.02  # than the peer path alone, though
 _WINDOW_SECONDS = 0.064  # of the servers' rate, that the slots can keep in flight
 _BLOCKS_OF_A_CORE = 64  # so that whole blocks can make up the shares
@@ -42,6 +45,7 @@ class _Claim:
     host_measured: bool
     host_declared: bool
     trial: bool
+    dead_band: float
 
     def links(self, part: float) -> Links:
         """With this part of each server's time."""
@@ -160,6 +164,7 @@ def _claim(
     untried = frozenset(usable.keys() - rates.servers.keys())
     ranked = sorted(usable, key=rate_of, reverse=True)[:_MOST_TREES]
     links = Links(len(addresses), host_rate, {server: rate_of(server) for server in ranked})
+    links = links.evened() if rates.learning else links
     kept = links.without_stragglers(untried if rates.learning else frozenset()).servers
     return _Claim(
         group,
@@ -170,6 +175,7 @@ def _claim(
         measured is not None,
         stated is not None,
         rates.learning and bool(untried or (measured is None and not group.insists)),
+        DEAD_BAND + _WIDER * max(rates.changes.get(group.key, 0) + 1 - _PAST_NOISE, 0),
     )
 
 
@@ -258,7 +264,10 @@ def _will_do(
         return False
     if sum(tree.blocks for tree in trees) < blocks / 2:
         return False
-    return links.seconds(shares) <= min(DEAD_BAND * best, max(_NO_SLOWER * links.seconds({}), best))
+    if sum(shares.values()) > 1 - 1e-9 and links.carried >= _STAYS_WHOLE and not claim.trial:
+        best = links.seconds(links.shares(whole=True))
+    ring = links.seconds({})
+    return links.seconds(shares) <= min(claim.dead_band * best, max(_NO_SLOWER * ring, best))
 
 
 def _by_server(fabric: Fabric, trees: Sequence[Tree]) -> dict[str, float]:

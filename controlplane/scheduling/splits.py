@@ -5,6 +5,7 @@ keep a part c = min(sum(u) / H, 1) of a host's link of rate H busy, and the ring
 Rates here are those of one group: what is left for it of each server.
 """
 
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,9 +13,10 @@ from controlplane.scheduling.model import Split
 from controlplane.scheduling.sizes import ring_copies
 
 LEAST_CARRIED = 0.04  # of a host's link. Less is not worth the two paths' hand-overs.
-NEARLY_ALL = 0.93  # from here on, a ring would add less than its many hops cost
+NEARLY_ALL = 0.88  # from here on, a ring would add less than its many hops cost
 _HEADROOM = 0.98  # a late server holds everything up, whereas a late ring has the whole link
 _RING_SLACK = 0.04  # of a host's link: for the ring's pauses between hops
+_ALIKE = 1.15  # measured rates this close to the median are likely those of equal machines
 _SLOWEST = 1 / 20  # of the fastest server's rate. A slower one gets nothing.
 # Of a host's link, while rates are not measured. Both paths need some work, to show theirs.
 _LEAST_TRIED, _MOST_TRIED, _MOST_TRIED_IF_DECLARED = 0.06, 0.5, 0.8
@@ -46,6 +48,13 @@ class Links:
         weighed = carried * ring_copies(self.hosts)
         summed = weighed / (weighed + 1 - carried)
         return {server: summed * rate / total for server, rate in self.servers.items()}
+
+    def evened(self) -> "Links":
+        """Without the differences between servers that are more likely chance."""
+        median = statistics.median_high(self.servers.values())
+        alike = {s: r for s, r in self.servers.items() if 1 / _ALIKE <= r / median <= _ALIKE}
+        mean = dict.fromkeys(alike, statistics.fmean(alike.values()))
+        return Links(self.hosts, self.host_rate, {**self.servers, **mean})
 
     def without_stragglers(self, spared: frozenset[str]) -> "Links":
         least = _SLOWEST * max(self.servers.values())

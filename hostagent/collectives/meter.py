@@ -19,7 +19,8 @@ from p4src.protocol import BLOCK_BYTES
 
 LARGE_BLOCKS = 64  # a shorter sum shows delays, and no rates
 UNPACED_SUMS = 2  # the first large ones under a plan. Only they can show the hosts' rate.
-SAMPLE_SECONDS = 0.14
+_SAMPLE_SECONDS = 0.14
+_WARM_SECONDS = 0.08  # a sum that lasts this much beyond its first tick is measured without that
 _SAMPLE_SUMS = 3  # of a trial, where the sums are over too soon to fill a sample
 _FIRST_GAP, _LONGEST_GAP = 2.0, 30.0  # seconds between trials, while the servers lag and otherwise
 _LAGGING = 1.25  # the servers' time over the peer path's
@@ -36,7 +37,7 @@ class Meter:
         self._mesh, self._report = mesh, report
         # Whatever disturbs a sample lowers it, so the best of the last few counts.
         self._servers: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=2))
-        self._hosts: deque[float] = deque(maxlen=4)
+        self._hosts: deque[float] = deque(maxlen=8)
 
     def follow(self, plan: pb.Plan, engine: Engine) -> None:
         """Begin with a new plan, whose first large sum is a trial."""
@@ -58,6 +59,8 @@ class Meter:
         self._began = time.monotonic()
         self._trial = self._began >= self._due
         self._seen = self._engine.progress()
+        self._cold: tuple[list[Progress], list[Progress]] | None = None
+        self._ticks = 0
         self._open = threading.Event()  # set once the ring may start
         self._ring: tuple[float, float] | None = None  # when it is over: its seconds, and the rate
         self._ringing = ring is not None
@@ -73,13 +76,21 @@ class Meter:
         if not self._large:
             return
         before, self._seen = self._seen, self._engine.progress()
+        self._ticks += 1
         if not (self._ringing and self._open.is_set()):
-            self._add(before)
+            if self._ticks == 1 and not last:
+                self._cold = before, self._seen  # the queues on the way were still filling
+            else:
+                self._add(before, self._seen)
+            if last and self._cold and self._seconds() < _WARM_SECONDS:
+                self._add(*self._cold)
         elif self._ring is not None:
             self._ring_ended(self._ring[1])
         self._sums += last and self._trial
-        if self._seconds() >= SAMPLE_SECONDS or self._sums >= _SAMPLE_SUMS:
+        ample = last and self._trial and self._seconds() >= _WARM_SECONDS
+        if self._seconds() >= _SAMPLE_SECONDS or self._sums >= _SAMPLE_SUMS or ample:
             self._sample()
+            self._cold = None
             self._open.set()
         if last:
             self._open.set()
@@ -123,10 +134,10 @@ class Meter:
         self._busy: dict[str, float] = defaultdict(float)
         self._sums = 0
 
-    def _add(self, before: list[Progress]) -> None:
+    def _add(self, before: list[Progress], after: list[Progress]) -> None:
         """A server's cores share its link, so they count together."""
         busy: dict[str, float] = defaultdict(float)
-        for tree, then, now in zip(self._plan.trees, before, self._seen, strict=True):
+        for tree, then, now in zip(self._plan.trees, before, after, strict=True):
             self._blocks[tree.address] += now.blocks - then.blocks
             busy[tree.address] = max(busy[tree.address], now.seconds - then.seconds)
         for address, seconds in busy.items():
@@ -151,11 +162,15 @@ class Meter:
             self._news |= self._trial or changed
             if self._trial:
                 self._tried = time.monotonic()
-                self._due = 0.0 if dropped else self._tried + _LONGEST_GAP
+                self._due = 0.0 if dropped or not self._sure() else self._tried + _LONGEST_GAP
         self._reset()
 
+    def _sure(self) -> bool:
+        """A job's first sum also pays for its memory, so one sample is not enough."""
+        return all(len(rates) > 1 for rates in self._servers.values())
+
     def _send(self) -> None:
-        if self._news:
+        if self._news and self._sure():
             host = max(self._hosts) if self._host_news else 0.0
             self._news = self._host_news = False
             self._report(

@@ -63,7 +63,8 @@ def _here(
 
         try:
             for finding in examine(controller or settings.controller(), via):
-                findings.append(finding)
+                if finding not in findings:
+                    findings.append(finding)
         except PortsError as error:
             if (fault := host.port_fault(str(error))) not in findings:
                 findings.append(fault)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from controlplane.api.client import Client, ControllerError, Endpoint
 from p4src.protocol import VERSION
 from switchsum import settings
-from switchsum.doctor import host, way
+from switchsum.doctor import host, servers, way
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
 
 def examine(controller: str | None, via: str) -> Iterator[Finding]:
+    """Raises PortsError."""
     try:
         own = settings.address()
     except ValueError as error:
@@ -28,19 +29,27 @@ def examine(controller: str | None, via: str) -> Iterator[Finding]:
         yield Finding("controller", "failed", detail, cure)
         return
     try:
-        authority = settings.authority()
-        with Client(Endpoint(controller, settings.token(), authority)) as client:
+        endpoint = Endpoint.of(controller, settings.token(), settings.authority())
+    except ValueError as error:
+        detail, _, cure = str(error).partition("; ")
+        yield Finding("credentials", "failed", detail, cure or "set it to the controller's ca.pem")
+        return
+    try:
+        with Client(endpoint) as client:
             client.ping(timeout=3.0)
-            yield Finding("controller", "ok", f"{controller} answers")
+            yield Finding("controller", "ok", f"{endpoint.address} answers")
             yield Finding("versions", "ok", f"it speaks protocol {VERSION} too")
-            # A job without a name makes one up, and only the operator's token is good for that.
-            findings = way.check(client, settings.job() or "(SWITCHSUM_JOB is unset)", own, via)
+            # A job without a name makes one up, and a token for one job is not good for that.
+            job = settings.job() or "(SWITCHSUM_JOB is unset)"
+            findings = way.check(client, job, own, via)
             first = next(findings)
-            yield Finding("credentials", "ok", "TLS and a token" if authority else "it needs none")
+            yield Finding(
+                "credentials", "ok", "TLS and a token" if endpoint.ca else "it needs none"
+            )
             yield first
             yield from findings
-    except ValueError as error:
-        yield Finding("credentials", "failed", str(error), "set it to the controller's ca.pem")
+            if not via:
+                yield from servers.check(client, job, own)
     except ControllerError as error:
         detail, _, cure = str(error).partition("; ")
         cure = cure or "check the controller's address and its log"

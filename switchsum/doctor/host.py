@@ -13,7 +13,7 @@ from hostagent.ipc.udp import SOCKET_BYTES, open_socket
 from switchsum import settings
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
-_GET_MTU, _ETHTOOL = 0x8921, 0x8946
+_ETHTOOL = 0x8946
 _OFFLOADS = {"tx": 0x16, "gso": 0x23, "gro": 0x2B}  # ethtool's names, and its requests
 _AGENT_SECONDS = 3.0
 
@@ -59,27 +59,13 @@ def udp_socket(own: str) -> socket.socket:
     return open_socket(own, settings.ports())
 
 
-def _ask(request: int, interface: str, argument: bytes = b"") -> bytes:
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        return fcntl.ioctl(probe, request, struct.pack("16s24s", interface.encode(), argument))[16:]
-
-
-def interface_of(own: str) -> str | None:
-    """None unless that is an interface's first address."""
-    names = (name for _, name in socket.if_nameindex())
-    return next((name for name in names if settings.address_of(name) == own), None)
-
-
-def mtu_of(interface: str) -> int:
-    return int(struct.unpack_from("i", _ask(_GET_MTU, interface))[0])
-
-
 def offloads(interface: str) -> Finding:
     off = []
     for name, request in _OFFLOADS.items():
         value = array.array("I", [request, 1])
-        with contextlib.suppress(OSError):
-            _ask(_ETHTOOL, interface, struct.pack("P", value.buffer_info()[0]))
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            question = struct.pack("16sP16x", interface.encode(), value.buffer_info()[0])
+            fcntl.ioctl(probe, _ETHTOOL, question)
         # A virtual cable hands batches over whole, and needs nothing to join them again.
         needed = name != "gro" or Path("/sys/class/net", interface, "device").exists()
         if needed and not value[1]:

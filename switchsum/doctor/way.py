@@ -10,7 +10,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+import psutil
+
 from controlplane.api import controller_pb2 as pb
+from controlplane.api import nic
 from controlplane.api.client import Client
 from p4src.protocol import HEADER_BYTES, RESULT, VERSION
 from switchsum.doctor import host
@@ -38,7 +41,7 @@ def check(client: Client, job: str, own: str, via: str) -> Iterator[Finding]:
                 yield Finding("route", "failed", reply.reason, cure)
             else:
                 yield Finding("pipeline", "ok", f"{reply.switch} runs it, with {reply.words} words")
-                yield from _Way(sender, receiver, host.interface_of(own), reply, replies).check()
+                yield from _Way(sender, receiver, nic.addresses().get(own), reply, replies).check()
 
 
 class _Way:
@@ -58,7 +61,7 @@ class _Way:
 
     def check(self) -> Iterator[Finding]:
         needed = self._size + _OUTER_BYTES
-        if self._interface and (mtu := host.mtu_of(self._interface)) < needed:
+        if self._interface and (mtu := psutil.net_if_stats()[self._interface].mtu) < needed:
             cure = f"ip link set {self._interface} mtu 1500"
             yield Finding("MTU", "failed", f"{self._interface} has {mtu}, not {needed}", cure)
             return

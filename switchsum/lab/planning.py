@@ -103,10 +103,15 @@ class _Network:
         self._management = dict(
             zip([CONTROLLER, *self._macs], map(str, free[0].hosts()), strict=False)
         )
+        # People with aggregation servers have ordinary switches, for which the kernel stands in.
+        ordinary = fabric.switch == "native" and _only_servers_sum(topology)
+        self._kind = "bridge" if ordinary else fabric.switch
         switches = tuple(
             replace(
                 switch,
-                p4runtime=f"{self._management[switch.name]}:{_P4RUNTIME_PORT}",
+                p4runtime=None
+                if ordinary and not switch.socket
+                else f"{self._management[switch.name]}:{_P4RUNTIME_PORT}",
                 tls=fabric.switch == "native" or switch.socket,
             )
             for switch in topology.switches
@@ -160,7 +165,7 @@ class _Network:
             path = self._fabric.pcap.absolute() / f"{near.node}-{near.port}-{far.node}.pcap"
             self._taps[near.node].append(f"{near.interface}={path}")
         options = _impairments(self._fabric.loss, link.delay)
-        if options and self._fabric.switch != "native":
+        if options and self._kind != "native":
             number = len(self._wires) + 1
             name = f"wire-{number}"
             left, right = End(name, 1, "02:ff:00:00:00:01"), End(name, 2, "02:ff:00:00:00:02")
@@ -198,7 +203,7 @@ class _Network:
         return [scripts.forwarding(False), *self._setup[node.name], address]
 
     def _switch(self, switch: Switch, index: int) -> Node:
-        kind, ends = self._fabric.switch, {end.port: end for end in self._ports[switch.name]}
+        kind, ends = self._kind, {end.port: end for end in self._ports[switch.name]}
         routes = self._routing.table(switch.name)
         table = [(route.prefix, ends[route.port].interface, route.mac) for route in routes]
         setup = [scripts.forwarding(kind == "bridge"), *self._setup[switch.name]]
@@ -253,9 +258,14 @@ def _host(
     )
 
 
+def _only_servers_sum(topology: Topology) -> bool:
+    summing = [switch for switch in topology.switches if switch.aggregates]
+    return bool(summing) and all(switch.socket for switch in summing)
+
+
 def _told(topology: Topology) -> Topology:
     """Where only servers sum, the controller has to learn the rates, as on real machines."""
-    if any(switch.aggregates and not switch.socket for switch in topology.switches):
+    if not _only_servers_sum(topology):
         return topology
     return replace(topology, links=tuple(replace(link, rate=None) for link in topology.links))
 
@@ -268,7 +278,7 @@ def _native(switch: Switch, folder: Path) -> list[str]:
 
 def _controller(fabric: Fabric, topology: Topology, address: str, folder: Path) -> list[str]:
     """Write the controller's topology and the lab's credentials, and return its command line."""
-    servers = [address, *(str(switch.p4runtime) for switch in topology.switches)]
+    servers = [address, *(switch.p4runtime for switch in topology.switches if switch.p4runtime)]
     names = [LOOPBACK, *(server.rpartition(":")[0] for server in servers)]
     credentials.create(folder / "credentials", names)
     (folder / "topology.yaml").write_text(dump_topology(topology))

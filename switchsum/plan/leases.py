@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from controlplane.driver import programs, tables
 from controlplane.placement.jobs import Job
 from controlplane.placement.windows import Demand, Option, solve, take
 from controlplane.scheduling.candidates import Menu, peer_traffic
@@ -19,8 +20,9 @@ from controlplane.scheduling.model import (
 )
 from controlplane.scheduling.schedule import capacities, menus, schedule
 from controlplane.scheduling.sizes import needed_blocks, ring_copies
+from controlplane.scheduling.tables import missing_routes
 from controlplane.topology import Topology
-from p4src.protocol import UDP_PORT
+from p4src.protocol import DEFAULT_WORDS, UDP_PORT
 from switchsum.plan.result import GroupPlan, Method, Result, SubModel, Use, Vertex
 
 _Split = Sequence[tuple[Shape, float]]  # a group's trees, each with its share of the gradient
@@ -48,7 +50,7 @@ def groups_of(topology: Topology, jobs: Sequence[Job]) -> list[Group]:
 
 
 def plan_leases(topology: Topology, jobs: Sequence[Job], saturation: float, seed: int) -> Result:
-    fabric, groups = Fabric(topology), groups_of(topology, jobs)
+    fabric, groups = _fabric(topology), groups_of(topology, jobs)
     terms = Terms(
         weights={job.name: job.priority for job in jobs},
         order=tuple(job.name for job in sorted(jobs, key=lambda job: -job.priority)),
@@ -61,34 +63,46 @@ def plan_leases(topology: Topology, jobs: Sequence[Job], saturation: float, seed
     windows = {
         key: _Window(menu, sum(t.blocks for t in trees), sum(t.share for t in trees))
         for key, menu in offered.items()
-        if (trees := grants[key].trees) and isinstance(menu, Menu)
+        if (trees := grants[key].trees) and isinstance(menu, Menu) and not grants[key].split
     }
     used: Counter[str] = Counter()
     for tree in (tree for grant in grants.values() for tree in grant.trees):
         used.update(dict.fromkeys(tree.shape.switches, tree.slots))
     splits = {key: [(t.shape, t.share) for t in grant.trees] for key, grant in grants.items()}
+    served = {key: splits[key] for key, grant in grants.items() if grant.split}
     counts = Counter(group.key.job for group in groups)
+    summing = (switch for switch in fabric.switches.values() if switch.aggregates)
     return Result(
         "switchsum",
         tuple(
             _describe(fabric, g, counts[g.key.job] > 1, grants[g.key], offered[g.key])
             for g in groups
         ),
-        tuple(Use(name, used[name], fabric.switches[name].slots) for name in room),
+        tuple(Use(switch.name, used[switch.name], switch.slots) for switch in summing),
         (
             _method("no aggregation", fabric, groups, {}),
-            _method("first fit on the path", fabric, groups, _first_fit(windows, room)),
+            _method("first fit on the path", fabric, groups, _first_fit(windows, room) | served),
             _method("this plan", fabric, groups, splits),
-            Method("LP bound", _bound(fabric, groups, windows, room)),
+            Method("LP bound", _bound(fabric, groups, windows, room, served)),
+        ),
+        tuple(
+            f"{name}: {why}" for name in fabric.switches if (why := missing_routes(fabric, name))
         ),
     )
+
+
+def _fabric(topology: Topology) -> Fabric:
+    """With the tables of the built-in program, on the switches that would get it."""
+    sizes = tables.sizes(programs.read(DEFAULT_WORDS)[1])
+    ours = (s for s in topology.switches if not s.pipeline and (s.aggregates or s.p4runtime))
+    return Fabric(topology, table_sizes={switch.name: sizes for switch in ours})
 
 
 def _describe(
     fabric: Fabric, group: Group, numbered: bool, grant: Grant, menu: Menu | str
 ) -> GroupPlan:
     needed = useful = None
-    if isinstance(menu, Menu):
+    if isinstance(menu, Menu) and not grant.split:
         per_block = slots_per_block(menu.candidates[0].shape.words)
         blocks = max((needed_blocks(tree.shape) for tree in grant.trees), default=menu.needed)
         needed, useful = blocks * per_block, menu.useful * per_block
@@ -109,6 +123,8 @@ def _describe(
         max(0.0, round(1 - sum(tree.share for tree in grant.trees), 12)),
         needed,
         useful,
+        grant.split.gain if grant.split else None,
+        grant.split.bottleneck if grant.split else None,
     )
 
 
@@ -165,13 +181,17 @@ def _bound(
     groups: Sequence[Group],
     windows: Mapping[GroupKey, _Window],
     room: Mapping[str, int],
+    served: Mapping[GroupKey, _Split],
 ) -> float:
-    """The least traffic of these windows on any candidate trees, or on the peer path."""
+    """The least traffic of these windows on any candidate trees, or on the peer path.
+
+    Groups on aggregation servers stay as they are, since those save time and not traffic.
+    """
     outside, demands = 0.0, []
     for group in groups:
         ring = group.gradient * peer_traffic(fabric, group.members)
         if group.key not in windows:
-            outside += ring
+            outside += _method("", fabric, [group], served).traffic
             continue
         menu, blocks, share = windows[group.key]
         unit = group.gradient * share / blocks

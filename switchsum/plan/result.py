@@ -35,6 +35,9 @@ class GroupPlan:
     peer_share: float = 0.0
     needed_slots: int | None = None
     useful_slots: int | None = None
+    gain: float | None = None
+    """On aggregation servers, the speed to expect, over that of a ring."""
+    bottleneck: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,5 @@ class Result:
     switches: tuple[Use, ...]
     comparison: tuple[Method, ...]
     """No aggregation, first fit, this plan and the LP bound."""
+    misfits: tuple[str, ...] = ()
+    """What switches' tables have no room for."""

@@ -21,6 +21,8 @@ def render(result: Result) -> Iterator[RenderableType]:
     if any(use.used for use in result.switches):
         yield _switches(result)
     yield _comparison(result)
+    for misfit in result.misfits[:_MOST_ROWS]:
+        yield Text(misfit, "yellow")
 
 
 def _group(group: GroupPlan) -> Tree:

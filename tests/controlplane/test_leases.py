@@ -124,7 +124,7 @@ def test_a_lease_that_a_full_table_refuses_leaves_the_others_alone(plane, tmp_pa
     program = json.loads(build.config.read_text())
     [table] = [table for table in p4info.tables if table.preamble.alias == "senders"]
     tables = {t["name"]: t for control in program["pipelines"] for t in control["tables"]}
-    table.size = tables[table.preamble.name]["max_size"] = 3
+    tables[table.preamble.name]["max_size"] = 3  # less than P4Info says, as hash tables can hold
     (own / build.p4info.name).write_text(str(p4info))
     (own / build.config.name).write_text(json.dumps(program))
     plane.switch()

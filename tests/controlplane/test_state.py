@@ -1,9 +1,11 @@
 import dataclasses
+import lzma
 import sqlite3
 import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,15 @@ def test_what_was_saved_comes_back(path, record):
         state.save(7, {}, {})
     with State(path) as state:
         assert (state.last_id, state.groups, state.arrivals) == (7, {}, {})
+
+
+def test_a_state_of_version_1_opens_whole(tmp_path, record):
+    packed = Path(__file__).with_name("state-version-1.db.xz").read_bytes()
+    (path := tmp_path / "state.db").write_bytes(lzma.decompress(packed))
+    with State(path) as state:
+        assert (state.last_id, state.groups, state.arrivals) == (7, {KEY: record}, {"job": 12.5})
+        assert (state.reset_switches, state.drained) == ({"s1"}, {"s2"})
+        assert state.priorities == {"job": 3}
 
 
 def test_one_controller_to_a_file(path):

@@ -148,6 +148,11 @@ class ControlPlane(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
+    def listens(self, name: str = "s1") -> bool:
+        host, _, port = self.switches[name].p4runtime.partition(":")
+        with socket.socket() as probe:
+            return probe.connect_ex((host, int(port))) == 0
+
     def controller(self, *options, program=(*SWITCHSUM, "controller")) -> subprocess.Popen:
         where = ["--topo", self.topology_file, "--listen", self.address, "--state", self.state]
         return self.spawn([*program, *where, *options])

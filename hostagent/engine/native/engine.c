@@ -8,9 +8,8 @@
 #include "window.h"
 
 enum { MOST_PACKETS = 32, PREFETCH_ITEMS = 3 };
-/* In a window. All hosts' batches queue for a server's one link, and it answers only when the last
- * has come. A window that grew at the start of a sum would overflow that queue. */
-enum { BATCHES = 3, BATCHES_TO_SERVERS = 8, FILLING_INTERVALS = 2 };
+/* A window that grew at the start of a sum would overflow the queue of a server's link. */
+enum { FILLING_INTERVALS = 2 };
 
 #define REORDERING (300 * MICROSECONDS) /* how late an overtaken result may still come */
 #define INPUT_POLL (200 * MICROSECONDS)
@@ -141,14 +140,20 @@ static void send_first(struct engine *e, struct tree *t, uint32_t item, uint64_t
     e->sent++;
 }
 
+/* All hosts' batches queue for a server's one link, and it answers only when the last has come.
+ * So they are short there, as far as the CPU allows. */
+static uint32_t batch_of(const struct engine *e, const struct tree *t) {
+    const uint32_t size = t->window.size, shortest = (t->window.fewest + 1) / 2;
+    if (e->route == ROUTE_SWITCHES) return (uint32_t)least(BATCH_BLOCKS, size / 3 + 1);
+    return (uint32_t)least(least(BATCH_BLOCKS, size), size / 8 > shortest ? size / 8 : shortest);
+}
+
 /* Send new items, in order, as far as the window, the cells and the ranks' input allow. Returns
  * whether the input was the limit. */
 static bool send_new(struct engine *e, struct tree *t, uint64_t now) {
     uint32_t flying = t->next - t->ended, left = t->count - t->next;
     uint32_t room = t->window.size > flying ? t->window.size - flying : 0;
-    const bool server = e->route != ROUTE_SWITCHES;
-    const uint32_t batch = (uint32_t)least(
-        BATCH_BLOCKS, 1 + (server ? t->window.size / BATCHES_TO_SERVERS : t->window.size / BATCHES));
+    const uint32_t batch = batch_of(e, t);
     if (room < left) {
         /* Whole batches only: a system call costs more than the blocks in it. */
         t->window.limiting = true;
@@ -160,7 +165,7 @@ static bool send_new(struct engine *e, struct tree *t, uint64_t now) {
         if (e->tensor && e->blocks[least(item + e->cell_count, e->count - 1)] >= filled)
             return true;
         send_first(e, t, item, now);
-        if (server && sent % batch == 0) outbox_flush(&e->out);
+        if (e->route != ROUTE_SWITCHES && sent % batch == 0) outbox_flush(&e->out);
     }
     return false;
 }
@@ -379,9 +384,7 @@ struct engine *engine_new(int socket, const struct tree_spec *trees, uint32_t tr
     int buffer = 0;
     getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &buffer, &(socklen_t){sizeof buffer});
     const uint32_t fitting = (uint32_t)buffer / (2 * BLOCK_BYTES);
-    FOR_EACH_TREE(t, e)
-        window_init(&t->window, t->cell_count, cells, fitting,
-                    route == ROUTE_SERVERS_AND_RING ? QUEUE_TARGET_BESIDE_RING : QUEUE_TARGET);
+    FOR_EACH_TREE(t, e) window_init(&t->window, t->cell_count, cells, fitting, route);
     e->route = route;
     e->stats = stats;
     stats->round = 0;

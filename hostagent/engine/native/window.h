@@ -2,6 +2,7 @@
  * `target` longer than the shortest one seen (or half longer), and shrinks beyond that. */
 #pragma once
 
+#include "engine.h"
 #include "wait.h"
 
 /* Enough to keep a link busy while a host is descheduled, and little enough to leave a TCP flow
@@ -9,14 +10,18 @@
 #define QUEUE_TARGET (8 * MILLISECONDS)
 /* More than the peer path's TCP keeps queued. A server's link is idle whenever its packets give
  * way, whereas the peer path can catch up. */
-#define QUEUE_TARGET_BESIDE_RING (16 * MILLISECONDS)
+#define RING_QUEUE_TARGET (16 * MILLISECONDS)
 #define SHORTEST_TIMEOUT (3 * MILLISECONDS)
 #define LONGEST_TIMEOUT (100 * MILLISECONDS)
 
 enum {
-    WINDOW_LEAST = 24, /* these two for all trees together */
-    WINDOW_FIRST = 64,
-    WINDOW_LEAST_OF_TREE = 4,
+    /* A smaller window sends short batches, whose cost in CPU time then shows as more delay. Only
+     * a tree with a small part of the cells goes below it. */
+    WINDOW_LEAST = 24,
+    WINDOW_LEAST_TO_SERVER = 48, /* a packet is handled twice as often on its way */
+    WINDOW_LEAST_OF_ALL = 384,
+    WINDOW_LEAST_OF_ANY = 8,
+    WINDOW_FIRST = 64, /* for all trees together */
     /* One host's loss stalls a block for all, so 1% on each of 8 links already means resending
      * 9% of the blocks. Only more than a quarter is taken for congestion. */
     LOSS_PERCENT = 25,
@@ -42,10 +47,12 @@ static inline void window_resize(struct window *w, uint64_t size) {
 
 /* For a tree with `cells` of `all` cells. The windows of all trees get `room` blocks at most. */
 static inline void window_init(struct window *w, uint32_t cells, uint32_t all, uint64_t room,
-                               uint64_t target) {
+                               enum route route) {
+    const uint32_t fewest = route == ROUTE_SWITCHES ? WINDOW_LEAST : WINDOW_LEAST_TO_SERVER;
+    const uint64_t target = route == ROUTE_SERVERS_AND_RING ? RING_QUEUE_TARGET : QUEUE_TARGET;
     *w = (struct window){.target = target, .base = UINT64_MAX, .shortest = UINT64_MAX};
-    w->fewest = WINDOW_LEAST * cells / all;
-    w->fewest = w->fewest > WINDOW_LEAST_OF_TREE ? w->fewest : WINDOW_LEAST_OF_TREE;
+    w->fewest = (uint32_t)least(fewest, WINDOW_LEAST_OF_ALL * cells / all);
+    w->fewest = w->fewest > WINDOW_LEAST_OF_ANY ? w->fewest : WINDOW_LEAST_OF_ANY;
     room = room * cells / all;
     w->most = (uint32_t)least(cells, room > w->fewest ? room : w->fewest);
     window_resize(w, WINDOW_FIRST * cells / all);

@@ -42,6 +42,18 @@ def test_a_plan_is_explained_and_drawn(tmp_path):
     assert (tmp_path / "a.dot").read_text().count("->") == 4
 
 
+def test_a_plan_on_servers_shows_the_split_the_bottleneck_and_the_gain(tmp_path):
+    (tmp_path / "jobs.yaml").write_text("jobs: {a: {hosts: all}}")
+    flags = "--topo star:4 --rate 100mbit --servers 3 --jobs", str(tmp_path / "jobs.yaml")
+    command = "plan", *flags[0].split(), flags[1]
+    out = " ".join(switchsum(*command).stdout.split())
+    assert "on the peer path; expect 1.37 times" in out
+    assert "the bottleneck is the servers, at 300 Mbit/s" in out
+    result = json.loads(switchsum(*command, "--json").stdout)
+    assert result["groups"][0]["gain"] == pytest.approx(1.375, rel=0.01)
+    assert [use["switch"] for use in result["switches"]] == ["server1", "server2", "server3"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

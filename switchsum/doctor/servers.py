@@ -1,0 +1,38 @@
+"""Whether every aggregation server answers this host, and what a job can expect of them."""
+
+from collections.abc import Iterator
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.api.client import Client
+from switchsum.doctor import way
+from switchsum.doctor.finding import Finding
+
+_WORTH_IT = 1.02
+
+
+def check(client: Client, job: str, own: str) -> Iterator[Finding]:
+    """Raises ControllerError."""
+    status = client.status()
+    cores = [switch for switch in status.switches if switch.server]
+    failed = set()
+    for core in cores:
+        findings = () if core.server in failed else way.check(client, job, own, core.name)
+        if fault := next((each for each in findings if each.verdict == "failed"), None):
+            failed.add(core.server)
+            yield fault
+    if count := len({core.server for core in cores} - failed):
+        yield Finding("servers", "ok", f"{count} answer{'s' * (count == 1)} on every core")
+    running = [
+        _gain(f"job {each.name}", group.split)
+        for each in status.jobs
+        for group in each.groups
+        if group.HasField("split")
+    ]
+    yield from running or (_gain(f"a job of {each.hosts} hosts", each) for each in status.forecasts)
+
+
+def _gain(who: str, split: pb.Split) -> Finding:
+    if split.gain >= _WORTH_IT:
+        return Finding("split", "ok", f"{who}: {split.text}")
+    cure = "add servers or give them faster links; two hosts gain only from SWITCHSUM_PRECISION"
+    return Finding("split", "warning", f"{who}: {split.text}", cure)
