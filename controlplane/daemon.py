@@ -125,7 +125,7 @@ async def _serve(
 
         REGISTRY.register(StatusCollector(controller))
     server = grpc.aio.server(options=_SERVER_OPTIONS)
-    add_ControllerServicer_to_server(Service(controller, keys), server)
+    add_ControllerServicer_to_server(service := Service(controller, keys), server)
     try:
         if keys:
             identity = grpc.ssl_server_credentials([(keys.key, keys.cert)])
@@ -145,7 +145,7 @@ async def _serve(
     # The controller stops first, so that the end of the agents' calls revokes nothing.
     running.cancel()
     await asyncio.wait([running])
-    controller.dismiss()
+    service.dismiss()
     await server.stop(1)
     if not running.cancelled():
         running.result()

@@ -28,8 +28,13 @@ _LOOK_SECONDS = 0.05, 1.0  # at the drivers' health: until all are up, and then
 @dataclass(eq=False)
 class _Call:
     sockets: set[tuple[str, int]]
-    replaced: asyncio.Event = field(default_factory=asyncio.Event)
+    ending: Refusal | None = None
+    news: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def end(self, code: grpc.StatusCode, cause: str) -> None:
+        self.ending = Refusal(code, cause)
+        self.news.set()
 
 
 class Joining:
@@ -37,13 +42,18 @@ class Joining:
         self._controller, self._credentials = controller, credentials
         self._calls: set[_Call] = set()
 
+    def dismiss(self) -> None:
+        """End the servers' calls, since the controller stops."""
+        for call in self._calls:
+            call.end(grpc.StatusCode.UNAVAILABLE, "it is stopping")
+
     async def serve(self, request: pb.JoinRequest) -> AsyncGenerator[pb.JoinReply, None]:
         """Raises Refusal."""
         _check(request)
         call = _Call({(request.address, core.udp_port) for core in request.cores})
         # A machine that was killed and started again may come before its old call has timed out.
         while earlier := next((c for c in self._calls if c.sockets & call.sockets), None):
-            earlier.replaced.set()
+            earlier.end(grpc.StatusCode.ABORTED, "another server has joined with these ports")
             await earlier.over.wait()
         controller, (name, switches) = self._controller, self._switches(request)
         keys = self._credentials and dataclasses.replace(self._credentials, ca=request.ca)
@@ -60,17 +70,17 @@ class Joining:
         tasks = [asyncio.create_task(driver.run()) for driver in drivers]
         try:
             said = None
-            while not call.replaced.is_set():
+            while call.ending is None:
                 if all(driver.health is not Health.CONNECTING for driver in drivers):
                     reason = next((driver.reason for driver in drivers if driver.reason), "")
                     if reason != said:
                         yield pb.JoinReply(name=name, reason=(said := reason))
                 await asyncio.wait(
-                    [waiting := asyncio.create_task(call.replaced.wait())],
+                    [waiting := asyncio.create_task(call.news.wait())],
                     timeout=_LOOK_SECONDS[said is not None],
                 )
                 waiting.cancel()
-            raise Refusal(grpc.StatusCode.ABORTED, "another server has joined with these ports")
+            raise call.ending
         finally:
             for task in tasks:
                 task.cancel()

@@ -31,6 +31,11 @@ class Service(ControllerServicer):
         self._credentials = credentials
         self._joining = Joining(controller, credentials)
 
+    def dismiss(self) -> None:
+        """End the calls of agents and servers, which gRPC would cancel with a traceback."""
+        self._controller.dismiss()
+        self._joining.dismiss()
+
     async def Attend(self, request: pb.AttendRequest, context: Context) -> AsyncIterator[pb.Plan]:
         async with _refusing(context):
             _check_protocol(request.protocol)

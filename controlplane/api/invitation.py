@@ -7,6 +7,7 @@ and the signature of that role's token. No error repeats any of it.
 """
 
 import base64
+import re
 import struct
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ DAMAGED = "the string from `switchsum serve` is damaged; copy all of it again"
 _VERSION = 1
 _SUBJECTS = (HOSTS, SERVERS)
 _SECRET = struct.Struct("BB33s32s")
+_WRITTEN = re.compile(r"AQ[AE][\w-]{45,}")  # a SECRET, if enough of it to reach the signature
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,14 @@ class Invitation:
         return f"{SCHEME}{self.address}/{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
 
 
+def redacted(message: str) -> str:
+    """Without the secret of any string in it."""
+    return _WRITTEN.sub("...", message)
+
+
 def parse(text: str) -> Invitation | None:
     """None for a plain HOST:PORT. Raises ValueError."""
-    if "/" not in text:
+    if "/" not in text and not _WRITTEN.search(text):
         return None
     address, _, secret = text.strip().removeprefix(SCHEME).partition("/")
     try:

@@ -27,8 +27,11 @@ _COMMANDS = (
     "switch",
     "credentials",
 )
-# Whatever follows these commands' own options belongs to the program that they start.
-_SETTINGS = {"run": {"allow_interspersed_args": False}}
+# Whatever follows the options of `run` belongs to the program that it starts.
+_SETTINGS = {
+    "run": {"allow_interspersed_args": False},
+    "serve": {"allow_extra_args": True},  # it refuses them itself, without repeating them
+}
 
 
 def _root() -> None:
@@ -49,7 +52,10 @@ def build(arguments: list[str]) -> typer.Typer:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"switchsum: {message}", file=sys.stderr)
+    from controlplane.api.invitation import redacted
+
+    # A message may repeat an argument, and a string from `serve` may be in the wrong place.
+    print(f"switchsum: {redacted(message)}", file=sys.stderr)
     sys.exit(status)
 
 

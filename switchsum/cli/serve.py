@@ -1,6 +1,7 @@
 """`switchsum serve`: a spare machine that sums gradients."""
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,9 +17,11 @@ if TYPE_CHECKING:
 
 FIRST_PORT = 48870
 _USUAL_CORES = 4
+_LOOPBACK = re.compile(r"127(\.[0-9]{1,3}){3}")
 
 
 def serve(
+    context: typer.Context,
     join: Annotated[
         str | None,
         typer.Option(
@@ -84,17 +87,20 @@ def serve(
     """Make this spare machine sum gradients, and print the one string that hosts need."""
     from controlplane import daemon as controller
     from controlplane.api import nic
-    from controlplane.api.address import is_loopback, split_address
+    from controlplane.api.address import split_address
     from controlplane.rules import Rules
     from controlplane.topology import parse_rate
     from switchsum.serve import addresses, daemon
     from switchsum.serve.server import Options
 
+    if context.args:
+        raise UserError("`serve` takes only options; give its string after --join, in one piece")
     sharing = flags.given({"policy": policy, "interval": interval})
     firsts = sharing | {"listen": listen, "state": state, "metrics": metrics}
     if join is not None and (flag := next((f for f in firsts if firsts[f] is not None), None)):
-        raise UserError(f"--{flag} is for the first machine's controller, and not for --join")
-    if address is not None and address not in nic.addresses() and not is_loopback(address):
+        source = "SWITCHSUM_JOIN" if join == os.environ.get("SWITCHSUM_JOIN") else "--join"
+        raise UserError(f"--{flag} is for the first machine's controller, and not for {source}")
+    if address is not None and address not in nic.addresses() and not _LOOPBACK.fullmatch(address):
         own = ", ".join(nic.addresses())
         raise UserError(f"--address {address} is no IPv4 address of this machine, which has {own}")
     daemons.start_log(log_level, log_json)

@@ -96,6 +96,7 @@ def _jobs(status: pb.StatusReply) -> list[Row]:
         groups = [_group(group, leases[job.name, group.name]) for group in job.groups]
         shares = [group["share"] for group in groups if group["path"] != "waiting"]
         share = round(sum(shares) / len(shares), 6) if shares else 0.0
+        hosts = {(host.name, host.address): host.name for g in job.groups for host in g.hosts}
         reasons = Counter(group["reason"] for group in groups)
         distances = [group["distance"] for group in groups if group["path"] == "gossip"]
         if len(groups) > 1:
@@ -105,7 +106,7 @@ def _jobs(status: pb.StatusReply) -> list[Row]:
         rows.append(
             {
                 "job": job.name,
-                "hosts": list(dict.fromkeys(host for group in groups for host in group["hosts"])),
+                "hosts": list(hosts.values()),
                 "path": "gossip" if distances else _path(share) if shares else "waiting",
                 "slots": sum(group["slots"] for group in groups),
                 "share": share,

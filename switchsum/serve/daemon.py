@@ -91,7 +91,11 @@ def _credentials(folder: Path) -> credentials.Credentials:
         except OSError as error:
             cause = f"cannot write to {folder.parent}: {error.strerror}; change --state"
             raise CredentialsError(cause) from None
-    return credentials.load(folder)
+    try:
+        return credentials.load(folder)
+    except CredentialsError as error:
+        cause = str(error).partition("; ")[0]  # `credentials create` would not name the controller
+        raise CredentialsError(f"{cause}; restore {folder}, or delete it for new strings") from None
 
 
 def _stopping(refusals: list[str]) -> Callable[[str], None]:

@@ -1,0 +1,82 @@
+"""`switchsum serve` on loopback: mistakes, secrets, and stopping."""
+
+import signal
+import subprocess
+
+import pytest
+
+from controlplane.api import controller_pb2 as pb
+from controlplane.api import credentials, invitation
+from controlplane.api.client import Client, ControllerError, Endpoint
+from p4src.protocol import VERSION
+from switchsum.cli.views import VIEWS
+from switchsum.lab import machine
+from tests.support.labs import SWITCHSUM, TIMEOUT, switchsum
+
+STRING = invitation.Invitation("127.0.0.1:9", bytes(33), f"hosts.{bytes(range(32)).hex()}").text()
+ON_LOOPBACK = ("--address", "127.0.0.1", "--listen", "127.0.0.1:0", "--port", "0", "--cores", "1")
+
+
+def complaint(*arguments, **env):
+    done = switchsum(*map(str, arguments), env=env)
+    [line] = done.stderr.splitlines()
+    assert done.returncode != 0
+    return line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (f"serve {STRING}", "give its string after --join"),
+        (f"serve --join {STRING[:80]} {STRING[80:]}", "in one piece"),
+        (f"ctl {STRING} jobs", "No such command 'switchsum://127.0.0.1:9/...'"),
+        (f"ctl jobs --controller {STRING.rpartition('/')[2]}", "copy all of it again"),
+    ],
+    ids=["without --join", "in two pieces", "as a command", "without its address"],
+)
+def test_a_misplaced_string_is_not_repeated(arguments, message):
+    line = complaint(*arguments.split())
+    assert message in line and STRING[-20:] not in line
+
+
+@pytest.mark.parametrize("address", ["localhost", "::1"])
+def test_the_address_is_ipv4(address, tmp_path):
+    assert "is no IPv4 address" in complaint("serve", "--address", address, "--state", tmp_path)
+
+
+def test_a_variable_that_makes_it_join_is_named(tmp_path):
+    assert "SWITCHSUM_JOIN" in complaint("serve", "--state", tmp_path, SWITCHSUM_JOIN=STRING)
+
+
+def test_damaged_credentials_get_a_cure_that_suits_serve(tmp_path):
+    credentials.create(tmp_path / "credentials", [invitation.CONTROLLER_NAME])
+    (tmp_path / "credentials/secret").unlink()
+    line = complaint("serve", *ON_LOOPBACK, "--state", tmp_path)
+    assert "delete it for new strings" in line and "credentials create" not in line
+
+
+def test_ctrl_c_tells_the_servers_and_prints_no_traceback(tmp_path):
+    command = [*SWITCHSUM, "serve", *ON_LOOPBACK, "--state", str(tmp_path)]
+    pipe, env = subprocess.PIPE, machine.environment()
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=env) as first:
+        try:
+            string = next(line for line in first.stdout if "--join" in line).split()[-1]
+            request = pb.JoinRequest(protocol=VERSION, address="127.0.0.1")
+            request.ca = (tmp_path / "credentials/ca.pem").read_bytes()
+            request.cores.add(udp_port=9, p4runtime="127.0.0.1:9")
+            with Client(Endpoint.of(string)) as client:
+                next(replies := client.join(request))
+                first.send_signal(signal.SIGINT)
+                with pytest.raises(ControllerError, match="it is stopping") as caught:
+                    list(replies)
+            assert not caught.value.refused
+            assert first.wait(TIMEOUT) == 0 and "Traceback" not in first.stderr.read()
+        finally:
+            first.kill()
+
+
+def test_hosts_of_one_name_are_all_counted():
+    hosts = [pb.HostStatus(name="vm", address=f"10.0.0.{n}") for n in (1, 2, 3)]
+    groups = [pb.GroupStatus(name=name, hosts=hosts) for name in "ab"]
+    [row] = VIEWS["jobs"].rows(pb.StatusReply(jobs=[{"name": "a", "groups": groups}]))
+    assert row["hosts"] == ["vm"] * 3
