@@ -77,10 +77,11 @@ def _check_nodes(draft: Draft) -> None:
         raise LineError(switches[MAX_SWITCHES].line(), f"more than {MAX_SWITCHES} switches")
     wired = _wired(draft)
     for switch in switches:
-        if switch.socket and not ((switch.address or switch in wired) and switch.aggregates):
-            raise LineError(
-                switch.line(), f"socket switch {switch.name} needs an address, and must aggregate"
-            )
+        if switch.socket and not (switch.address or switch in wired):
+            cause = "needs an address, or a link to a switch"
+            raise LineError(switch.line(), f"socket switch {switch.name} {cause}")
+        if switch.socket and not switch.aggregates:
+            raise LineError(switch.line(), f"socket switch {switch.name} must aggregate")
     nodes = [*hosts, *switches]
     _unique("name", "name", ((node, node.name) for node in nodes))
     _unique("address", "address", ((n, n.address) for n in wired))

@@ -8,6 +8,7 @@ import pytest
 from scipy.optimize import linprog
 
 from controlplane.estimates import Estimates
+from controlplane.scheduling.forecast import forecasts
 from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, Rates, Terms
 from controlplane.scheduling.schedule import schedule
 from controlplane.topology import Switch, Topology
@@ -212,3 +213,9 @@ def test_rates_that_make_no_sense_are_ignored(nonsense):
         world.job.key, world.job.members, split, {address(0): nonsense}, 1e6, 1e6, world.now
     )
     assert world.estimates.measured() == before
+
+
+def test_a_forecast_starts_from_the_servers_cards():
+    fabric, rates = servers(1), Rates(nominal={address(0): 10e9})
+    split = forecasts(fabric, fabric.switches.keys(), Terms(), rates)[4].split
+    assert split.host_rate == 10e9 and split.bottleneck.endswith("10 Gbit/s")

@@ -210,3 +210,15 @@ def test_delays(text):
 def test_unclear_delays_are_refused(text):
     with pytest.raises(TopologyError):
         parse_delay(text)
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("", "sum needs an address, or a link to a switch$"),
+        (", address: 192.0.2.1, aggregates: false", "sum must aggregate$"),
+    ],
+)
+def test_a_server_is_told_what_it_lacks(load, more, cause):
+    with pytest.raises(TopologyError, match=cause):
+        load(f"switches:\n  sum: {{socket: true{more}}}\n")
