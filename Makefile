@@ -56,7 +56,8 @@ FUZZ_SECONDS ?= 600
 fuzz: test-packages setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -m slow tests/fuzz
 
-BENCHMARKS ?= allreduce training recovery host fabrics servers placement competition gossip lanes masking profiles
+BENCHMARKS ?= allreduce training recovery host fabrics servers sharded placement competition gossip \
+	lanes quality masking profiles
 benchmarks: test-packages setup
 	@sh .ci/debian-packages $(BENCHMARK_PACKAGES)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -12,7 +12,7 @@ MIB = 1 << 20
 USUAL = Fabric("star:8", rate="500mbit")
 
 
-def speedup(setting: str, result: Result, least: float) -> None:
+def speedup(setting: str, result: Result, least: float | None) -> None:
     assert result.gloo and result.speedup
     size = format_size(result.bytes) if result.bytes else "barrier"
     ours, gloo = 1e3 * result.switchsum.median_seconds, 1e3 * result.gloo.median_seconds

@@ -1,4 +1,4 @@
-"""16-bit lanes and masked blocks on the wire: `python -m benchmarks.lanes`."""
+"""Narrow lanes and masked blocks on the wire: `python -m benchmarks.lanes`."""
 
 import statistics
 import time
@@ -27,6 +27,15 @@ def allreduce():
         detail = f"{ours * 1e3:.0f} ms, Gloo {gloo.median_seconds * 1e3:.0f} ms"
         name = f"16 MiB in 16-bit lanes, over Gloo's as {dtype}"
         figure(name, gloo.median_seconds / ours, "×", least=least, detail=detail)
+
+
+def eight():
+    fabric = replace(USUAL, rate="100mbit")
+    (gloo,) = measure("gloo", replace(fabric, switch="bridge"), [4 * MIB], 9)
+    (ours,) = measure("switchsum", fabric, [4 * MIB], 15, env={"SWITCHSUM_PRECISION": "8"})
+    detail = f"{ours.median_seconds * 1e3:.0f} ms, Gloo {gloo.median_seconds * 1e3:.0f} ms"
+    gain = gloo.median_seconds / ours.median_seconds
+    figure("4 MiB in 8-bit lanes, 8 hosts, 100mbit", gain, "×", least=6, detail=detail)
 
 
 def steps(rank, backend, sparsity, layers):
@@ -79,4 +88,4 @@ def step():
 
 
 if __name__ == "__main__":
-    main({"allreduce": allreduce, "wire": wire, "step": step})
+    main({"allreduce": allreduce, "eight": eight, "wire": wire, "step": step})

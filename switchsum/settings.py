@@ -63,7 +63,10 @@ def codec() -> Codec:
     if (bits := _get("SWITCHSUM_PRECISION")) is None:
         return DEFAULT_CODEC
     if bits not in (known := {str(precision): each for precision, each in CODECS.items()}):
-        raise ValueError(f"SWITCHSUM_PRECISION is {bits!r}; set it to {' or '.join(known)}")
+        *others, last = known
+        raise ValueError(
+            f"SWITCHSUM_PRECISION is {bits!r}; set it to {', '.join(others)} or {last}"
+        )
     return known[bits]
 
 

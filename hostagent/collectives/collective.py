@@ -81,6 +81,9 @@ class Collective(abc.ABC):
     The request never changes. What does is in the attempt, which `retry` replaces.
     """
 
+    splits = False
+    """Whether it is quickest when divided as the plan's share says."""
+
     def __init__(self, group: Group, native: Any) -> None:
         self._group, self._layout, self._mesh = group, group.layout, group.detector.mesh
         self._native, self._attempt = native, ffi.addressof(native, "attempt")

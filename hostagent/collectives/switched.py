@@ -64,10 +64,10 @@ class SwitchPath:
         ring is held to `ring_rate`, if there is one, until `run` is over.
         """
         least = _LEAST_ON_SERVERS if self.plan.on_servers else self._engine.cells
-        blocks = collective.blocks
+        blocks = collective.blocks * collective.splits  # the others show no rates
         rest = None if self._share == 1 else collective.divide(self._share, least)
         self._large_sums += blocks >= LARGE_BLOCKS
-        if rest and ring_rate and self._large_sums > UNPACED_SUMS:
+        if rest and blocks and ring_rate and self._large_sums > UNPACED_SUMS:
             layout, peers = self._group.layout, self._group.detector.mesh.peers
             self._paced = peers[(layout.index + 1) % len(layout.hosts)]
             self._paced.pace(ring_rate)

@@ -21,6 +21,14 @@ _BLOCKS, _EXPONENTS, _BYTES, _VALUES = map(
 )
 
 
+def merge_exponents(into: Exponents, other: Bytes) -> None:
+    """Make them serve the host that has asked for `other` too."""
+    if other.nbytes != into.nbytes:
+        raise ValueError(f"a peer sent {other.nbytes} bytes where {into.nbytes} were due")
+    own, theirs = (ffi.from_buffer(_EXPONENTS, each) for each in (into, other))
+    lib.exponents_merge(own, theirs, len(into))
+
+
 class Tensor:
     """Results replace inputs block by block; a block that is not `done` still has its input."""
 
@@ -38,6 +46,26 @@ class Tensor:
         exponents = np.empty(len(blocks), np.uint16)
         lib.tensor_exponents(*self._of(blocks), ffi.from_buffer(_EXPONENTS, exponents))
         return exponents
+
+    def tally(self, blocks: Blocks, exponents: Exponents, round: int) -> Bytes:
+        """This host's tallies for that round. Empty if the codec wants no more."""
+        scales = ffi.from_buffer(_EXPONENTS, exponents)
+        size = lib.tensor_tally_bytes(self._native, round, len(blocks), scales)
+        if len(tallies := np.zeros(size, np.uint8)):
+            lib.tensor_tally(*self._of(blocks), scales, round, ffi.from_buffer(_EXPONENTS, tallies))
+        return tallies
+
+    def keep_tallies(self, blocks: Blocks, exponents: Exponents, round: int, sums: Bytes) -> None:
+        scales, tallies = (ffi.from_buffer(_EXPONENTS, each) for each in (exponents, sums))
+        lib.tensor_keep_tallies(*self._of(blocks), scales, round, tallies)
+
+    def wanted(self, blocks: Blocks) -> NDArray[np.bool_]:
+        """Of a scatter: which of them a local rank wants."""
+        native, wanted = self._native, np.zeros(self._native.count, np.bool_)
+        for part in native.part[0 : native.parts]:
+            for span in part.wanted[0 : native.local]:
+                wanted[span.first : span.end] = True
+        return wanted[blocks]
 
     def encode(self, blocks: Blocks, exponents: Exponents, lanes: Bytes, add: bool) -> None:
         """Write this host's values as `lanes`, or add them to those."""

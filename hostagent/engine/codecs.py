@@ -17,12 +17,15 @@ class Codec:
     most_ranks: int
     carries_halves: bool
     """Whether float16 and bfloat16 tensors gain by it."""
+    rotates: bool
+    """Whether a value's error depends on its neighbours' values, and not just on their largest."""
     native: Any
 
 
 CODECS: dict[int, Codec] = {
     entry.precision: Codec(
-        entry.precision, entry.block_values, entry.most_ranks, entry.carries_halves, entry
+        *(entry.precision, entry.block_values, entry.most_ranks, entry.carries_halves),
+        *(bool(entry.tally), entry),
     )
     for entry in itertools.takewhile(bool, map(lib.codec_at, itertools.count()))
 }

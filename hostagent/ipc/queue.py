@@ -29,15 +29,24 @@ class Outcome(enum.IntEnum):
     NO_MEMORY = lib.OUTCOME_NO_MEMORY
 
 
+Places = tuple[int, int, int, int]
+"""The addresses of the values and of the result, and the first and the end of the stretch of the
+result that is wanted. Without addresses, a sum's values go by its `Buffer`."""
+
+
+def in_place(address: int, values: int) -> Places:
+    return address, address, 0, values
+
+
 class Call:
     """One collective. It must stay alive, and so must its values, until it has ended."""
 
-    __slots__ = ("address", "native", "owner", "packed", "request")
+    __slots__ = ("native", "owner", "packed", "places", "request")
 
-    def __init__(self, request: Request, address: int = 0) -> None:
-        """The result replaces the values at `address`. Without one, a sum's go by its `Buffer`."""
-        self.request, self.packed, self.address = request, pack(request), address
-        self.native = ffi.new(_CALL, (self.packed, ffi.cast(_ADDRESS, address)))
+    def __init__(self, request: Request, places: Places = (0, 0, 0, 0)) -> None:
+        self.request, self.packed, self.places = request, pack(request), places
+        addresses = (ffi.cast(_ADDRESS, address) for address in places[:2])
+        self.native = ffi.new(_CALL, (self.packed, *addresses, *places[2:]))
         self.owner: object = None  # of the values, while the call is under way
 
 
@@ -45,6 +54,7 @@ class Buffer:
     """The shared memory of a call that has reserved some."""
 
     def __init__(self, call: Call) -> None:
+        self.safe_part: float = call.native.buffer.safe_part
         self._native, self._stretch = ffi.addressof(call.native, "buffer"), call.native.stretch
         self._count = call.request.values
         self.block_values: int = self._native.block_values
@@ -91,7 +101,7 @@ class Queue:
             raise OSError(error, os.strerror(error))
         self._client = client = ffi.gc(client, functools.partial(_free, self.totals))
         self._closed = False
-        self.run: Callable[[Any, Any, int], int] = functools.partial(lib.client_run, client)
+        self.run: Callable[..., int] = functools.partial(lib.client_run, client)
         self.wait: Callable[[Any], int] = functools.partial(lib.client_wait, client)
         self.reserve: Callable[[Any], int] = functools.partial(lib.client_reserve, client)
         self.submit: Callable[[Any], int] = functools.partial(lib.client_submit, client)

@@ -22,6 +22,8 @@ class Kind(enum.IntEnum):
     BARRIER = lib.KIND_BARRIER
     EXACT = lib.KIND_EXACT  # a small tensor, reduced from every rank's exact values
     SUM = lib.KIND_SUM  # a large one, summed in lanes
+    SCATTER = lib.KIND_SCATTER  # the same, but each rank wants only a stretch of the sum
+    BROADCAST = lib.KIND_BROADCAST  # of bytes
 
 
 class Operation(enum.IntEnum):
@@ -66,6 +68,7 @@ class Request(NamedTuple):
     operation: Operation = Operation.SUM
     type: Type = Type.FLOAT32
     values: int = 0
+    root: int = 0
 
 
 @functools.lru_cache(1024)
@@ -73,4 +76,4 @@ def pack(request: Request) -> Any:
     """A `struct request`, which nobody may change."""
     text = request.description.encode()
     fields = request.kind, request.operation, request.type, 0, len(text), request.values
-    return ffi.new("struct request *", (*fields, request.timeout, text))
+    return ffi.new("struct request *", (*fields, request.root, request.timeout, text))

@@ -9,33 +9,33 @@ from collections import Counter
 import torch
 
 from hostagent.ipc.request import CODECS
-from switchsum.backend.carriers import DELEGATES, Carrier, Place, choose
+from switchsum.backend.carriers import DELEGATES, REDUCTIONS, Carrier, Place, choose
 
 log = logging.getLogger("switchsum")
 
-_MOST = 0.6  # above a half, which DDP's broadcast at the start makes up after the first step
+_MOST = 0.6  # above a half, which DDP's broadcast on NCCL makes up after the first step
 _HALVES = next(codec for codec in CODECS.values() if codec.carries_halves)
 
 
 class Reason(enum.Enum):
     """Why a call was delegated: what to say, and the calls and bytes that make it worth saying."""
 
-    HALVES = f"all-reduces in half precision; set SWITCHSUM_PRECISION={_HALVES.precision}", 3, 0
+    HALVES = f"sums in half precision; set SWITCHSUM_PRECISION={_HALVES.precision}", 3, 0
     ONE_HOST = "collectives between GPUs of one host, where NCCL is faster", 100, 1 << 20
-    TYPE = "all-reduces other than sums of dense float32; no setting changes that", 100, 1 << 20
-    COLLECTIVE = "collectives other than all-reduce; no setting changes that", 100, 1 << 20
+    TYPE = "reductions other than sums of dense float32; no setting changes that", 100, 1 << 20
+    COLLECTIVE = "gathers and other transfers; no setting changes that", 100, 1 << 20
     BROADCAST = "broadcasts; no setting changes that", float("inf"), 1 << 20  # as jobs start
 
     def __init__(self, text: str, calls: float, size: int) -> None:
         self.text, self.calls, self.size = text, calls, size
 
 
-def reason_for(collective: str, sample: torch.Tensor, op: str, place: Place) -> Reason:
+def reason_for(collective: str, sample: torch.Tensor, values: int, op: str, place: Place) -> Reason:
     if place == Place.ONLY_NCCL:
         return Reason.ONE_HOST
-    if collective != "all_reduce":
+    if collective not in REDUCTIONS:
         return Reason.BROADCAST if collective == "broadcast" else Reason.COLLECTIVE
-    best = choose(collective, sample.dtype, sample.numel(), op, sample.is_sparse, place, _HALVES)
+    best = choose(collective, sample.dtype, values, op, sample.is_sparse, place, _HALVES)
     return Reason.TYPE if best in DELEGATES else Reason.HALVES
 
 

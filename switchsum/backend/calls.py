@@ -3,13 +3,40 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 _LONGEST_DESCRIPTION = 200
+
+
+class Sides(NamedTuple):
+    """What a rank gives to a reduction or a broadcast, and what it takes."""
+
+    inputs: list[Tensor]
+    """Their values, one after the other."""
+    output: Tensor | None
+    first: int = 0
+    """The place in the result at which the output begins."""
+    root: int = 0
+    """Of a broadcast."""
+    scatters: bool = True
+    """Whether some rank takes less than the whole result."""
+
+    @property
+    def values(self) -> int:
+        return sum(tensor.numel() for tensor in self.inputs)
+
+    def as_real(self) -> Sides:
+        output = None if self.output is None else torch.view_as_real(self.output)
+        inputs = [
+            output if output is not None and each is self.output else torch.view_as_real(each)
+            for each in self.inputs
+        ]
+        return self._replace(inputs=inputs, output=output, first=2 * self.first)
 
 
 def describe(name: str, tensors: Iterable[Tensor], *details: object) -> str:
@@ -22,6 +49,15 @@ def describe(name: str, tensors: Iterable[Tensor], *details: object) -> str:
     if len(text) > _LONGEST_DESCRIPTION:
         text = f"{text[:_LONGEST_DESCRIPTION]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
     return f"{name}({text})"
+
+
+def describe_parts(name: str, parts: Sequence[Tensor], *details: object) -> str:
+    """The same for a part for each rank, such as "reduce_scatter(8 × float32[1000], SUM)"."""
+    if len({part.numel() for part in parts}) == 1:
+        return describe(name, parts[:1], *details).replace("(", f"({len(parts)} × ", 1)
+    sizes = ", ".join(str(part.numel()) for part in parts)
+    kind = f"{str(parts[0].dtype)[6:]}{' on a GPU' * parts[0].is_cuda}"
+    return describe(name, [], *details, f"{kind} in parts of {sizes}")
 
 
 def operation_name(op: Any) -> str:
@@ -90,4 +126,14 @@ def require_parts(name: str, whole: Tensor, part: Tensor, size: int) -> None:
         raise ValueError(
             f"{name} over {size} ranks needs a whole of {size} parts of one type, "
             f"not {whole.dtype}[{whole.numel()}] and {part.dtype}[{part.numel()}]"
+        )
+
+
+def require_own_part(name: str, parts: list[Tensor], own: Tensor, rank: int, size: int) -> None:
+    kinds = {(tensor.dtype, tensor.device) for tensor in (*parts, own)}
+    if len(parts) != size or len(kinds) > 1 or parts[rank].numel() != own.numel():
+        raise ValueError(
+            f"{name} over {size} ranks needs {size} parts of one type and device, and part {rank} "
+            f"as large as the output; not {describe('parts', parts)} and "
+            f"{describe('output', [own])}"
         )

@@ -13,11 +13,13 @@ HALVES = torch.float16, torch.bfloat16  # they reach the agent as float32
 
 _NOT_ON_NCCL = {torch.int16, torch.uint16, torch.uint32, torch.uint64, "BAND", "BOR", "BXOR"}
 _VIA = " via "
+REDUCTIONS = "all_reduce", "reduce_scatter", "reduce"
 
 
 class Carrier(enum.Enum):
     EXACT = enum.auto()  # the agent, from every rank's exact values
     LANES = enum.auto()  # the agent, in lanes
+    WORDS = enum.auto()  # the agent, as they are
     GLOO = "Gloo"
     NCCL = "NCCL"
 
@@ -50,10 +52,12 @@ def choose(
     place: Place,
     codec: Codec,
 ) -> Carrier:
-    """`op` is the name of a ReduceOp, or empty."""
+    """`values` counts all that a rank gives. `op` is the name of a ReduceOp, or empty."""
     on_nccl = place != Place.NO_NCCL and not sparse and _NOT_ON_NCCL.isdisjoint((dtype, op))
     delegate = Carrier.NCCL if on_nccl else Carrier.GLOO
-    if collective != "all_reduce" or sparse or (on_nccl and place == Place.ONLY_NCCL):
+    if collective == "broadcast" and not (sparse or on_nccl):  # NCCL's own fills the links
+        return Carrier.WORDS
+    if collective not in REDUCTIONS or sparse or (on_nccl and place == Place.ONLY_NCCL):
         return delegate
     wide = TYPES.get(torch.float32 if dtype in HALVES else dtype)
     if wide is None or op not in Operation.__members__:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from hostagent.ipc.queue import Buffer, Call, Outcome, Queue
+from hostagent.ipc.queue import Buffer, Call, Outcome, Places, Queue
 from hostagent.ipc.request import MOST_TENSORS, Request
 from switchsum._stats import Counters
 from switchsum.backend import gpus
@@ -84,11 +84,11 @@ class Channel:
         """Why a collective has failed, if one has. No other can follow it."""
         return self._broken
 
-    def run(self, request: Request, packed: Any, address: int, owner: object, opts: Any) -> bool:
+    def run(self, request: Request, packed: Any, places: Places, owner: object, opts: Any) -> bool:
         """Carry a collective on this thread. False if it has to be submitted, behind others.
 
-        The result replaces the values at `address`, which belong to `owner`. Small collectives
-        spend most of their time in Python, so this reads torch's `opts` only in a long wait.
+        The memory at `places` belongs to `owner`. Small collectives spend
+        most of their time in Python, so this reads torch's `opts` only in a long wait.
         """
         if self._closed or self._broken:
             raise self._gone(request.description)
@@ -98,7 +98,7 @@ class Channel:
             self._direct.append(call := Call(request))
         call.request, call.packed, call.owner = request, packed, owner
         try:
-            outcome = self._queue.run(call.native, packed, address)
+            outcome = self._queue.run(call.native, packed, *places)
             if outcome and call.native.submitted:
                 if seconds := timeout_of(opts):
                     self._queue.set_timeout(call, seconds)
@@ -120,7 +120,7 @@ class Channel:
         self.require_open(operation.description, wait)
         call = operation.prepare(self, timeout)
         direct = wait and not operation.in_background
-        if direct and self.run(call.request, call.packed, call.address, operation, None):
+        if direct and self.run(call.request, call.packed, call.places, operation, None):
             operation.finish(self)
             work.finish()
             return work

@@ -16,7 +16,7 @@ from hostagent.ipc.request import Codec
 from switchsum import compat, settings
 from switchsum.backend import advice, gpus, reductions, rendezvous
 from switchsum.backend.callbacks import Sequencer
-from switchsum.backend.calls import is_blocking, timeout_of
+from switchsum.backend.calls import Sides, is_blocking, timeout_of
 from switchsum.backend.carriers import DELEGATES, Carrier, Place, choose
 from switchsum.backend.channel import Operation
 from switchsum.backend.connection import Failure
@@ -92,26 +92,31 @@ class Dispatcher:
         opts: Any,
         method: str,
         arguments: Arguments,
+        sides: Sides | None,
     ) -> dist.Work:
-        """`sample` is the call's first tensor, and `op` the name of its reduction, if any."""
+        """`sample` is the call's first tensor, and `op` the name of its reduction, if any.
+
+        The agent can carry only a call that has `sides`.
+        """
         if op == "AVG" and sample.dtype == torch.bool:
             raise TypeError(f"{description}: booleans have no average")
         name = description.partition("(")[0]
-        if sample.is_complex() and name == "all_reduce" and op in ("SUM", "AVG"):
-            sample = torch.view_as_real(sample)
+        if sides and sample.is_complex() and op in ("SUM", "AVG"):
+            sample = (sides := sides.as_real()).inputs[0]
         place = self._place(sample.device) if gpus.holds(sample) else Place.NO_NCCL
-        carrier = choose(
-            name, sample.dtype, sample.numel(), op, sample.is_sparse, place, self.codec
-        )
-        if carrier not in DELEGATES:
-            operation = reductions.operation(carrier, description, sample, op, self._size)
-            advice.tally.carried += sample.numel() * sample.itemsize
-            if self._size == 1:
+        alone = self._size == 1
+        offered = name if sides and (name == "all_reduce" or not alone) else ""
+        values = sides.values if sides else 0
+        carrier = choose(offered, sample.dtype, values, op, sample.is_sparse, place, self.codec)
+        if sides and carrier not in DELEGATES:
+            operation = reductions.operation(carrier, description, sides, op, self._size)
+            advice.tally.carried += values * sample.itemsize
+            if alone:
                 return Unchanged(operation.work.outputs)
             return self.submit(operation, timeout_of(opts), is_blocking(opts))
         stage = Stage(on_host=carrier == Carrier.GLOO)
         given, description = (*arguments(stage), opts), carrier.mark(description)
-        self._count(carrier, advice.reason_for(name, sample, op, place), stage)
+        self._count(carrier, advice.reason_for(offered, sample, values, op, place), stage)
         if carrier == Carrier.GLOO or self.nccl is None:
             operation = self.gloo.operation(description, stage, method, *given)
             return self.submit(operation, timeout_of(opts), is_blocking(opts))

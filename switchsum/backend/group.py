@@ -17,13 +17,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hostagent.ipc.request import Kind
 from switchsum import compat
 from switchsum.backend import gpus, rendezvous
 from switchsum.backend.advice import tally
 from switchsum.backend.calls import (
+    Sides,
     copy_options,
     describe,
+    describe_parts,
     duration,
     given_or_named,
     is_blocking,
@@ -31,6 +32,7 @@ from switchsum.backend.calls import (
     nested,
     operation_name,
     options_of,
+    require_own_part,
     require_parts,
     sides,
     timeout_of,
@@ -39,13 +41,14 @@ from switchsum.backend.carriers import Carrier
 from switchsum.backend.channel import Operation
 from switchsum.backend.connection import Failure
 from switchsum.backend.dispatch import Arguments, Dispatcher
-from switchsum.backend.reductions import SmallReduction, barrier_request, plain_request
+from switchsum.backend.reductions import SmallReduction
 from switchsum.backend.registration import NAME, Asked
-from switchsum.backend.tensors import Stage, lend
+from switchsum.backend.short_way import ShortWay
+from switchsum.backend.tensors import Stage
 from switchsum.backend.work import Several, Timeout, Work
-from switchsum.compat import c10d, profiling
+from switchsum.compat import c10d
 
-_AllreduceOptions, _EXACT = c10d.AllreduceOptions, Kind.EXACT
+_AllreduceOptions = c10d.AllreduceOptions
 _EXIT_SECONDS = 2.0  # for collectives that are still pending when the script ends
 
 
@@ -65,14 +68,13 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store = rendezvous.fresh_store(store, rank, labels, timeout)
         self._carriers = carriers = Dispatcher(store, rank, labels, timeout, asked)
-        self._channel, self._held = carriers.channel, carriers.sequencer.pending
+        self._channel = carriers.channel
         self.connection, self.counters = carriers.connection, self._channel.counters
         self.bound_gpu = asked.device
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
         self._first = labels[rank] == 0 and dist.group.WORLD is None
-        self._short = size > 1 and not carriers.two_orders  # calls may take the short way
-        self._finished = Work([]).finish()
+        self._short = ShortWay(carriers, rank, size)
         self._batches: list[list[dist.Work]] = []
         atexit.register(self._leave)
 
@@ -125,11 +127,17 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
             tally.advise()
 
     def _call(
-        self, description: str, sample: Tensor, opts: Any, method: str, arguments: Arguments
+        self,
+        description: str,
+        sample: Tensor,
+        opts: Any,
+        method: str,
+        arguments: Arguments,
+        given: Sides | None = None,
     ) -> dist.Work:
         op = operation_name(opts.reduceOp) if hasattr(opts, "reduceOp") else ""
         work = self._carriers.of(sample).collective(
-            description, sample, op, opts, method, arguments
+            description, sample, op, opts, method, arguments, given
         )
         return self._batched(work)
 
@@ -141,36 +149,20 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     # Reductions
 
     def allreduce(self, tensors: Any = None, opts: Any = None, **named: Any) -> dist.Work:
-        # The short way, for a blocking call with a tensor that C can read as it is.
-        if (
-            type(opts) is _AllreduceOptions
-            and type(tensors) is list
-            and len(tensors) == 1
-            and self._short
-            and not (opts.asyncOp or self._held or profiling())
-            and (memory := lend(tensor := tensors[0]))
-            and (
-                asked := plain_request(
-                    tensor.dtype, tensor.numel(), hash(opts.reduceOp), self._carriers.timeout
-                )
-            )
-            and self._channel.run(asked[0], asked[1], memory.address, memory, opts)
-        ):
-            memory.follow()
-            tally.carried += asked[2]
-            return self._finished if asked[0].kind == _EXACT else Work(tensors).finish()
+        usual = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
+        if usual and (work := self._short.all_reduce(tensors[0], opts)):
+            return work
         tensors = listed(given_or_named(tensors, named, "tensor"))
         opts = options_of(_AllreduceOptions, opts, "reduceOp", **named)
         description = describe("all_reduce", tensors, operation_name(opts.reduceOp))
-        if len(tensors) > 1:
-            description = f"multi_{description}"  # of several devices, which only delegates take
+        given = Sides(tensors, tensors[0], scatters=False) if len(tensors) == 1 else None
         return self._call(
-            description, tensors[0], opts, "allreduce", lambda s: (s.updates(tensors),)
+            description, tensors[0], opts, "allreduce", lambda s: (s.updates(tensors),), given
         )
 
     def maximum(self, description: str, values: Tensor, timeout: float, wait: bool) -> Work:
         """An all-reduce of a few values, which errors call by that description."""
-        operation = SmallReduction(description, values, "MAX", self.size())
+        operation = SmallReduction(description, Sides([values], values), "MAX", self.size())
         return self._carriers.submit(operation, timeout, wait)
 
     def sum_floats(self, tensor: Tensor) -> None:
@@ -189,7 +181,13 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         if op is not None:
             opts.reduceOp = op
         text = describe("reduce", tensors, operation_name(opts.reduceOp), f"to {opts.rootRank}")
-        return self._call(text, tensors[0], opts, "reduce", lambda s: (s.updates(tensors),))
+        given = self._rooted(tensors, opts.rootRank, takes=opts.rootRank == self.rank())
+        return self._call(text, tensors[0], opts, "reduce", lambda s: (s.updates(tensors),), given)
+
+    def _rooted(self, tensors: list[Tensor], root: int, takes: bool) -> Sides | None:
+        if not 0 <= root < self.size():
+            raise ValueError(f"the root is rank {root}, but the group has {self.size()} ranks")
+        return Sides(tensors, tensors[0] if takes else None, 0, root) if len(tensors) == 1 else None
 
     def reduce_scatter(
         self, outputs: Any = None, inputs: Any = None, opts: Any = None, **named: Any
@@ -197,23 +195,29 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         outputs, inputs = sides(outputs, inputs, named)
         outputs, inputs = listed(outputs), nested(inputs)
         opts = options_of(c10d.ReduceScatterOptions, opts, "reduceOp", **named)
+        require_own_part("reduce_scatter", parts := inputs[0], outputs[0], self.rank(), self.size())
+        first = sum(part.numel() for part in parts[: self.rank()])
         return self._call(
-            describe("reduce_scatter", inputs[0], operation_name(opts.reduceOp)),
+            describe_parts("reduce_scatter", parts, operation_name(opts.reduceOp)),
             outputs[0],
             opts,
             "reduce_scatter",
             lambda s: (s.writes(outputs), list(map(s.reads, inputs))),
+            Sides(parts, outputs[0], first) if len(outputs) == 1 else None,
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         opts = options_of(c10d.ReduceScatterOptions, opts, "reduceOp")
         require_parts("reduce_scatter", input, output, self.size())
+        if work := self._short.reduce_scatter(output, input, opts):
+            return work
         return self._call(
-            describe("reduce_scatter", [output] * self.size(), operation_name(opts.reduceOp)),
+            describe_parts("reduce_scatter", [output] * self.size(), operation_name(opts.reduceOp)),
             output,
             opts,
             compat.REDUCE_SCATTER_SINGLE,
             lambda s: (s.write(output), s.read(input)),
+            Sides([input], output, self.rank() * output.numel()),
         )
 
     # Collectives that only move values
@@ -221,6 +225,9 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     def broadcast(self, tensors: Any = None, opts: Any = None, **named: Any) -> dist.Work:
         tensors = listed(given_or_named(tensors, named, "tensor"))
         opts = options_of(c10d.BroadcastOptions, opts, "rootRank", **named)
+        given = self._rooted(tensors, opts.rootRank, takes=opts.rootRank != self.rank())
+        if given and (work := self._short.broadcast(tensors[0], opts)):
+            return work
 
         def arguments(stage: Stage) -> tuple[list[Tensor]]:
             if opts.rootRank != self.rank() or len(tensors) > 1:
@@ -229,7 +236,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
             return (stage.reads(tensors),)
 
         description = describe("broadcast", tensors, f"from {opts.rootRank}")
-        return self._call(description, tensors[0], opts, "broadcast", arguments)
+        return self._call(description, tensors[0], opts, "broadcast", arguments, given)
 
     def allgather(
         self, outputs: Any = None, inputs: Any = None, opts: Any = None, **named: Any
@@ -334,9 +341,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
                 carriers.gpu = torch.device("cuda", opts.device_ids[0])
             if carriers.gpu is not None:
                 gpus.drain(carriers.gpu)
-        short = not (opts.asyncOp or self._held or profiling())
-        if short and self._channel.run(*barrier_request(carriers.timeout), 0, opts, opts):
-            return self._finished
+        if finished := self._short.barrier(opts):
+            return finished
         work = carriers.submit(Operation("barrier()", []), timeout_of(opts), is_blocking(opts))
         return self._batched(work)
 

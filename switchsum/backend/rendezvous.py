@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from hostagent.ipc import messages
 from hostagent.ipc.queue import Queue
-from hostagent.ipc.request import MOST_RANKS, Codec
+from hostagent.ipc.request import CODECS, MOST_RANKS, Codec
 from switchsum import settings
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Connection, Failure
@@ -62,9 +62,10 @@ def join(
     if len(labels) > MOST_RANKS:
         raise Failure(f"the group has {len(labels)} ranks; the limit is {MOST_RANKS}")
     if len(labels) > codec.most_ranks:
+        fitting = min(bits for bits, each in CODECS.items() if each.most_ranks >= len(labels))
         raise Failure(
             f"{codec.precision}-bit lanes hold the sum of at most {codec.most_ranks} ranks, and "
-            f"the group has {len(labels)}; unset SWITCHSUM_PRECISION"
+            f"the group has {len(labels)}; set SWITCHSUM_PRECISION={fitting}"
         )
     secret = bytes(store.compare_set("secret", "", secrets.token_hex(16)))
     group = hmac.digest(secret, b"group", "sha256").hex()[:16]

@@ -9,14 +9,16 @@ import queue
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from hostagent.ipc import request
 from hostagent.ipc.queue import Buffer, Call
 from hostagent.ipc.request import HEAD_BLOCKS, Kind, Request
 from switchsum.backend import gpus
+from switchsum.backend.calls import Sides
 from switchsum.backend.channel import Channel, HelperThread, Operation
 from switchsum.backend.gpus import Copy
-from switchsum.backend.tensors import Dense
+from switchsum.backend.tensors import Dense, joined
 
 _CHUNK_VALUES = 1 << 18
 
@@ -25,21 +27,30 @@ class Sum(Operation):
     """Of float32 in main memory, which C copies to and from the buffer while packets flow."""
 
     def __init__(
-        self, description: str, dense: Dense, operation: request.Operation, world: int
+        self, description: str, sides: Sides, operation: request.Operation, world: int
     ) -> None:
-        super().__init__(description, [dense.tensor])
-        self._dense, self._operation, self._world = dense, operation, world
-        self._flat, self._count = dense.values.view(-1), dense.values.numel()
+        self._source = source = Dense(tensor := joined(sides.inputs))
+        self._target: Dense | None = None
+        if sides.output is not None:
+            self._target = source if sides.output is tensor else Dense(sides.output)
+        super().__init__(description, [(self._target or source).tensor])
+        self._operation, self._world = operation, world
+        self._flat, self._count = source.values.view(-1), source.values.numel()
+        self._result = self._target.values.view(-1) if self._target else self._flat[:0]
+        self._stretch = sides.first, sides.first + len(self._result)
+        self._kind = Kind.SCATTER if sides.scatters else Kind.SUM
 
     def prepare(self, channel: Channel, timeout: float) -> Call:
-        asked = Request(self.description, timeout, Kind.SUM, self._operation, values=self._count)
+        asked = Request(self.description, timeout, self._kind, self._operation, values=self._count)
         return self._call(channel, asked)
 
     def finish(self, channel: Channel) -> None:
-        self._dense.write_back()
+        if self._target is not None:
+            self._target.write_back()
 
     def _call(self, channel: Channel, asked: Request) -> Call:
-        return Call(asked, self._dense.memory.address)
+        result = (self._target or self._source).memory.address
+        return Call(asked, (self._source.memory.address, result, *self._stretch))
 
 
 @functools.cache
@@ -80,13 +91,13 @@ class ConvertedSum(Sum):
             if rest := self._start_copying():
                 _feeder().put(functools.partial(_feed, channel, rest))
 
-        channel.reserve(call := Call(asked), self._gpu, fill)
+        channel.reserve(call := Call(asked, (0, 0, *self._stretch)), self._gpu, fill)
         return call
 
     def _start_copying(self) -> Callable[[], None] | None:
         """Return what copies the rest."""
         head = min(self._count, HEAD_BLOCKS * self._buffer.block_values)
-        self._buffer.look_for_zeros(self._dense.memory.address, self._flat.itemsize)
+        self._buffer.look_for_zeros(self._source.memory.address, self._flat.itemsize)
         self._copy_in(0, head)
         return functools.partial(self._copy_in, head, self._count) if head < self._count else None
 
@@ -95,18 +106,19 @@ class ConvertedSum(Sum):
         if self._flat.itemsize < 4:
             # Rounding in lanes must not decide whether a sum overflows its type.
             terms = self._world if self._operation == request.Operation.SUM else 1
-            ceiling = 0.99 * torch.finfo(self._flat.dtype).max / terms
+            ceiling = self._buffer.safe_part * torch.finfo(self._flat.dtype).max / terms
         for first in range(start, end, _CHUNK_VALUES):
             last = min(first + _CHUNK_VALUES, end)
-            self._copy(self._values, self._flat, first, last)
+            self._copy(self._values, self._flat, first, last, Copy.FEED)
             self._buffer.publish(first, last, ceiling)
 
     def _copy_out(self, end: int) -> None:
-        if end > self._copied:
-            self._copy(self._flat, self._values, self._copied, end)
+        first, last = self._stretch
+        if (end := min(end, last) - first) > self._copied:
+            self._copy(self._result, self._values[first:], self._copied, end, Copy.RESULT)
             self._copied = end
 
-    def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
+    def _copy(self, target: Tensor, source: Tensor, start: int, end: int, copy: Copy) -> None:
         with torch.inference_mode():  # the buffer's tensor may have been made in that mode
             target[start:end].copy_(source[start:end])
 
@@ -130,16 +142,16 @@ class CudaSum(ConvertedSum):
     _gpu: torch.device
 
     def __init__(
-        self, description: str, dense: Dense, operation: request.Operation, world: int
+        self, description: str, sides: Sides, operation: request.Operation, world: int
     ) -> None:
-        super().__init__(description, dense, operation, world)
-        self._gpu = dense.values.device
+        super().__init__(description, sides, operation, world)
+        self._gpu = self._flat.device
         self._produced = gpus.mark(self._gpu)
 
     def finish(self, channel: Channel) -> None:
         self._copy_out(self._count)
         with gpus.beside(self._gpu, self._produced, Copy.RESULT) as stream:
-            self._dense.write_back()
+            Sum.finish(self, channel)
         stream.synchronize()
 
     def _start_copying(self) -> Callable[[], None]:
@@ -154,15 +166,15 @@ class CudaSum(ConvertedSum):
             self._buffer.declare_zeros(whole - int(blocks.any(1).sum()))
         self._copy_in(0, self._count)
 
-    def _copy(self, target: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
-        if (copy := Copy.RESULT if target is self._flat else Copy.FEED) == Copy.FEED:
+    def _copy(self, target: Tensor, source: Tensor, start: int, end: int, copy: Copy) -> None:
+        if copy == Copy.FEED:
             self._require_memory()
-        if self._dense.memory.exists():
+        if copy == Copy.FEED or (self._target and self._target.memory.exists()):
             with gpus.beside(self._gpu, self._produced, copy) as stream, torch.inference_mode():
                 # A blocking copy would convert halves on the CPU, through unpinned memory.
                 target[start:end].copy_(source[start:end], non_blocking=True)
             stream.synchronize()
 
     def _require_memory(self) -> None:
-        if not self._dense.memory.exists():
+        if not self._source.memory.exists():
             raise RuntimeError("the tensor's memory was freed before its values had been read")

@@ -127,6 +127,13 @@ class Dense:
         return values.neg() if self._negated else values
 
 
+def joined(parts: list[Tensor]) -> Tensor:
+    """One tensor with the values of all."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([Dense(part).values.view(-1) for part in parts])
+
+
 def _memory_of(tensor: Tensor) -> Memory:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.itemsize if tensor.numel() else 0

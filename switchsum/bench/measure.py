@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from switchsum.bench import cpu, mpi
+from switchsum.bench.collectives import Collective
 from switchsum.bench.sizes import BARRIER
 from switchsum.lab import machine
 from switchsum.lab.errors import LabError
@@ -58,6 +59,7 @@ class Comparison:
     ranks: int
     iterations: int
     results: list[Result]
+    collective: Collective = Collective.ALL_REDUCE
 
 
 def compare(
@@ -68,16 +70,19 @@ def compare(
     gloo: bool = True,
     progress: Callable[[str], None] = lambda _: None,
     with_mpi: bool = False,
+    collective: Collective = Collective.ALL_REDUCE,
 ) -> Comparison:
     """Time switchsum on `fabric`, then the baselines on bridges with the same links.
 
     Raises `LabError`.
     """
     hosts = len(fabric.topology().hosts)
+    sizes = [collective.fitted(size, hosts * nproc_per_host) for size in sizes]
+    with_mpi &= collective == Collective.ALL_REDUCE
 
     def timed(backend: str, on: Fabric) -> list[Timing]:
         progress(f"timing {backend} on {hosts} hosts with --switch {on.switch}")
-        return measure(backend, on, sizes, iterations, nproc_per_host)
+        return measure(backend, on, sizes, iterations, nproc_per_host, collective=collective)
 
     ours = timed("switchsum", fabric)
     bridged, nothing = replace(fabric, switch="bridge"), [None] * len(sizes)
@@ -91,9 +96,9 @@ def compare(
     for size, own, other, last in zip(sizes, ours, theirs, third, strict=True):
         speedup = other.median_seconds / own.median_seconds if other else None
         results.append(
-            Result("barrier" if size == BARRIER else "all_reduce", size, own, other, speedup, last)
+            Result("barrier" if size == BARRIER else collective, size, own, other, speedup, last)
         )
-    return Comparison(fabric, hosts, hosts * nproc_per_host, iterations, results)
+    return Comparison(fabric, hosts, hosts * nproc_per_host, iterations, results, collective)
 
 
 def measure(
@@ -104,10 +109,11 @@ def measure(
     nproc_per_host: int = 1,
     dtype: str = "float32",
     env: Mapping[str, str] | None = None,
+    collective: Collective = Collective.ALL_REDUCE,
 ) -> list[Timing]:
     """Time one backend in a lab of its own."""
-    command = [*machine.PYTHON, "-m", "switchsum.bench.rank", backend, dtype, str(iterations)]
-    command += map(str, sizes)
+    command = [*machine.PYTHON, "-m", "switchsum.bench.rank", backend, collective.value, dtype]
+    command += map(str, [iterations, *sizes])
     with start_lab(fabric, loopback=False, agents=backend == "switchsum") as lab:
         if backend == "mpi":
             outputs = mpi.run(lab, command, nproc_per_host, fabric.topology().subnet)

@@ -40,7 +40,7 @@ def draw(runs: Sequence[Comparison], folder: Path) -> list[Path]:
             axes = figure.add_subplot(len(lines), 1, row)
             for backend, line in backends.items():
                 axes.loglog(*zip(*sorted(line), strict=True), "o-", label=backend)
-            axes.set(title=f"all-reduce, {setting}", xlabel=unit, ylabel="ms")
+            axes.set(title=f"{runs[0].collective}, {setting}", xlabel=unit, ylabel="ms")
             axes.legend()
         drawn.append(folder / f"{name}.svg")
         figure.savefig(drawn[-1])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich import box
 from rich.table import Table
 
+from switchsum.bench.collectives import Collective
 from switchsum.bench.measure import Comparison
 from switchsum.bench.sizes import format_size
 
@@ -31,6 +32,8 @@ def title(comparison: Comparison) -> str:
         if (value := getattr(fabric, key))
     ]
     setting = [fabric.topo, f"{comparison.ranks} ranks", f"{fabric.switch} switch", *links]
+    if comparison.collective != Collective.ALL_REDUCE:
+        setting.insert(0, comparison.collective)
     return f"{', '.join(setting)}; {comparison.iterations} iterations, all checked"
 
 
@@ -39,7 +42,7 @@ def table(comparison: Comparison) -> Table:
     made = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False)
     for heading in _HEADINGS:
         made.add_column(heading, justify="right", overflow="fold")
-    ring = 2 * (comparison.ranks - 1) / comparison.ranks
+    ring = comparison.collective.copies(comparison.ranks)
     for result in comparison.results:
         for timing in result.timings().values():
             rate = result.bytes / timing.median_seconds / 1e9

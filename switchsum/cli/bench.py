@@ -1,4 +1,4 @@
-"""`switchsum bench`: all-reduce and barrier, timed beside Gloo on the same links."""
+"""`switchsum bench`: collectives, timed beside Gloo on the same links."""
 
 import sys
 from importlib.util import find_spec
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from switchsum.bench.collectives import Collective
 from switchsum.cli import fabric as flags
 from switchsum.cli.errors import UserError
 
@@ -53,6 +54,9 @@ def bench(
         str,
         typer.Option(metavar="LIST", help="Sizes of float32 tensors, such as barrier,1K..16M."),
     ] = "barrier,1KiB,1MiB,16MiB",
+    collective: Annotated[
+        Collective, typer.Option(case_sensitive=False, help="What to time.")
+    ] = Collective.ALL_REDUCE,
     iterations: Annotated[
         int, typer.Option(metavar="N", min=1, max=100_000, help="Timed runs of each size.")
     ] = 7,
@@ -60,7 +64,9 @@ def bench(
         int, typer.Option(metavar="K", min=1, max=1024, help="Ranks on each host.")
     ] = 1,
     gloo: Annotated[bool, typer.Option(help="Time Gloo too, on bridges.")] = True,
-    mpi: Annotated[bool, typer.Option(help="Time Open MPI too, if it is installed.")] = True,
+    mpi: Annotated[
+        bool, typer.Option(help="Time Open MPI's all-reduce too, if it is installed.")
+    ] = True,
     stars: Annotated[
         str | None, typer.Option(metavar="LIST", help="Sweep stars with so many hosts: 2,4,8.")
     ] = None,
@@ -84,7 +90,7 @@ def bench(
     interval: flags.Interval = None,
     saturation: flags.Saturation = None,
 ) -> None:
-    """Time all-reduce beside Gloo on the same links, and check every result."""
+    """Time a collective beside Gloo on the same links, and check every result."""
     from rich.console import Console
 
     from switchsum.bench import report
@@ -110,9 +116,10 @@ def bench(
             if not find_spec("matplotlib"):
                 print("switchsum: plots need matplotlib; writing JSON only", file=sys.stderr)
         for fabric in fabrics:
-            runs.append(
-                run := compare(fabric, cases, iterations, nproc_per_host, gloo, progress, mpi)
+            run = compare(
+                fabric, cases, iterations, nproc_per_host, gloo, progress, mpi, collective
             )
+            runs.append(run)
             if out is not None:
                 _save(runs, out)
             if not as_json:

@@ -8,7 +8,7 @@ enum { BLOCKS = 24, RAW_BYTES = 5000, RECORD = 16 + 3 };
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 2) return 0;
     const uint32_t words = 32u << data[0] % 4, packets = BLOCK_WORDS / words;
-    const struct codec *codec = codec_at(data[0] >> 3 & 1);
+    const struct codec *codec = codec_at(data[0] & 128 ? 2 : data[0] >> 3 & 1);
     const uint32_t rank = 0, count = BLOCKS * codec->block_values;
     const struct tree_spec trees[] = {{1, 3 * packets, words, INADDR_LOOPBACK, 1},
                                       {2, 2, BLOCK_WORDS, INADDR_LOOPBACK, 2}};
@@ -24,13 +24,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     buffer.header->filled = BLOCKS;
     memcpy(buffer.largest, (uint32_t[]){1, 0x3f800000, 0x7f800000}, 3 * sizeof(uint32_t));
     const uint32_t world = 2 + data[1] * 4u % (codec->most_ranks - 1);
-    const struct tensor tensor = {codec, &rank, 1, world, 1, BLOCKS, done, 1,
-                                  {{0, BLOCKS, {buffer}}}};
+    uint16_t tallies[BLOCKS * TALLY_ROUNDS * TALLIES];
+    memset(tallies, data[1], sizeof tallies);
+    const struct tensor tensor = {codec, &rank, 1, world, 1, EVERY_RANK, BLOCKS, tallies, done, 1,
+                                  {{0, BLOCKS, {buffer}, {{0, 0}}}}};
     for (uint32_t i = 0; i < BLOCKS; i++) blocks[i] = i;
     if (data[0] & 4)
         engine_start_raw(e, raw, RAW_BYTES);
     else
-        engine_start_sum(e, &tensor, blocks, BLOCKS, exponents);
+        engine_start_sum(e, &tensor, blocks, BLOCKS, exponents, 4);
 
     uint64_t now = 0;
     for (data += 2, size -= 2; size >= RECORD; data += RECORD, size -= RECORD) {

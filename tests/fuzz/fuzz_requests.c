@@ -14,6 +14,7 @@ static void touch(const struct tensor *t) {
     const uint32_t blocks[] = {0, t->count - 1};
     for (int i = 0; t->count && i < 2; i++) {
         block_encode(t, blocks[i], EXPONENT_REDO, false, lanes);
+        memset(t->tallies, 0, t->codec->tally ? t->count * TALLY_ROUNDS * TALLIES * 2 : 0);
         block_decode(t, blocks[i], block_exponent(t, blocks[i]), lanes);
     }
 }
@@ -23,7 +24,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!memory && ftruncate(memory = memfd_create("fuzz", 0), MEMORY_BYTES)) abort();
     if (!size) return 0;
     struct requests *r = calloc(1, sizeof *r);
-    r->codec = codec_at(data[0] >> 1 & 1);
+    r->codec = codec_at((data[0] >> 1) % 3);
     r->hosts = 1;
     r->world = 1 + (data[0] & 1);
     for (uint32_t rank = 0; rank < r->world; rank++) /* both have the same memory */
@@ -34,6 +35,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (uint64_t i = 0; i < queue->posted; i++) {
         memcpy(&queue->slots[i].request, data + 1 + i * RECORD, 16);
         memcpy(&queue->slots[i].buffer, data + 1 + i * RECORD + 16, 8);
+        queue->slots[i].first = queue->slots[i].request.root = data[0] >> 6;
+        queue->slots[i].end = queue->slots[i].request.count >> (data[0] >> 5 & 1);
     }
     while (r->number < queue->posted && requests_take(r) == EVENT_TAKEN) {
         struct collective *c = r->current;

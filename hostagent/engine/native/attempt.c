@@ -46,8 +46,9 @@ static bool digests_match(const struct context *x) {
 }
 
 /* How many blocks leave before any result has come. The hosts gather the exponents of those; each
- * later one travels with the block before it in its cell. */
+ * later one travels with the block before it in its cell. Tallies need all exponents at once. */
 static uint32_t first_window(const struct context *x) {
+    if (x->t->codec->tally) return x->a->sent_count;
     return (uint32_t)least(engine_cells(x->e), x->a->sent_count);
 }
 
@@ -120,7 +121,7 @@ static enum step agree(const struct context *x) {
         if (!collective_take_parts(x->c, 1 + joining)) return end_with(x->a, EVENT_NO_MEMORY);
         return STEP_AWAIT_HEAD;
     }
-    if (!least_fact(x, FACT_SPARSE)) return STEP_STREAM;
+    if (!least_fact(x, FACT_SPARSE)) return STEP_MERGE;
     need(x->a, x->a->sent_count);
     return STEP_COUNT_ZEROS;
 }
@@ -151,18 +152,39 @@ static enum step skip_zeros(const struct context *x) {
             x->t->done[blocks[i]] = 1;
     x->a->sent = nonzero;
     x->a->sent_count = kept;
-    return gather_exponents(x, 0, STEP_STREAM);
+    return gather_exponents(x, 0, STEP_MERGE);
+}
+
+static enum step merge_exponents(const struct context *x) {
+    const uint32_t window = first_window(x);
+    uint16_t *exponents = memset(x->r->exponents.start, 0, window * sizeof *exponents);
+    for (uint32_t host = 0; host < x->r->hosts; host++)
+        exponents_merge(exponents, gathered_row(x, host), window);
+    x->a->round = 0;
+    return STEP_TALLY;
+}
+
+static enum step tally(const struct context *x) {
+    const struct attempt *a = x->a;
+    const uint16_t *exponents = x->r->exponents.start;
+    const uint64_t bytes = tensor_tally_bytes(x->t, a->round, a->sent_count, exponents);
+    if (!bytes) return STEP_STREAM;
+    uint16_t *tallies = gather(x, bytes);
+    if (!tallies) return end_with(x->a, EVENT_NO_MEMORY);
+    tensor_tally(x->t, a->sent, a->sent_count, exponents, a->round, tallies);
+    return STEP_KEEP_TALLIES;
+}
+
+static enum step keep_tallies(const struct context *x) {
+    struct attempt *a = x->a;
+    const uint16_t *sums = (uint16_t *)collective_gathered(x->c, x->r->hosts);
+    tensor_keep_tallies(x->t, a->sent, a->sent_count, x->r->exponents.start, a->round++, sums);
+    return STEP_TALLY;
 }
 
 static enum step stream_blocks(const struct context *x) {
-    const uint32_t window = first_window(x);
-    uint16_t *exponents = memset(x->r->exponents.start, 0, window * sizeof *exponents);
-    for (uint32_t host = 0; host < x->r->hosts; host++) {
-        const uint16_t *row = gathered_row(x, host);
-        for (uint32_t i = 0; i < window; i++)
-            exponents[i] = row[i] > exponents[i] ? row[i] : exponents[i];
-    }
-    engine_start_sum(x->e, x->t, x->a->sent, x->a->sent_count, exponents);
+    const struct attempt *a = x->a;
+    engine_start_sum(x->e, x->t, a->sent, a->sent_count, x->r->exponents.start, first_window(x));
     x->a->transferring = true;
     requests_ask_for_input(x->r);
     return STEP_JUDGE;
@@ -183,6 +205,9 @@ static enum step (*const STEPS[STEP_OVER])(const struct context *) = {
     [STEP_AGREE] = agree,
     [STEP_COUNT_ZEROS] = count_zeros,
     [STEP_SKIP_ZEROS] = skip_zeros,
+    [STEP_MERGE] = merge_exponents,
+    [STEP_TALLY] = tally,
+    [STEP_KEEP_TALLIES] = keep_tallies,
     [STEP_STREAM] = stream_blocks,
     [STEP_JUDGE] = judge,
 };

@@ -17,6 +17,14 @@ enum {
     LEAST_ZERO_PART = 256,
 };
 
+const struct codec *request_codec(const struct request *r, const struct codec *group) {
+    return r->kind == KIND_BROADCAST ? codec_verbatim() : group;
+}
+
+uint64_t request_values(const struct request *r) {
+    return r->kind == KIND_BROADCAST ? r->count / 4 + (r->count % 4 != 0) : r->count;
+}
+
 uint64_t buffer_blocks(const struct codec *codec, uint64_t count) {
     return count / codec->block_values + (count % codec->block_values != 0);
 }
@@ -31,7 +39,7 @@ struct buffer buffer_at(void *start, const struct codec *codec, uint64_t count) 
     float *values = (float *)(header + 1);
     const uint64_t blocks = buffer_blocks(codec, count);
     return (struct buffer){header, values, (uint32_t *)(values + blocks * codec->block_values),
-                           (uint32_t)blocks, codec->block_values};
+                           (uint32_t)blocks, codec->block_values, codec->safe_part};
 }
 
 /* A tensor this large has left the cache by the time that its copy is read. */
@@ -56,13 +64,15 @@ static inline void end_streaming(void) {
 #endif
 }
 
+/* With the top bit set if none is zero. */
 VECTORIZED static uint32_t largest_magnitude(const word *values, uint32_t count) {
-    uint32_t largest = 0;
+    uint32_t largest = 0, smallest = UINT32_MAX;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t magnitude = values[i] & 0x7fffffff;
         largest = magnitude > largest ? magnitude : largest;
+        smallest = magnitude < smallest ? magnitude : smallest;
     }
-    return largest;
+    return smallest ? largest | ~(uint32_t)LARGEST_BITS : largest;
 }
 
 void buffer_fill(const struct buffer *b, uint64_t first, const float *from, uint64_t count,
@@ -82,7 +92,7 @@ void buffer_fill(const struct buffer *b, uint64_t first, const float *from, uint
         else if (to != from + at)
             memcpy(to, from + at, copied * sizeof *to);
         if (copied < size) memset(to + copied, 0, (size - copied) * sizeof *to);
-        b->largest[block] = largest < limit.bits ? largest : INFINITY_BITS;
+        b->largest[block] = (largest & LARGEST_BITS) < limit.bits ? largest : INFINITY_BITS;
         if (++block % PUBLISHED_BLOCKS == 0 || count - at <= size) {
             end_streaming();
             STORE(b->header->filled, block);
@@ -92,14 +102,27 @@ void buffer_fill(const struct buffer *b, uint64_t first, const float *from, uint
     }
 }
 
-void buffer_read(const struct buffer *b, uint64_t start, uint64_t end, float *to) {
-    const size_t bytes = (end - start) * sizeof *to;
+static void copy(const struct buffer *b, void *to, const void *from, size_t bytes) {
     if (outgrows_cache(b)) {
-        stream((uint8_t *)(to + start), (const uint8_t *)(b->values + start), bytes);
+        stream(to, from, bytes);
         end_streaming();
     } else {
-        memcpy(to + start, b->values + start, bytes);
+        memcpy(to, from, bytes);
     }
+}
+
+void buffer_fill_verbatim(const struct buffer *b, uint64_t first, const void *from, uint64_t bytes) {
+    uint8_t *to = (uint8_t *)b->values + first * BLOCK_BYTES;
+    for (uint64_t at = 0, length; at < bytes; at += length) {
+        length = least(PUBLISHED_BLOCKS * BLOCK_BYTES, bytes - at);
+        copy(b, to + at, (const uint8_t *)from + at, length);
+        memset(to + at + length, 0, -length % BLOCK_BYTES);
+        STORE(b->header->filled, first + (at + length + BLOCK_BYTES - 1) / BLOCK_BYTES);
+    }
+}
+
+void buffer_read(const struct buffer *b, uint64_t start, uint64_t end, void *to) {
+    copy(b, to, (const uint8_t *)b->values + start, end - start);
 }
 
 uint32_t buffer_enough_zeros(const struct buffer *b) {

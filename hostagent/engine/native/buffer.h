@@ -10,7 +10,14 @@ struct buffer {
     float *values;
     uint32_t *largest;
     uint32_t blocks, block_values;
+    double safe_part; /* the codec's */
 };
+
+enum { LARGEST_BITS = 0x7fffffff }; /* of an entry of `largest`, without its flag */
+
+/* For a request in a group with that codec: its own, and the values that its buffer holds. */
+const struct codec *request_codec(const struct request *r, const struct codec *group);
+uint64_t request_values(const struct request *r);
 
 /* The blocks of a tensor with `count` values, and the bytes of their buffer. */
 uint64_t buffer_blocks(const struct codec *codec, uint64_t count);
@@ -23,8 +30,11 @@ struct buffer buffer_at(void *start, const struct codec *codec, uint64_t count);
 void buffer_fill(const struct buffer *b, uint64_t first, const float *from, uint64_t count,
                  float ceiling);
 
-/* Copy the results from value `start` to value `end` to the same place in `to`. */
-void buffer_read(const struct buffer *b, uint64_t start, uint64_t end, float *to);
+/* The same for the bytes of a broadcast. */
+void buffer_fill_verbatim(const struct buffer *b, uint64_t first, const void *from, uint64_t bytes);
+
+/* Copy the results from byte `start` to byte `end`. */
+void buffer_read(const struct buffer *b, uint64_t start, uint64_t end, void *to);
 
 /* How many of a buffer's blocks must be zero for the hosts to leave them out. */
 uint32_t buffer_enough_zeros(const struct buffer *b);

@@ -49,8 +49,10 @@ static void exchange_slots(struct client *c) {
     if (c->collected < answered) *c->totals = c->queue->totals;
     for (; c->collected < answered; c->collected++) {
         struct call *call = c->oldest;
-        const size_t bytes = payload_bytes(call->request);
-        if (bytes) memcpy(call->values, slot_of(c, call)->payload, bytes);
+        const size_t size = reduced_size(call->request->type, call->request->operation);
+        const size_t start = call->first * size;
+        const size_t end = least(call->end * size, payload_bytes(call->request));
+        if (start < end) memcpy(call->result, slot_of(c, call)->payload + start, end - start);
         c->oldest = call->next;
         call->answered = true;
     }
@@ -61,6 +63,8 @@ static void exchange_slots(struct client *c) {
         slot->request = *call->request;
         if (call->timeout) slot->request.timeout = call->timeout;
         slot->buffer = call->stretch ? call->stretch->offset : 0;
+        slot->first = call->first;
+        slot->end = call->end;
         slot->finished = slot->wanted = 0;
         if (bytes) memcpy(slot->payload, call->values, bytes);
         c->unposted = call->next;
@@ -85,7 +89,8 @@ static bool discard_spare(struct client *c) {
 }
 
 static enum outcome take_stretch(struct client *c, struct call *call) {
-    const uint64_t bytes = buffer_bytes(c->codec, call->request->count);
+    const uint64_t bytes =
+        buffer_bytes(request_codec(call->request, c->codec), request_values(call->request));
     struct stretch *s;
     {
         LOCKED(c);
@@ -109,7 +114,8 @@ enum outcome client_reserve(struct client *c, struct call *call) {
     if (outcome == OUTCOME_NO_MEMORY && discard_spare(c)) outcome = take_stretch(c, call);
     __atomic_sub_fetch(&c->reserving, 1, __ATOMIC_SEQ_CST);
     if (outcome) return outcome;
-    call->buffer = buffer_at(call->stretch->start, c->codec, call->request->count);
+    call->buffer = buffer_at(call->stretch->start, request_codec(call->request, c->codec),
+                             request_values(call->request));
     *call->buffer.header = (struct buffer_header){0};
     return OUTCOME_DONE;
 }
@@ -140,16 +146,37 @@ static void await_opening(struct client *c, const struct call *call) {
         if (!bell_wait(bell, rings, deadline)) return;
 }
 
-/* A sum's head is copied before the agent hears of it, and the rest while packets flow. */
+/* The bytes of what a large request counts. */
+static inline uint64_t unit_of(const struct request *r) {
+    return r->kind == KIND_BROADCAST ? 1 : sizeof(float);
+}
+
+static enum outcome submit_broadcast(struct client *c, struct call *call) {
+    const struct buffer buffer = call->buffer;
+    const uint8_t *bytes = call->values; /* only the root's are read */
+    const uint64_t count = call->end ? 0 : call->request->count;
+    const uint64_t head = least(count, HEAD_BLOCKS * BLOCK_BYTES);
+    bool alone;
+    if (!count) buffer.header->filled = buffer.blocks;
+    buffer_fill_verbatim(&buffer, 0, bytes, head);
+    const enum outcome outcome = enqueue(c, call, &alone);
+    if (!outcome) buffer_fill_verbatim(&buffer, HEAD_BLOCKS, bytes + head, count - head);
+    return outcome;
+}
+
+/* A tensor's head is copied before the agent hears of it, and the rest while packets flow. */
 static enum outcome submit(struct client *c, struct call *call) {
-    const float *values = call->request->kind == KIND_SUM ? call->values : NULL;
+    const float *values = call->request->kind >= KIND_SUM ? call->values : NULL;
     const uint64_t count = call->request->count;
-    const uint64_t head = least(count, (uint64_t)HEAD_BLOCKS * c->codec->block_values);
+    /* A codec with tallies needs all of it to begin. */
+    const uint64_t head =
+        c->codec->tally ? count : least(count, (uint64_t)HEAD_BLOCKS * c->codec->block_values);
     enum outcome outcome;
     bool alone;
     if (!values) return enqueue(c, call, &alone);
 
     if ((outcome = client_reserve(c, call))) return outcome;
+    if (call->request->kind == KIND_BROADCAST) return submit_broadcast(c, call);
     const struct buffer buffer = call->buffer;
     buffer_look_for_zeros(&buffer, values, count, sizeof *values);
     buffer_fill(&buffer, 0, values, head, INFINITY);
@@ -165,8 +192,10 @@ enum outcome client_submit(struct client *c, struct call *call) {
 }
 
 enum outcome client_run(struct client *c, struct call *call, const struct request *request,
-                        uintptr_t values) {
-    *call = (struct call){.request = request, .values = (void *)values, .thread = pthread_self()};
+                        uintptr_t values, uintptr_t result, uint64_t first, uint64_t end) {
+    *call = (struct call){.request = request, .first = first, .end = end, .thread = pthread_self()};
+    call->values = (void *)values;
+    call->result = (void *)result;
     if (LOAD(c->oldest_background)) return OUTCOME_BUSY;
     const enum outcome outcome = submit(c, call);
     return outcome ? outcome : client_wait(c, call);
@@ -184,6 +213,16 @@ static enum outcome look(struct client *c, const struct call *call, uint32_t *fi
     return OUTCOME_WAITING;
 }
 
+/* Copy what the call wants of the blocks that have ended since it last looked. */
+static void read_result(const struct call *call, uint64_t finished) {
+    const uint64_t unit = unit_of(call->request), size = call->buffer.block_values * sizeof(float);
+    const uint64_t first = call->first * unit, read = call->finished * size;
+    const uint64_t start = read > first ? read : first;
+    const uint64_t end = least(finished * size, call->end * unit);
+    if (start < end)
+        buffer_read(&call->buffer, start, end, (uint8_t *)call->result + (start - first));
+}
+
 enum outcome client_wait(struct client *c, struct call *call) {
     struct bell *bell = &c->queue->to_rank;
     const uint64_t deadline = clock_now() + LOOK_AROUND;
@@ -194,10 +233,8 @@ enum outcome client_wait(struct client *c, struct call *call) {
         if (__atomic_exchange_n(&c->notices, notices, __ATOMIC_SEQ_CST) != notices)
             return OUTCOME_WAITING;
         if (finished > call->finished) {
-            const uint64_t size = call->buffer.block_values;
             if (call->values)
-                buffer_read(&call->buffer, call->finished * size,
-                            least(finished * size, call->request->count), call->values);
+                read_result(call, finished);
             else if (outcome == OUTCOME_WAITING)
                 outcome = OUTCOME_PROGRESS;
             if (LOAD(c->closed)) return OUTCOME_STOPPED; /* the buffer may have turned to zeros */

@@ -21,7 +21,11 @@ enum outcome {
 struct call {
     /* From the caller. */
     const struct request *request;
-    void *values; /* which the result replaces; NULL if the caller copies to and from `buffer` */
+    void *values; /* NULL if the caller copies to and from `buffer` */
+    /* Where the result goes, and which stretch of it, as the request counts. The root of a
+     * broadcast is the rank that wants none of it. */
+    void *result;
+    uint64_t first, end;
     /* From the client. */
     struct buffer buffer;
     struct stretch *stretch;
@@ -50,7 +54,7 @@ void client_free(struct client *c);
 
 /* Start `call` afresh with these, submit it, and wait for it as `client_wait` does. */
 enum outcome client_run(struct client *c, struct call *call, const struct request *request,
-                        uintptr_t values);
+                        uintptr_t values, uintptr_t result, uint64_t first, uint64_t end);
 /* Wait for a short while at most. */
 enum outcome client_wait(struct client *c, struct call *call);
 /* Replace the request's timeout, for a call that has been submitted. */

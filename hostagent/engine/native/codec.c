@@ -2,13 +2,12 @@
 
 #include <endian.h>
 #include <math.h>
-#include <stddef.h>
+#include <string.h>
 
+#include "codec8.h"
+#include "lanes.h"
 #include "queue.h"
 #include "vector.h"
-
-/* The bits of a lane that stay free so that `world` values add without a carry. */
-static inline int headroom(uint32_t world) { return world > 1 ? 32 - __builtin_clz(world - 1) : 1; }
 
 /* A value times 2^shift fills the signed range of a 32-bit lane. */
 static inline int shift(const struct scale *s) {
@@ -16,11 +15,6 @@ static inline int shift(const struct scale *s) {
 }
 
 static inline uint32_t bias(const struct scale *s) { return 1u << (31 - headroom(s->world)); }
-
-static inline float power_of_two(int power) {
-    union { uint32_t bits; float value; } number = {(uint32_t)(power + 127) << 23};
-    return number.value;
-}
 
 /* What 1 in a 32-bit lane stands for in the result. */
 static inline double unit(const struct scale *s) {
@@ -30,10 +24,9 @@ static inline double unit(const struct scale *s) {
 
 /* ---- 32-bit lanes ---- */
 
-static uint16_t exponent_32(uint32_t largest, uint32_t world) {
-    if (!largest) return 0;
-    int exponent = largest >> 23 ? (int)(largest >> 23) + 23 : 32 - __builtin_clz(largest);
-    return exponent + headroom(world) >= 128 + EXPONENT_BIAS ? EXPONENT_REDO : (uint16_t)exponent;
+static uint16_t exponent_32(uint32_t largest, bool dense, uint32_t world) {
+    (void)dense;
+    return exponent_of(largest, headroom(world));
 }
 
 static inline uint32_t round_nearest(float value, float first, float second, uint32_t offset) {
@@ -75,16 +68,11 @@ VECTORIZED static void decode_32(const struct scale *s, const uint8_t *restrict 
 /* ---- 16-bit lanes. Word i holds value i in its high half, and i + BLOCK_WORDS in its low. ---- */
 
 /* Rounding up must stay inside the lane, since clamping would bias it. */
-static uint16_t exponent_16(uint32_t largest, uint32_t world) {
+static uint16_t exponent_16(uint32_t largest, bool dense, uint32_t world) {
+    (void)dense;
     const int free = headroom(world);
-    return exponent_32(largest + (largest >> 23 ? (1u << (9 + free)) - 1 : largest >> (14 - free)),
-                       world);
-}
-
-static inline uint32_t scramble(uint32_t bits) {
-    bits = (bits ^ bits >> 16) * 0x85ebca6bu;
-    bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-    return bits ^ bits >> 16;
+    return exponent_of(largest + (largest >> 23 ? (1u << (9 + free)) - 1 : largest >> (14 - free)),
+                       free);
 }
 
 /* Drop the low 16 bits of a 32-bit lane, rounding up with their value as the chance. */
@@ -120,12 +108,52 @@ VECTORIZED static void decode_16(const struct scale *s, const uint8_t *restrict 
     }
 }
 
+/* ---- Words as they are ---- */
+
+static uint16_t exponent_verbatim(uint32_t largest, bool dense, uint32_t world) {
+    (void)largest, (void)dense, (void)world;
+    return 1;
+}
+
+static void encode_verbatim(const struct scale *s, uint32_t rank, const float *x, bool add,
+                            uint8_t *bytes) {
+    (void)s, (void)rank, (void)add;
+    memcpy(bytes, x, BLOCK_BYTES);
+}
+
+static void decode_verbatim(const struct scale *s, const uint8_t *bytes, float *x) {
+    (void)s;
+    memcpy(x, bytes, BLOCK_BYTES);
+}
+
+/* ---- The table ---- */
+
 static const struct codec CODECS[] = {
-    {32, BLOCK_WORDS, MOST_RANKS, false, exponent_32, encode_32, decode_32},
+    {32, BLOCK_WORDS, MOST_RANKS, false, 0.99, exponent_32, encode_32, decode_32, NULL, NULL},
     /* 64 ranks leave each a sign and 9 bits. */
-    {16, 2 * BLOCK_WORDS, 64, true, exponent_16, encode_16, decode_16},
+    {16, 2 * BLOCK_WORDS, 64, true, 0.99, exponent_16, encode_16, decode_16, NULL, NULL},
+    /* 32 ranks leave each about 7 levels. */
+    {8, 4 * BLOCK_WORDS, 32, true, 1.0 / 24, exponent_8, encode_8, decode_8, rounds_8, tally_8},
 };
 
 const struct codec *codec_at(uint32_t index) {
     return index < sizeof CODECS / sizeof *CODECS ? &CODECS[index] : NULL;
+}
+
+const struct codec *codec_verbatim(void) {
+    static const struct codec verbatim = {.precision = 32,
+                                          .block_values = BLOCK_WORDS,
+                                          .most_ranks = MOST_RANKS,
+                                          .exponent = exponent_verbatim,
+                                          .encode = encode_verbatim,
+                                          .decode = decode_verbatim};
+    return &verbatim;
+}
+
+void exponents_merge(uint16_t *into, const uint16_t *other, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++) {
+        const uint16_t dense = (into[i] | other[i]) & EXPONENT_DENSE;
+        const uint16_t own = into[i] | dense, theirs = other[i] | dense;
+        into[i] = own > theirs ? own : theirs;
+    }
 }

@@ -17,6 +17,8 @@ bool collective_take_parts(struct collective *c, uint32_t parts) {
     const uint32_t count = t->part[parts - 1].end;
     uint32_t *blocks = scratch_reserve(&c->attempt.blocks, count * sizeof *blocks);
     if (!blocks || !(t->done = scratch_reserve(&c->done, count))) return false;
+    const uint64_t tallies = t->codec->tally ? (uint64_t)count * TALLY_ROUNDS * TALLIES : 0;
+    if (!(t->tallies = scratch_reserve(&c->tallies, tallies * sizeof *t->tallies))) return false;
     t->parts = parts;
     t->count = c->attempt.count = count;
     memset(t->done, 0, count);
@@ -49,7 +51,7 @@ uint8_t *collective_gathered(const struct collective *c, uint32_t hosts) {
 }
 
 void collective_free(struct collective *c) {
-    const struct scratch all[] = {c->payloads, c->gathered, c->done, c->attempt.blocks};
+    const struct scratch all[] = {c->payloads, c->gathered, c->done, c->tallies, c->attempt.blocks};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i].start);
 }
 
@@ -61,7 +63,7 @@ static uint64_t stir(uint64_t state, uint64_t value) {
 uint64_t request_digest(const struct request *r) {
     uint64_t state = stir(stir(stir(stir(1, r->kind), r->operation), r->type), r->count);
     for (uint32_t i = 0; i < r->described; i++) state = stir(state, (uint8_t)r->description[i]);
-    return stir(state, r->described);
+    return stir(stir(state, r->described), r->root);
 }
 
 uint64_t collective_digest(const struct collective *c) {

@@ -20,7 +20,7 @@ enum event {
 /* The next step of an attempt on the switch; attempt.c has a function for each. */
 enum step {
     STEP_BEGIN, STEP_GATHER, STEP_AWAIT_HEAD, STEP_OPEN, STEP_AGREE, STEP_COUNT_ZEROS,
-    STEP_SKIP_ZEROS, STEP_STREAM, STEP_JUDGE, STEP_OVER
+    STEP_SKIP_ZEROS, STEP_MERGE, STEP_TALLY, STEP_KEEP_TALLIES, STEP_STREAM, STEP_JUDGE, STEP_OVER
 };
 
 /* Memory that grows as needed, and serves one collective after another. */
@@ -45,6 +45,7 @@ struct attempt {
     uint32_t followers; /* that this host has offered */
     const uint32_t *sent; /* `blocks`, without those that are zero on every host */
     uint32_t sent_count;
+    uint32_t round; /* of tallies */
 };
 
 struct collective {
@@ -54,9 +55,9 @@ struct collective {
     uint32_t payload_bytes;        /* of one rank */
     struct scratch payloads;       /* the local ranks', one after the other */
     struct scratch gathered;       /* a digest for each host, then what the hosts gave */
-    struct scratch done;           /* the tensor's flags */
+    struct scratch done, tallies;  /* the tensor's */
     struct attempt attempt;
-    struct tensor tensor; /* of a sum. The others have one part, and no blocks */
+    struct tensor tensor; /* a barrier or a small tensor has one part, and no blocks */
 };
 
 /* Room for that many bytes, whose earlier contents are lost. NULL if there is no memory. */

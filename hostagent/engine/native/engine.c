@@ -65,7 +65,7 @@ struct engine {
     uint16_t *exponents;
     uint8_t *raw;
     uint64_t raw_bytes, began;
-    uint32_t count, sent, ended;
+    uint32_t count, sent, ended, agreed;
 
     struct outbox out;
     struct inbox in;
@@ -79,6 +79,11 @@ static inline struct cell *cell_of(const struct tree *t, uint32_t turn) {
 
 static inline uint32_t item_of(const struct engine *e, const struct tree *t, uint32_t turn) {
     return turn / t->cell_count * e->cell_count + cell_of(t, turn)->index;
+}
+
+/* Whether the cell's packets carry the exponent of its next item. */
+static inline bool announces(const struct engine *e, const struct cell *c) {
+    return c->item + e->cell_count < e->count && c->item + e->cell_count >= e->agreed;
 }
 
 /* Blocks are read and written by turns, a window apart, which the processor does not foresee. */
@@ -110,8 +115,7 @@ static void transmit(struct engine *e, struct tree *t, struct cell *c, uint64_t 
 
     if (e->tensor) {
         prefetch(e, t, c->turn);
-        if (c->item + e->cell_count < e->count)
-            coming = block_exponent(e->tensor, e->blocks[c->item + e->cell_count]);
+        if (announces(e, c)) coming = block_exponent(e->tensor, e->blocks[c->item + e->cell_count]);
         uint8_t *into = t->packets == 1 ? packet_for(e, t, c, 0, coming) : encoded;
         block_encode(e->tensor, e->blocks[c->item], e->exponents[c->item], false, into);
         if (t->packets == 1) return;
@@ -218,7 +222,7 @@ static void end_item(struct engine *e, struct tree *t, struct cell *c, const uin
     if (e->tensor) {
         prefetch(e, t, c->turn);
         block_decode(e->tensor, e->blocks[c->item], e->exponents[c->item], lanes);
-        if (c->item + e->cell_count < e->count) e->exponents[c->item + e->cell_count] = coming;
+        if (announces(e, c)) e->exponents[c->item + e->cell_count] = coming;
         window_count(&t->window, c->tries > 0);
         t->blocks++;
         if (t->ended == t->count) t->busy += now - e->began;
@@ -299,10 +303,11 @@ void engine_start_raw(struct engine *e, uint8_t *data, uint64_t bytes) {
 }
 
 void engine_start_sum(struct engine *e, const struct tensor *tensor, const uint32_t *blocks,
-                      uint32_t count, uint16_t *exponents) {
+                      uint32_t count, uint16_t *exponents, uint32_t agreed) {
     start(e, tensor, count);
     e->blocks = blocks;
     e->exponents = exponents;
+    e->agreed = agreed;
     e->began = clock_now();
     FOR_EACH_TREE(t, e) t->window.filling = e->route == ROUTE_SWITCHES ? 0 : FILLING_INTERVALS;
 }

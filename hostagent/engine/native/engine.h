@@ -48,10 +48,10 @@ struct tree_progress engine_progress(const struct engine *e, uint32_t tree);
  *
  * Replace `bytes` of `data` with the hosts' sum of them. `data` is padded to whole blocks. */
 void engine_start_raw(struct engine *e, uint8_t *data, uint64_t bytes);
-/* Sum the listed blocks, in increasing order. The first `cells` of `exponents` are the agreed
- * ones; the engine learns the rest. A block that lanes cannot carry is left as it was. */
+/* Sum the listed blocks, in increasing order. The first `agreed` of `exponents` are known, at
+ * least one for each cell; the engine learns the rest. A block that lanes cannot carry stays. */
 void engine_start_sum(struct engine *e, const struct tensor *tensor, const uint32_t *blocks,
-                         uint32_t count, uint16_t *exponents);
+                      uint32_t count, uint16_t *exponents, uint32_t agreed);
 
 /* Work until the transfer ends, `items` more have ended or the clock reaches `deadline`. Returns
  * whether the transfer has ended. */

@@ -26,7 +26,7 @@ enum {
     HEAD_BLOCKS = LEASE_BLOCKS + PROGRESS_BLOCKS,
 };
 
-enum kind { KIND_BARRIER, KIND_EXACT, KIND_SUM, KINDS };
+enum kind { KIND_BARRIER, KIND_EXACT, KIND_SUM, KIND_SCATTER, KIND_BROADCAST, KINDS };
 enum operation { OP_SUM, OP_AVG, OP_PRODUCT, OP_MIN, OP_MAX, OP_BAND, OP_BOR, OP_BXOR, OPERATIONS };
 enum type {
     TYPE_BOOL, TYPE_UINT8, TYPE_INT8, TYPE_INT16, TYPE_INT32, TYPE_INT64, TYPE_FLOAT32,
@@ -38,7 +38,8 @@ enum path { PATH_NONE, PATH_SWITCH, PATH_PEER };
 struct request {
     uint8_t kind, operation, type, reserved;
     uint32_t described; /* bytes of `description` */
-    uint64_t count;     /* values */
+    uint64_t count;     /* values; of a broadcast, bytes */
+    uint64_t root;      /* of a broadcast */
     double timeout;     /* seconds */
     char description[DESCRIPTION_BYTES];
 };
@@ -46,11 +47,12 @@ struct request {
 struct slot {
     /* From the rank. */
     struct request request;
-    uint64_t buffer; /* of a sum: where in the shared memory it starts */
+    uint64_t buffer;     /* of a large tensor: where in the shared memory it starts */
+    uint64_t first, end; /* of a scatter: the values whose sums this rank wants */
     /* From the agent; the rank clears them before it posts. */
     uint32_t finished; /* leading blocks that hold their result */
     uint32_t wanted;   /* whether the agent needs the blocks after the head */
-    uint8_t padding[56];
+    uint8_t padding[32];
     uint8_t payload[PAYLOAD_BYTES]; /* a small tensor, which its result replaces */
 };
 
@@ -82,7 +84,8 @@ struct queue {
 };
 
 /* A buffer is this, then its blocks as float32, padded with zeros, then for each block the bits
- * of its largest magnitude. A block's result replaces its input. */
+ * of its largest magnitude, with the top bit set if it has no zero. A block's result replaces its
+ * input. A broadcast has raw words there, and no magnitudes. */
 struct buffer_header {
     uint64_t filled; /* leading blocks that the rank has written */
     uint64_t sparse; /* whether many blocks are zero; set before any is filled */

@@ -114,7 +114,8 @@ enum event requests_take(struct requests *r) {
     if (event != EVENT_TAKEN) return event;
 
     struct tensor *t = &c->tensor;
-    t->codec = r->codec;
+    t->codec = request_codec(request, r->codec);
+    t->source = request->kind == KIND_BROADCAST ? (uint32_t)request->root : EVERY_RANK;
     t->ranks = r->ranks;
     t->local = r->local;
     t->world = r->world;
@@ -143,7 +144,7 @@ uint32_t requests_find_followers(struct requests *r) {
             joins &= LOAD(r->members[i].queue->posted) > r->number + index;
         joins = joins && read_part(r, c, index, &request) == EVENT_TAKEN &&
                 request.kind == c->request.kind && request.operation == c->request.operation &&
-                part->end <= MOST_JOINED_BLOCKS;
+                request.root == c->request.root && part->end <= MOST_JOINED_BLOCKS;
         for (uint32_t i = 0; joins && i < r->local; i++)
             joins = LOAD(part->buffers[i].header->filled) >= part->buffers[i].blocks;
         if (!joins) return index - 1;

@@ -3,12 +3,17 @@
 
 #include "buffer.h"
 
-enum { MOST_PARTS = 32 };
+enum { MOST_PARTS = 32, EVERY_RANK = MOST_RANKS };
 
-/* The memory of one all-reduce. */
+struct span {
+    uint32_t first, end;
+};
+
+/* The memory of one request. */
 struct part {
     uint32_t first, end; /* its blocks, in the whole tensor */
     struct buffer buffers[MOST_LOCAL_RANKS];
+    struct span wanted[MOST_LOCAL_RANKS]; /* of a scatter: each rank's blocks, in the whole tensor */
 };
 
 /* The blocks of one part, or of several in a row. */
@@ -17,7 +22,9 @@ struct tensor {
     const uint32_t *ranks; /* those on this host */
     uint32_t local, world; /* how many are on this host, and in the group */
     uint32_t divisor;      /* 1 for a sum, `world` for an average */
+    uint32_t source;       /* the rank that gives the values, or EVERY_RANK */
     uint32_t count;        /* blocks */
+    uint16_t *tallies;     /* for each block and round, if the codec has any */
     uint8_t *done;         /* for each block: 1 if it holds the result, 0 if still the input */
     uint32_t parts;
     struct part part[MOST_PARTS];
@@ -42,6 +49,16 @@ void tensor_encode(const struct tensor *t, const uint32_t *blocks, uint32_t coun
                    const uint16_t *exponents, bool add, uint8_t *lanes);
 void tensor_decode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
                    const uint16_t *exponents, const uint8_t *lanes);
+
+/* The bytes of a round's tallies, for blocks with these agreed exponents. */
+uint64_t tensor_tally_bytes(const struct tensor *t, uint32_t round, uint32_t count,
+                            const uint16_t *exponents);
+/* Add this host's to `tallies`. */
+void tensor_tally(const struct tensor *t, const uint32_t *blocks, uint32_t count,
+                  const uint16_t *exponents, uint32_t round, uint16_t *tallies);
+/* Keep the sums of all hosts'. */
+void tensor_keep_tallies(const struct tensor *t, const uint32_t *blocks, uint32_t count,
+                         const uint16_t *exponents, uint32_t round, const uint16_t *tallies);
 
 /* Read the blocks of the local rank with that index, as they stand; or give all ranks results. */
 void tensor_load(const struct tensor *t, const uint32_t *blocks, uint32_t count, uint32_t index,

@@ -2,6 +2,7 @@
 
 Five hosts under two leaves and a root, with two trees and a share for the peer path. Every hop
 loses, duplicates, delays and reorders; switches restart empty; leases change over the same slots.
+Seeds differ in the codec, and in whether the large collectives are sums, scatters or broadcasts.
 """
 
 import heapq
@@ -28,9 +29,10 @@ from hostagent.group.layout import GroupError, Layout
 from hostagent.group.requests import RequestQueue
 from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.messages import Host, Join
-from hostagent.ipc.queue import Buffer, Call, Outcome, Queue
-from hostagent.ipc.request import DEFAULT_CODEC, Kind, Operation, Request, Type
+from hostagent.ipc.queue import Buffer, Call, Outcome, Queue, in_place
+from hostagent.ipc.request import Kind, Operation, Request, Type
 from hostagent.ipc.udp import open_socket
+from tests.support.codecs import sum_in_lanes
 from tests.support.inprocess import MAC, Switch, frame, unframe
 
 HOSTS, LEAF_OF, UPLINK, ROOT = 5, [0, 0, 0, 1, 1], 9, 2
@@ -60,7 +62,9 @@ class Fabric:
         class View:
             plan = property(lambda _: fabric._plans[LEAF_OF[host]])
 
-            def abandon(self, version, reason):
+            report_rates = None  # which only aggregation servers need
+
+            def abandon(self, version, *_):
                 fabric._abandoned = max(fabric._abandoned, version)
 
         return View()
@@ -147,6 +151,10 @@ def inputs(seed, number, host):
     return values
 
 
+def precision_of(seed):
+    return 8 if seed % 4 == 3 else 32
+
+
 def submit(queue, seed, number, host):
     """Return the call, where its result will be, and what that must be."""
     if number % 4 == 3:
@@ -155,16 +163,31 @@ def submit(queue, seed, number, host):
         ]
         values, expected = rows[host].astype(np.uint8), np.bitwise_xor.reduce(rows)
         asked = Request("gather", 600, Kind.EXACT, Operation.BXOR, Type.UINT8, len(values))
-        call = Call(asked, values.ctypes.data)
+        call = Call(asked, in_place(values.ctypes.data, len(values)))
+    elif seed % 3 == 1 and number // 4 % 2:
+        root = number // 8 * 3
+        values, expected = (inputs(seed, number, n).reshape(-1) for n in (host, root))
+        asked = Request(f"from {root}", 600, Kind.BROADCAST, values=values.nbytes, root=root)
+        address = values.ctypes.data
+        call = Call(asked, (address, address, 0, values.nbytes * (host != root)))
     else:
         own = inputs(seed, number, host).reshape(-1)
-        expected = sum(inputs(seed, number, other) for other in range(HOSTS)).reshape(-1)
-        call = Call(Request(f"sum {number}", 600, Kind.SUM, values=len(own)))
+        rows = [inputs(seed, number, other).reshape(-1) for other in range(HOSTS)]
+        expected, kind, wanted = sum(rows), Kind.SUM, range(len(own))
+        if precision_of(seed) == 8:  # the block with the infinity is summed exactly
+            exact = np.isinf(expected).nonzero()[0] // 1024
+            rounded = ~np.isin(np.arange(len(own)) // 1024, exact)
+            expected[rounded] = sum_in_lanes(rows, 8)[rounded]
+        if seed % 3 == 2:
+            kind, wanted = Kind.SCATTER, range(*(len(own) * n // HOSTS for n in (host, host + 1)))
+        places = 0, 0, wanted.start, wanted.stop
+        call = Call(Request(f"sum {number}", 600, kind, values=len(own)), places)
         assert queue.reserve(call.native) == Outcome.DONE
         buffer = Buffer(call)
         buffer.declare_zeros(buffer.enough_zeros * (number % 3 == 1))
         (values := buffer.values)[:] = own
         buffer.publish(0, len(own))
+        values, expected = (each[wanted.start : wanted.stop] for each in (values, expected))
     assert queue.submit(call.native) == Outcome.DONE
     return call, values, expected
 
@@ -187,10 +210,11 @@ def be_host(seed, host, udp, streams, watcher):
     hosts = [Host(agent=str(n), name=f"h{n}", ends=[("a", 1)]) for n in range(HOSTS)]
     order = list(range(HOSTS))
     secrets = {"key": "k", "controller": None, "token": None, "ca": None}
+    secrets["precision"] = precision_of(seed)
     layout = Layout(
         Join(job="j", rank=host, hosts=hosts, placement=order, labels=order, timeout=9, **secrets)
     )
-    queue, (own, theirs) = Queue(DEFAULT_CODEC), socket.socketpair()
+    queue, (own, theirs) = Queue(layout.codec), socket.socketpair()
     ranks = {host: RankConnection(theirs)}
     socket.send_fds(own, [b"J"], [queue.descriptor])
     ranks[host].receive_any()
@@ -231,7 +255,7 @@ def run_schedule(seed, words):
         return list(pool.map(be_host, [seed] * HOSTS, range(HOSTS), udps, streams, watchers))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_every_sum_is_exact(seed, monkeypatch):
     monkeypatch.setattr(switched, "STALL_SECONDS", 0.3)
     monkeypatch.setattr(detector_module, "BEAT_SECONDS", 0.05)

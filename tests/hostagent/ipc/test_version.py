@@ -14,7 +14,7 @@ from hostagent.engine.codecs import CODECS
 from hostagent.ipc import messages, model
 
 # Add a line for each new version. Never edit one.
-FINGERPRINTS = {2: "cf7ace6b5ed6b0be", 3: "d9fd3965375ae2cd"}
+FINGERPRINTS = {2: "cf7ace6b5ed6b0be", 3: "d9fd3965375ae2cd", 4: "c290b1888590b3be"}
 
 MODULES = [
     *("ipc.messages", "ipc.signals", "transport.connection", "transport.handshake"),

@@ -1,4 +1,4 @@
-"""16-bit lanes, and blocks of zeros."""
+"""16-bit and 8-bit lanes, and blocks of zeros."""
 
 import os
 from datetime import timedelta
@@ -12,10 +12,12 @@ import switchsum
 from hostagent.ipc.request import CODECS, HEAD_BLOCKS
 from switchsum import settings
 from switchsum.backend import rendezvous
+from tests.support.codecs import sum_in_lanes
 from tests.support.learning import same
 from tests.support.sums import assert_sum, digest, values
 
 NARROW = {"SWITCHSUM_PRECISION": "16"}
+BYTES = {"SWITCHSUM_PRECISION": "8"}
 PEER = {"SWITCHSUM_PATH": "peer"}
 
 
@@ -122,15 +124,19 @@ def with_precision(rank, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"), [(("16", ""), "16 on rank 0 and 32 on rank 1"), (("8", "8"), "32 or 16")]
+    ("settings", "cause"),
+    [(("16", ""), "16 on rank 0 and 32 on rank 1"), (("4", "4"), "32, 16 or 8")],
 )
 def test_a_wrong_precision_is_refused(crew, settings, cause):
     assert cause in same(crew.run(with_precision, [1, 1], settings, timeout=None))
 
 
-def test_too_many_ranks_are_refused():
-    with pytest.raises(dist.DistBackendError, match="at most 64 ranks, and the group has 65"):
-        rendezvous.join(dist.HashStore(), 0, list(range(65)), timedelta(seconds=1), CODECS[16])
+@pytest.mark.parametrize(("bits", "most", "wider"), [(16, 64, 32), (8, 32, 16)])
+def test_too_many_ranks_are_refused(bits, most, wider):
+    cause = f"at most {most} ranks, and the group has {most + 1}; set SWITCHSUM_PRECISION={wider}"
+    with pytest.raises(dist.DistBackendError, match=cause):
+        ranks = list(range(most + 1))
+        rendezvous.join(dist.HashStore(), 0, ranks, timedelta(seconds=1), CODECS[bits])
 
 
 def rows_of(rank):
@@ -158,3 +164,51 @@ def sparse_sums(rank):
 
 def test_blocks_that_are_zero_on_every_rank_are_not_sent(crew):
     same([same(crew.run(sparse_sums, [2, 1, 1], env=env)) for env in ({}, PEER)])
+
+
+def byte_sums(rank):
+    world, digests = dist.get_world_size(), []
+    for count in 1025, HEAD_BLOCKS * 1024 + 77:
+        rows = [values(other, count) for other in range(world)]
+        for row in rows:
+            row[5000:90_000] = 0
+        result, sent = summed(rows[rank].clone())
+        assert result.numpy().tobytes() == sum_in_lanes([r.numpy() for r in rows], 8).tobytes()
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        rows = torch.stack([hard(other, dtype) for other in range(world)]).double()
+        for op, divisor in (dist.ReduceOp.SUM, 1), (dist.ReduceOp.AVG, world):
+            exact, (got, _) = rows.sum(0) / divisor, summed(hard(rank, dtype), op)
+            assert got.isfinite().equal(exact.to(dtype).isfinite())
+            assert got.isnan().equal(exact.isnan())
+            digests.append(digest(got))
+    assert sent < result.nbytes * (0.3 if switchsum.stats()["path"] == "switch" else 0.45)
+    return digests
+
+
+def test_bytes_have_the_codecs_bits_on_any_path_and_spread(crew):
+    runs = [([1, 1, 1, 1], BYTES), ([3, 1], BYTES), ([1, 2, 1], BYTES | PEER)]
+    same([same(crew.run(byte_sums, hosts, env=env)) for hosts, env in runs])
+
+
+def adam_steps(rank):
+    """Adam would turn the least error on a gradient of zero into a whole step."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Embedding(4000, 50), nn.Linear(50, 200), nn.Tanh(), nn.Linear(200, 90))
+    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    masking = switchsum.BlockMasking(net, optimizer, 0.5, block=10, every=1000)
+    model, first = nn.parallel.DistributedDataParallel(net), net[0].weight.detach().clone()
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.arange(rank, 4000, 97)).square().mean().backward()
+        optimizer.step()
+        if step == 1:
+            masked = masking.state_dict()
+    moved = (net[0].weight != first).any(1)
+    assert moved.equal(torch.arange(4000) % 97 < dist.get_world_size())
+    torch.testing.assert_close(masking.state_dict()["layers"], masked["layers"], rtol=0, atol=0)
+    assert (net[3].weight == 0).float().mean() == 0.5
+    return digest(net[3].weight)
+
+
+def test_unused_rows_and_masked_weights_stay_as_they_are_in_bytes(crew):
+    same(crew.run(adam_steps, [1, 1, 1], env=BYTES))

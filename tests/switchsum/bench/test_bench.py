@@ -9,8 +9,8 @@ from rich.console import Console
 
 from switchsum.bench import mpi, plots, report
 from switchsum.bench.measure import Comparison, Result, Timing, combine, compare, measure
-from switchsum.bench.rank import Values
 from switchsum.bench.sizes import BARRIER, MAX_BYTES, parse_sizes
+from switchsum.bench.values import Values
 from switchsum.cli.bench import _sweep
 from tests.support.labs import Fabric, needs_mininet, switchsum
 
@@ -34,6 +34,8 @@ def test_the_check_passes_a_sum_and_catches_what_a_switch_could_get_wrong():
         values.fill(row, iteration=4)
     total = inputs.sum(dim=0)
     assert ranks[0].mistake(total, 4) is None
+    assert ranks[0].mistake(total[200_000:], 4, first=200_000) is None
+    assert ranks[0].mistake(total[200_000:], 4), "another rank's part"
     assert ranks[0].mistake(total, 5), "a stale result"
     assert ranks[0].mistake(total.roll(256), 4), "a misplaced block"
     for wrong in (total - inputs[1], total + inputs[1], torch.full_like(total, torch.nan)):
@@ -149,3 +151,15 @@ def test_16_bit_lanes_pass_the_check_where_magnitudes_meet():
     (timing,) = measure("switchsum", Fabric("star:2"), [4 << 20], 5, env=env)
     assert timing.path == "switch"
     assert timing.bytes_per_host < 0.6 * (4 << 20)
+
+
+@needs_mininet
+@pytest.mark.slow
+@pytest.mark.parametrize("collective", ["reduce_scatter", "reduce", "broadcast", "all_gather"])
+def test_other_collectives_are_timed_and_checked(collective):
+    flags = ["--topo=star:3", "--sizes=4,2M", "--iterations=1", "--no-gloo", "--json"]
+    done = switchsum("bench", f"--collective={collective}", *flags)
+    assert done.returncode == 0, done.stderr
+    _, large = json.loads(done.stdout)["runs"][0]["results"]
+    assert large["collective"] == collective and 0 <= large["bytes"] - (2 << 20) < 12
+    assert (large["switchsum"]["bytes_per_host"] > 2 << 20) == (collective != "all_gather")

@@ -68,7 +68,8 @@ def test_only_the_collectives_count(monkeypatch, size, collectives):
     monkeypatch.setattr(rank.Values, "fill", lambda *_: spend(100))
     monkeypatch.setattr(rank.Values, "mistake", lambda *_: spend(100))
     world = rank._World(0, 1, lambda: spend(100), lambda _: spend(3), lambda: None)
-    line = rank._measure("gloo", world, torch.float32, size, 2, rank.Values(0, 1))
+    make = rank._calls("gloo", world, rank.Collective.ALL_REDUCE, torch.float32)
+    line = rank._measure("gloo", world, make, size, 2)
     assert line["bytes"] == size * collectives
     assert combine([line]).cpu_seconds_per_gb == pytest.approx(3 / (size / 1e9))
 

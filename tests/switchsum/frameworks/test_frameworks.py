@@ -41,11 +41,13 @@ def train(tmp_path_factory):
         "HF_HOME": str(caches / "hub"),
     }
 
-    def train(script, *arguments, enable, launcher=(sys.executable,)):
+    def train(script, *arguments, enable, launcher=(sys.executable,), each=1, **variables):
         folder = tmp_path_factory.mktemp(Path(script).stem)
         variable = ["SWITCHSUM_ENABLE=1"] if enable else ["-u", "SWITCHSUM_ENABLE"]
         command = ["env", "-C", folder, *variable, *launcher, HERE / "observe.py", HERE / script]
-        job = lab.run([*command, *arguments], env=env, timeout=TIMEOUT)
+        job = lab.run(
+            [*command, *arguments], nproc_per_host=each, env=env | variables, timeout=TIMEOUT
+        )
         assert job.failed is None, str(job)
         return [functools.reduce(dict.__or__, reports(rank)) for rank in job.ranks]
 
@@ -58,13 +60,13 @@ def ddp_on_gloo(train):
     return train("train_ddp.py", "--backend=gloo", enable=False)
 
 
-def check(ours, gloo, summed=None):
+def check(ours, gloo, summed=None, tolerance=TOLERANCE):
     """`summed` is the bytes that a rank has to all-reduce: by default, each step's gradients."""
     assert ours[0]["weights"] == ours[1]["weights"]
     for rank, reference in zip(ours, gloo, strict=True):
         assert reference["stats"] is None, "switchsum was imported without the variable"
         assert reference["losses"][-1] < reference["losses"][0] / 2
-        assert rank["losses"] == pytest.approx(reference["losses"], rel=TOLERANCE)
+        assert rank["losses"] == pytest.approx(reference["losses"], rel=tolerance)
         assert rank["stats"] is not None, "switchsum was not imported"
         assert rank["stats"]["bytes"]["switch"] >= (summed or STEPS * rank["model_bytes"])
 
@@ -83,8 +85,7 @@ def test_ddp_that_names_a_backend(train, ddp_on_gloo, backend):
     check(ours, ddp_on_gloo)
     for rank in ours:
         assert rank["backend"] == backend
-        # DDP begins with a broadcast of the weights.
-        assert rank["model_bytes"] <= rank["stats"]["delegated"] < 2 * rank["model_bytes"]
+        assert rank["stats"]["delegated"] < 1000  # DDP begins by gathering a count
 
 
 def test_ddp_that_names_no_backend(train):
@@ -104,9 +105,30 @@ def test_lightning(train):
     assert first["losses"] == second["losses"], "sync_dist has not averaged them"
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_deepspeed(train, stage):
     compare(train, "train_deepspeed.py", f"--stage={stage}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "tolerance"), [("fsdp2", TOLERANCE), ("zero", TOLERANCE), ("mixed", 0.02)]
+)
+def test_sharded(train, kind, tolerance):
+    """In bfloat16, a weight's last bit can decide how it rounds."""
+    ours, gloo = (train("train_sharded.py", kind, enable=enable) for enable in (True, False))
+    check(ours, gloo, tolerance=tolerance)
+
+
+def test_fsdp2_that_reduces_in_bfloat16(train):
+    ours = train("train_sharded.py", "bfloat16", enable=True, SWITCHSUM_PRECISION="16")
+    gloo = train("train_sharded.py", "bfloat16", enable=False)
+    check(ours, gloo, STEPS * ours[0]["model_bytes"] // 2, tolerance=0.02)
+
+
+def test_hsdp(train):
+    """The shards of a replica share a host, so only their all-reduce needs the switch."""
+    ours, gloo = (train("train_sharded.py", "hsdp", enable=on, each=2) for on in (True, False))
+    check(ours, gloo, STEPS * ours[0]["model_bytes"] // 2)
 
 
 def test_inductor(train):

@@ -28,4 +28,5 @@ for step in range(task.STEPS):
     engine.backward(loss)
     engine.step()
     losses.append(loss.item())
-task.finish(losses, model.parameters())
+with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=args.stage == 3):
+    task.finish(losses, model.parameters())

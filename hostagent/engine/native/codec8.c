@@ -1,0 +1,182 @@
+/* 8-bit lanes. A block is 16 runs of 64 values, and each run has a step of its own.
+ *
+ * The first tally adds up the ranks' peaks in a run. A lane's 256 levels span that total, and each
+ * rank has its peak's part of them. So no sum can leave its lane, and none needs a second try.
+ *
+ * A run is rotated first, which flattens its peak. That would put error onto a value that is zero
+ * on every rank, so a block that may have one is left as it is. There, each rank's zero must lie
+ * on a whole level, and the second tally adds up those levels. */
+#include "codec8.h"
+
+#include <endian.h>
+#include <math.h>
+#include <string.h>
+
+#include "lanes.h"
+#include "vector.h"
+
+enum {
+    RUN = BLOCK_BYTES / TALLIES,
+    FINE = 1 << 16, /* parts of a level, in which values are held until they are rounded */
+};
+
+typedef float row __attribute__((vector_size(8 * sizeof(float))));
+
+union run {
+    float values[RUN];
+    uint32_t bits[RUN];
+    row rows[RUN / 8];
+};
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* ---- The rotation: seeded signs, then a Hadamard transform, which is its own inverse times 64 */
+
+INLINE void flip_signs(union run *r, uint32_t block, uint32_t index) {
+    for (uint32_t half = 0; half < 2; half++) {
+        const uint32_t signs = scramble((block * TALLIES + index) * 2 + half + 1);
+        for (uint32_t i = 0; i < 32; i++) r->bits[32 * half + i] ^= signs << i & 0x80000000u;
+    }
+}
+
+INLINE void hadamard(union run *r) {
+    for (int i = 0; i < RUN / 8; i++) {
+        row v = r->rows[i];
+        v = (row){v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]} +
+            v * (row){1, -1, 1, -1, 1, -1, 1, -1};
+        v = (row){v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]} +
+            v * (row){1, 1, -1, -1, 1, 1, -1, -1};
+        r->rows[i] = (row){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]} +
+                     v * (row){1, 1, 1, 1, -1, -1, -1, -1};
+    }
+    for (int span = 1; span < RUN / 8; span *= 2)
+        for (int i = 0; i < RUN / 8; i++)
+            if (!(i & span)) {
+                const row a = r->rows[i], b = r->rows[i + span];
+                r->rows[i] = a + b;
+                r->rows[i + span] = a - b;
+            }
+}
+
+/* ---- Scales ---- */
+
+/* In two factors, because one float cannot hold the scale that denormals need. */
+INLINE void rescale(float *restrict to, const float *restrict from, int power) {
+    const float first = power_of_two(power / 2), second = power_of_two(power - power / 2);
+    for (int i = 0; i < RUN; i++) to[i] = from[i] * first * second;
+}
+
+/* Peaks are counted in units so small that all ranks' largest just fit a tally. */
+INLINE double counts_in_one(const struct scale *s) {
+    return (double)((UINT16_MAX - 1) / s->world) / (s->dense ? RUN : 1);
+}
+
+/* Half of the levels that are left once every rank has rounded up, in fine parts. */
+INLINE uint32_t half_span(const struct scale *s) {
+    return (256 - s->world * (s->dense ? 1 : 2)) * (FINE / 2);
+}
+
+/* Bring a run below 1 and rotate it. Returns its peak; UINT16_MAX if it is beyond its exponent. */
+INLINE uint32_t load(const struct scale *s, const float *values, uint32_t index, union run *r) {
+    rescale(r->values, values + index * RUN, EXPONENT_BIAS - (int)s->exponent);
+    if (s->dense) {
+        flip_signs(r, s->block, index);
+        hadamard(r);
+    }
+    union { uint32_t bits; float value; } peak = {0};
+    for (int i = 0; i < RUN; i++) {
+        const uint32_t magnitude = r->bits[i] & 0x7fffffff;
+        peak.bits = magnitude > peak.bits ? magnitude : peak.bits;
+    }
+    const double counts = ceil(peak.value * counts_in_one(s));
+    return counts < UINT16_MAX ? (uint32_t)counts : UINT16_MAX;
+}
+
+/* Where a rank's zero lies, in fine parts. Its values reach as far again. */
+INLINE uint32_t centre(const struct scale *s, uint32_t peak, uint32_t total) {
+    if (!peak) return 0;
+    if (s->dense) return (uint32_t)((uint64_t)half_span(s) * peak / total);
+    return (half_span(s) / FINE * peak + total - 1) / total * FINE;
+}
+
+/* The ranks' peaks. Only a rank that writes to its buffer meanwhile can pass them alone. */
+INLINE uint32_t total_of(const struct scale *s, uint32_t index, uint32_t peak) {
+    const uint32_t total = be16toh(s->tallies[index]);
+    return total > peak ? total : peak;
+}
+
+/* ---- The codec ---- */
+
+uint16_t exponent_8(uint32_t largest, bool dense, uint32_t world) {
+    /* The error is at most 2^5 times the largest sum. */
+    return exponent_of(largest, headroom(world) + 6) | (dense ? EXPONENT_DENSE : 0);
+}
+
+uint32_t rounds_8(uint16_t exponent) { return exponent & EXPONENT_DENSE ? 1 : 2; }
+
+VECTORIZED static void tally(const struct scale *s, uint32_t round, const float *values,
+                             uint16_t *tallies) {
+    for (uint32_t index = 0; index < TALLIES; index++) {
+        union run r;
+        const uint32_t peak = load(s, values, index, &r);
+        const uint32_t own = round ? centre(s, peak, total_of(s, index, peak)) / FINE : peak;
+        tallies[index] = htobe16((uint16_t)(be16toh(tallies[index]) + own));
+    }
+}
+
+/* All ranks draw the same chance for a value, and each turns it on by 1/n. Each still rounds
+ * without bias, but together they round up and down about equally often. That halves the error. */
+VECTORIZED static void encode(const struct scale *s, uint32_t rank, const float *restrict values,
+                              bool add, uint8_t *restrict lanes) {
+    const uint32_t turn = rank * FINE / s->world;
+    const uint8_t kept = add ? UINT8_MAX : 0;
+    for (uint32_t index = 0; index < TALLIES; index++, lanes += RUN) {
+        union run r;
+        const uint32_t peak = load(s, values, index, &r), total = total_of(s, index, peak);
+        if (!peak || peak == UINT16_MAX) {
+            if (!add) memset(lanes, 0, RUN);
+            continue;
+        }
+        const int32_t zero = (int32_t)centre(s, peak, total);
+        const float gain = (float)(counts_in_one(s) * half_span(s) / total);
+        uint32_t seed = scramble(scramble(s->block * TALLIES + index) ^ total << 9 ^ s->exponent);
+        for (int i = 0; i < RUN; i++, seed += 0x9e3779b9u) {
+            int32_t fine = (int32_t)rintf(r.values[i] * gain);
+            fine = fine > zero ? zero : fine;
+            fine = fine < -zero ? -zero : fine;
+            r.bits[i] = ((uint32_t)(fine + zero) + (scramble(seed) + turn) % FINE) / FINE;
+        }
+        for (int i = 0; i < RUN; i++) lanes[i] = (uint8_t)((lanes[i] & kept) + r.bits[i]);
+    }
+}
+
+VECTORIZED static void decode(const struct scale *s, const uint8_t *restrict lanes,
+                              float *restrict values) {
+    const double levels = (double)half_span(s) / FINE;
+    const double step = 1 / (counts_in_one(s) * levels * (s->dense ? RUN : 1) * s->divisor);
+    for (uint32_t index = 0; index < TALLIES; index++, lanes += RUN, values += RUN) {
+        union run r;
+        const float unit = (float)(total_of(s, index, 0) * step);
+        const float zero = s->dense ? (float)levels : be16toh(s->tallies[TALLIES + index]);
+        for (int i = 0; i < RUN; i++) r.values[i] = ((float)lanes[i] - zero) * unit;
+        if (s->dense) {
+            hadamard(&r);
+            flip_signs(&r, s->block, index);
+        }
+        rescale(values, r.values, (int)s->exponent - EXPONENT_BIAS);
+    }
+}
+
+/* Not every compiler can export a function that has several builds. */
+
+void tally_8(const struct scale *s, uint32_t round, const float *values, uint16_t *tallies) {
+    tally(s, round, values, tallies);
+}
+
+void encode_8(const struct scale *s, uint32_t rank, const float *values, bool add, uint8_t *lanes) {
+    encode(s, rank, values, add, lanes);
+}
+
+void decode_8(const struct scale *s, const uint8_t *lanes, float *values) {
+    decode(s, lanes, values);
+}
