@@ -12,6 +12,13 @@
 #define VECTORIZED
 #endif
 
+/* For code that is written in vectors of 256 bits. Wider loads would wait for its stores. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORIZED_256 __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED_256
+#endif
+
 /* Before a loop whose arrays are the same or do not overlap. */
 #ifdef __clang__
 #define INDEPENDENT

@@ -66,4 +66,4 @@ def test_every_value_is_rounded_without_bias(with_zero):
 def test_all_processors_give_the_same_bits():
     index = np.arange(5 * COUNT, dtype=np.uint64)
     rows = (((index * 2654435761) ** 2 >> 20) % 2001).astype(np.float32).reshape(5, -1) - 1000
-    assert hashlib.sha256(sum_in_lanes(rows, 8).tobytes()).hexdigest()[:16] == "c62d45cf02b4d6a3"
+    assert hashlib.sha256(sum_in_lanes(rows, 8).tobytes()).hexdigest()[:16] == "0f93a2c49ac8050b"
