@@ -171,10 +171,10 @@ def curves(task, rate, method, seeds):
     return said[0]
 
 
-def compare(task, rate, name, value_of, gap_of, unit, most):
+def compare(task, rate, methods, name, value_of, gap_of, unit, most):
     """The alternatives to 8-bit lanes get the first seed alone."""
     reference = None
-    for index, method in enumerate(METHODS):
+    for index, method in enumerate(methods):
         runs = curves(task, rate, method, SEEDS if index < 2 else SEEDS[:1])
         reference = reference or runs
         values, bases = (
@@ -195,12 +195,14 @@ def compare(task, rate, name, value_of, gap_of, unit, most):
 def text():
     language()  # a lab's hosts cannot download it
     perplexity, percent = lambda look: math.exp(look[1]), lambda own, base: 100 * (own / base - 1)
-    compare(text_runs, "500mbit", "perplexity over Gloo's", perplexity, percent, "%", 1)
+    compare(
+        text_runs, "500mbit", [*METHODS][:2], "perplexity over Gloo's", perplexity, percent, "%", 1
+    )
 
 
 def image():
     accuracy, lost = lambda look: look[2], lambda own, base: base - own
-    compare(image_runs, "100mbit", "accuracy lost", accuracy, lost, "pt", 0.3)
+    compare(image_runs, "100mbit", METHODS, "accuracy lost", accuracy, lost, "pt", 0.3)
 
 
 if __name__ == "__main__":

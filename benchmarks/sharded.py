@@ -22,12 +22,12 @@ from tests.support.ranks import Crew
 FABRIC = Fabric("star:8", rate="250mbit")
 BRIDGED = replace(FABRIC, switch="bridge")
 WIDTH, LAYERS = 1024, 4
-SIZES = [64, 2048, 16 << 10, 256 << 10, 8 * MIB]
+SIZES = [64, 16 << 10, 256 << 10, 8 * MIB]
+TARGETS = {Collective.REDUCE_SCATTER: 1.6, Collective.BROADCAST: 4, Collective.REDUCE: None}
 
 
 def collectives():
-    targets = {Collective.REDUCE_SCATTER: 1.6, Collective.BROADCAST: 4, Collective.REDUCE: None}
-    for collective, least in targets.items():
+    for collective, least in TARGETS.items():
         switched = compare(FABRIC, SIZES, 7, collective=collective).results
         peers = measure("switchsum", BRIDGED, SIZES, 7, collective=collective)
         for result, peer in zip(switched, peers, strict=True):

@@ -2,7 +2,7 @@
 
     switchsum run --topo star:2 --nproc-per-host 2 -- python examples/fsdp2.py
 
-The all-reduce between the replicas goes through the switch; gathers and scatters go through Gloo.
+The all-reduce between the replicas goes through the switch, and the gathers go through Gloo.
 """
 
 import os

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 _LONGEST_DESCRIPTION = 200
@@ -30,14 +30,6 @@ class Sides(NamedTuple):
     def values(self) -> int:
         return sum(tensor.numel() for tensor in self.inputs)
 
-    def as_real(self) -> Sides:
-        output = None if self.output is None else torch.view_as_real(self.output)
-        inputs = [
-            output if output is not None and each is self.output else torch.view_as_real(each)
-            for each in self.inputs
-        ]
-        return self._replace(inputs=inputs, output=output, first=2 * self.first)
-
 
 def describe(name: str, tensors: Iterable[Tensor], *details: object) -> str:
     """What every rank must agree on, such as "all_reduce(float32[1000], SUM)"."""
@@ -55,7 +47,8 @@ def describe_parts(name: str, parts: Sequence[Tensor], *details: object) -> str:
     """The same for a part for each rank, such as "reduce_scatter(8 × float32[1000], SUM)"."""
     if len({part.numel() for part in parts}) == 1:
         return describe(name, parts[:1], *details).replace("(", f"({len(parts)} × ", 1)
-    sizes = ", ".join(str(part.numel()) for part in parts)
+    runs = ((len(list(same)), size) for size, same in itertools.groupby(map(Tensor.numel, parts)))
+    sizes = ", ".join(f"{count} × {size}" if count > 1 else str(size) for count, size in runs)
     kind = f"{str(parts[0].dtype)[6:]}{' on a GPU' * parts[0].is_cuda}"
     return describe(name, [], *details, f"{kind} in parts of {sizes}")
 
@@ -122,6 +115,8 @@ def nested(tensors: list[Any]) -> list[list[Tensor]]:
 
 
 def require_parts(name: str, whole: Tensor, part: Tensor, size: int) -> None:
+    if whole.device != part.device:
+        raise ValueError(f"{name} needs one device, not {whole.device} and {part.device}")
     if whole.numel() != size * part.numel() or whole.dtype != part.dtype:
         raise ValueError(
             f"{name} over {size} ranks needs a whole of {size} parts of one type, "

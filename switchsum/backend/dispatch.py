@@ -101,16 +101,16 @@ class Dispatcher:
         if op == "AVG" and sample.dtype == torch.bool:
             raise TypeError(f"{description}: booleans have no average")
         name = description.partition("(")[0]
-        if sides and sample.is_complex() and op in ("SUM", "AVG"):
-            sample = (sides := sides.as_real()).inputs[0]
+        dtype, values = sample.dtype, sides.values if sides else 0
+        if dtype.is_complex and op in ("SUM", "AVG"):
+            dtype, values = dtype.to_real(), 2 * values
         place = self._place(sample.device) if gpus.holds(sample) else Place.NO_NCCL
         alone = self._size == 1
         offered = name if sides and (name == "all_reduce" or not alone) else ""
-        values = sides.values if sides else 0
-        carrier = choose(offered, sample.dtype, values, op, sample.is_sparse, place, self.codec)
+        carrier = choose(offered, dtype, values, op, sample.is_sparse, place, self.codec)
         if sides and carrier not in DELEGATES:
             operation = reductions.operation(carrier, description, sides, op, self._size)
-            advice.tally.carried += values * sample.itemsize
+            advice.tally.carried += values * dtype.itemsize
             if alone:
                 return Unchanged(operation.work.outputs)
             return self.submit(operation, timeout_of(opts), is_blocking(opts))

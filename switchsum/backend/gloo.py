@@ -109,6 +109,8 @@ class Gloo:
         return self.backend.allreduce(tensors, options)
 
     def _reduce(self, stage: Stage, tensors: list[Tensor], opts: Any) -> Any:
+        if opts.rootRank != self._rank:  # Gloo would leave partial sums there
+            tensors = [tensor.clone() for tensor in tensors]
         options = self._summing(stage, tensors, compat.c10d.ReduceOptions, opts)
         return self.backend.reduce(tensors, options)
 

@@ -13,7 +13,7 @@ from switchsum.backend.calls import Sides
 from switchsum.backend.carriers import HALVES, TYPES, Carrier
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.sums import ConvertedSum, CudaSum, Sum
-from switchsum.backend.tensors import Dense, OnHost, divide, joined
+from switchsum.backend.tensors import Dense, OnHost, divide, joined, reals
 
 
 def operation(carrier: Carrier, description: str, sides: Sides, op: str, world: int) -> Operation:
@@ -22,7 +22,8 @@ def operation(carrier: Carrier, description: str, sides: Sides, op: str, world: 
     if carrier == Carrier.EXACT:
         return SmallReduction(description, sides, op, world)
     sample = sides.inputs[0]
-    kind = CudaSum if gpus.holds(sample) else ConvertedSum if sample.dtype in HALVES else Sum
+    halves = sample.dtype.to_real() in HALVES
+    kind = CudaSum if gpus.holds(sample) else ConvertedSum if halves else Sum
     return kind(description, sides, request.Operation[op], world)
 
 
@@ -31,12 +32,12 @@ class SmallReduction(Operation):
 
     def __init__(self, description: str, sides: Sides, op: str, world: int) -> None:
         self._own = own = OnHost(tensor := joined(sides.inputs))
-        self._target, self._first = None, sides.first
+        self._target, self._first = None, sides.first * (1 + tensor.is_complex())
         if sides.output is not None:
             self._target = own if sides.output is tensor else OnHost(sides.output, read=False)
         super().__init__(description, [(self._target or own).tensor])
         self.waits_for_gpu = own.on_gpu
-        self._divisor = world if op == "AVG" and not own.values.is_floating_point() else 0
+        self._divisor = world if op == "AVG" and not reals(own.values).is_floating_point() else 0
         self._operation = request.Operation["SUM" if self._divisor else op]
         if not own.on_gpu:
             self._copy()
@@ -55,11 +56,11 @@ class SmallReduction(Operation):
             return
         if self._divisor:
             divide(self._wide.values, self._divisor)
-        flat = target.values.view(-1)
-        flat.copy_(self._wide.values.view(-1)[self._first : self._first + len(flat)])
+        flat = reals(target.values)
+        flat.copy_(self._wide.values[self._first : self._first + len(flat)])
         target.write_back()
 
     def _copy(self) -> None:
         """The request may have to wait for a slot long after the call has returned."""
-        values = self._own.values
+        values = reals(self._own.values)
         self._wide = Dense(values.to(torch.float32) if values.dtype in HALVES else values.clone())

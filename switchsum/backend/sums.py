@@ -18,7 +18,7 @@ from switchsum.backend import gpus
 from switchsum.backend.calls import Sides
 from switchsum.backend.channel import Channel, HelperThread, Operation
 from switchsum.backend.gpus import Copy
-from switchsum.backend.tensors import Dense, joined
+from switchsum.backend.tensors import Dense, joined, reals
 
 _CHUNK_VALUES = 1 << 18
 
@@ -29,15 +29,19 @@ class Sum(Operation):
     def __init__(
         self, description: str, sides: Sides, operation: request.Operation, world: int
     ) -> None:
-        self._source = source = Dense(tensor := joined(sides.inputs))
+        source = Dense(tensor := joined(sides.inputs))
         self._target: Dense | None = None
         if sides.output is not None:
             self._target = source if sides.output is tensor else Dense(sides.output)
+            ahead = (self._target.memory.address - source.memory.address) / tensor.itemsize
+            if sides.first < ahead < tensor.numel():  # results would land on values not yet read
+                source = Dense(source.values.clone())
         super().__init__(description, [(self._target or source).tensor])
-        self._operation, self._world = operation, world
-        self._flat, self._count = source.values.view(-1), source.values.numel()
-        self._result = self._target.values.view(-1) if self._target else self._flat[:0]
-        self._stretch = sides.first, sides.first + len(self._result)
+        self._source, self._operation, self._world = source, operation, world
+        self._flat = reals(source.values)
+        self._result = reals(self._target.values) if self._target else self._flat[:0]
+        self._count, first = len(self._flat), sides.first * (1 + tensor.is_complex())
+        self._stretch = first, first + len(self._result)
         self._kind = Kind.SCATTER if sides.scatters else Kind.SUM
 
     def prepare(self, channel: Channel, timeout: float) -> Call:

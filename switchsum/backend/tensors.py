@@ -134,6 +134,11 @@ def joined(parts: list[Tensor]) -> Tensor:
     return torch.cat([Dense(part).values.view(-1) for part in parts])
 
 
+def reals(values: Tensor) -> Tensor:
+    """A flat view of a stand-in's values. A complex one is two of them."""
+    return (torch.view_as_real(values) if values.is_complex() else values).view(-1)
+
+
 def _memory_of(tensor: Tensor) -> Memory:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.itemsize if tensor.numel() else 0

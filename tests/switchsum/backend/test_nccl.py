@@ -58,9 +58,9 @@ def everything(rank, gpu=None, backend="switchsum"):
 
 
 MOVES = "broadcast all_gather all_gather_into_tensor gather scatter all_to_all all_to_all_single"
-REDUCTIONS = "reduce reduce_scatter reduce_scatter_tensor"
-DELEGATED = {(name, count) for name in f"{MOVES} {REDUCTIONS}".split() for count in (6, 5000)}
-SUMS = {(name, n) for name in ("all_reduce", "all_reduce_coalesced", "maximum") for n in (6, 5000)}
+REDUCTIONS = "all_reduce all_reduce_coalesced maximum reduce reduce_scatter reduce_scatter_tensor"
+DELEGATED = {(name, count) for name in MOVES.split() for count in (6, 5000)}
+SUMS = {(name, count) for name in REDUCTIONS.split() for count in (6, 5000)}
 
 
 def test_between_hosts_nccl_gets_what_the_switch_cannot_carry(crew):

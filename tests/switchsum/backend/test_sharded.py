@@ -187,7 +187,28 @@ def test_ranks_that_disagree_see_both_sides(crew, env, about, sides):
         assert "the ranks disagree" in text and all(side in text for side in sides)
 
 
+def unusual(rank):
+    for count in 3, 3001:
+        whole = torch.complex(values(rank, 2 * count), values(rank, 2 * count, 1))
+        dist.all_reduce(total := whole.conj().resolve_conj())
+        parts = list(whole.conj().split(count))
+        work = dist.reduce_scatter(torch.empty_like(parts[0]), parts, async_op=True)
+        assert torch.equal(work.get_future().wait()[0], total.view(2, -1)[rank])
+    dist.reduce(delegated := torch.full((3001,), rank + 1.0).double(), 1)
+    assert delegated.eq(3 if rank else 1).all()
+    whole = torch.arange(4 * HEAD_BLOCKS * 512.0).remainder(61).bfloat16()
+    expected = 2 * whole.view(2, -1)[rank]
+    dist.reduce_scatter_tensor(overlapping := whole.view(2, -1)[1 - rank], whole)
+    assert torch.equal(overlapping, expected)
+
+
+def test_conjugates_delegated_reduces_and_overlapping_tensors(crew):
+    crew.run(unusual, [1, 1], env={"SWITCHSUM_PRECISION": "16"})
+
+
 def mistakes(rank):
+    with pytest.raises(ValueError, match="needs one device, not cpu and meta"):
+        dist.reduce_scatter_tensor(torch.empty(3000, device="meta"), torch.ones(6000))
     with pytest.raises(ValueError, match="the root is rank 2, but the group has 2 ranks"):
         dist.group.WORLD.broadcast(torch.ones(5000), 2)
     for parts in [torch.ones(9)] * 3, [torch.ones(8)] * 2:
