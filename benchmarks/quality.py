@@ -43,7 +43,8 @@ def language():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     text = "\n".join(dict.fromkeys(topics.values()))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(" ".join(text.split())))
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokens = torch.tensor(tokenizer.encode(" ".join(text.split()), verbose=False))
     rows = tokens[: len(tokens) // CONTEXT * CONTEXT].view(-1, CONTEXT)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
     return AutoModelForCausalLM.from_pretrained(MODEL), rows[order]

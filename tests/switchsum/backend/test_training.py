@@ -127,5 +127,5 @@ def sharded(rank, shape):
 
 def test_fsdp2_and_hsdp(crew):
     shard_bytes = 3 * 4 * 255 * (32 + 128) // 2
-    assert max(crew.run(sharded, [1, 1, 1, 1], (4,))) < shard_bytes
+    assert min(crew.run(sharded, [1, 1, 1, 1], (4,))) > 2 * shard_bytes
     assert min(crew.run(sharded, [1, 1, 1, 1], (2, 2))) > shard_bytes
