@@ -15,6 +15,7 @@ import finsy as fy
 import grpc
 
 from controlplane import entries, lease_ids
+from controlplane.api import controller_pb2 as pb
 from controlplane.api.credentials import Credentials
 from controlplane.driver.switch import Driver, Health
 from controlplane.events import Cause, Events
@@ -148,6 +149,15 @@ class Controller:
         self._revoke(group, reason)
         group.declines, group.grant = reason, Grant((), reason)
         group.announce(group.grant)
+
+    def set_gossip(self, group: GroupState, gossip: pb.Gossip | None) -> None:
+        before, group.gossip = group.gossip, gossip
+        if gossip is not None and gossip.declines:
+            if not group.declines:
+                self.decline(group, "it cannot return from gossip, and gave its leases back")
+        elif before is not None and before.declines:
+            group.declines = ""
+            self._replan(group.key.job, f"job {group.key.job} wants leases again")
 
     def abandon(self, key: GroupKey, plan: int, reason: str, silent: set[str]) -> None:
         group = self.groups.get(key)

@@ -92,12 +92,14 @@ class Service(ControllerServicer):
         gossip = None
         if request.HasField("gossip"):
             distance = request.gossip.distance if 0 <= request.gossip.distance < 1e30 else 0.0
-            gossip = pb.Gossip(reason=_printable(request.gossip.reason), distance=distance)
+            reason, declines = _printable(request.gossip.reason), request.gossip.declines
+            gossip = pb.Gossip(reason=reason, distance=distance, declines=declines)
         if group := self._controller.groups.get(key):
             if (gossip is None) != (group.gossip is None):
                 news = f"gossips: {gossip.reason}" if gossip else "has stopped gossiping"
                 self._controller.events.record(key.job, f"{group} {news}")
-            group.gossip, group.activity = gossip, request.activity
+            self._controller.set_gossip(group, gossip)
+            group.activity = request.activity
             group.activity.path = _printable(group.activity.path)
             group.activity.reason = _printable(group.activity.reason)
             group.activity.rate = request.activity.rate if 0 <= request.activity.rate < 1e30 else 0

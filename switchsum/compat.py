@@ -20,6 +20,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch._C import _distributed_c10d
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d
+from torch.distributed import utils as dist_utils
 from torch.nn.parallel import DistributedDataParallel
 
 _Code = TypeVar("_Code", bound=Callable[..., Any])
@@ -103,12 +104,13 @@ def source_rank(work: dist.Work) -> int:
     return work._source_rank()
 
 
-# Functions of torch's that backend/patches.py steps in front of
+# Functions of torch's that we step in front of
 
 NEW_GROUP: Callable[..., Any] = distributed_c10d._new_process_group_helper
 SET_TIMEOUT: Callable[..., Any] = distributed_c10d._set_pg_timeout
 RUN_BACKWARD: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 REGISTER_BUILTIN_HOOK: Callable[..., Any] = DistributedDataParallel._register_builtin_comm_hook
+COPY_MODULE_STATES: Callable[..., Any] = dist_utils._sync_module_states
 NativeFuture: Any = torch._C.Future  # the class of what `then` returns
 
 
@@ -180,11 +182,6 @@ def sparse_bytes(tensor: Tensor) -> int:
     return tensor._indices().nbytes + tensor._values().nbytes
 
 
-def write_count(tensor: Tensor) -> int:
-    """It grows with every change in place."""
-    return tensor._version
-
-
 class _ReturnedStorage(ctypes.Structure):
     # C++ returns a c10::Storage through a hidden pointer, as C returns a structure of this size.
     _fields_ = [("implementation", ctypes.c_void_p), ("padding", ctypes.c_void_p * 3)]
@@ -216,6 +213,10 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
 def with_parameters(state: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
     """A module's `__getstate__()`, with other parameters."""
     return state | {"_parameters": parameters}
@@ -229,14 +230,66 @@ def ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def stop_buffer_broadcasts(ddp: DistributedDataParallel) -> None:
-    """Before each forward pass. From torch 2.13 on, this sets `forward_sync_buffers`."""
-    ddp.broadcast_buffers = False
+# DistributedDataParallel
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._comm_hooks)
+
+
+def has_own_schedule(ddp: DistributedDataParallel) -> bool:
+    """Whether it sums gradients or copies buffers elsewhere than in its reducer's usual way."""
+    special = ddp._use_python_reducer, ddp._delay_all_reduce_params, ddp.mixed_precision
+    return any(special) or hasattr(ddp, "buffer_hook")
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def forward_alone(ddp: DistributedDataParallel, /, *inputs: Any, **keywords: Any) -> Any:
+    """DDP's forward pass without its collectives, and without any in the backward pass."""
+    if ddp.device_ids:
+        (inputs,), (keywords,) = ddp.to_kwargs(inputs, keywords, ddp.device_ids[0])
+    return ddp._run_ddp_forward(*inputs, **keywords)
+
+
+hide_from_compiler(forward_alone, with_callees=False)
 
 
 def reset_reducer(ddp: DistributedDataParallel) -> None:
     """Make DDP forget the pass that it has begun."""
     ddp.reducer._reset_state()
+
+
+def rebuild_reducer(ddp: Any, parameters: dict[str, nn.Parameter]) -> None:
+    """Make DDP sum these parameters' gradients, as if it had just been built for them."""
+    sparse = {id(p) for p, is_so in zip(*ddp._build_params_for_reducer(), strict=True) if is_so}
+    ddp._remove_autograd_hooks()
+    ddp.reducer = ddp.logger = None  # they keep autograd's nodes for the old shapes alive
+    ddp._module_parameters = listed = list(parameters.values())
+    names = dict(enumerate(parameters))
+    ddp._ddp_init_helper(listed, [id(p) in sparse for p in listed], names, ddp.static_graph)
+    for hook, state in ddp._comm_hooks:
+        c10d._register_comm_hook(ddp.reducer, state, hook)
+    if ddp.static_graph:
+        ddp._static_graph_delay_allreduce_enqueued = False
+        ddp.reducer._set_static_graph()
+
+
+def translate_checkpoint_names(translate: Callable[[nn.Module, str], str]) -> None:
+    """Have torch.distributed.checkpoint try `translate(model, name)` for a key of a state dict
+    that it cannot find in the model."""
+    module: Any = sys.modules["torch.distributed.checkpoint.state_dict"]
+    original = module._get_fqns
+
+    def get_fqns(model: nn.Module, name: str, *more: Any, **named: Any) -> Any:
+        try:
+            return original(model, name, *more, **named)
+        except (AssertionError, AttributeError):
+            return original(model, translate(model, name), *more, **named)
+
+    module._get_fqns = get_fqns
 
 
 def shadow_backward(ddp: DistributedDataParallel) -> None:

@@ -85,6 +85,16 @@ def forced_path() -> Literal["switch", "peer", "gossip"] | None:
     )
 
 
+def fallback() -> Literal["gossip", "peer"]:
+    """What a script's own DistributedDataParallel does while the job has no leases."""
+    match value := (_get("SWITCHSUM_FALLBACK") or "peer").lower():
+        case "gossip":
+            return "gossip"
+        case "peer":
+            return "peer"
+    raise ValueError(f"SWITCHSUM_FALLBACK is {value!r}; set it to gossip or peer")
+
+
 def authority() -> str | None:
     """The PEM text of the authority that signed the controller's certificate."""
     if (path := _get("SWITCHSUM_CA")) is None:

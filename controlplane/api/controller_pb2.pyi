@@ -431,18 +431,22 @@ class Gossip(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     DISTANCE_FIELD_NUMBER: _builtins.int
+    DECLINES_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     distance: _builtins.float
     """the largest between two copies at a recent exchange, over their size"""
+    declines: _builtins.bool
+    """the group cannot return from gossip, so it wants no leases for now"""
     def __init__(
         self,
         *,
         reason: _builtins.str = ...,
         distance: _builtins.float = ...,
+        declines: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["distance", b"distance", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["declines", b"declines", "distance", b"distance", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ import warnings
 
 from controlplane.api import controller_pb2 as controlplane_dot_api_dot_controller__pb2
 
-GRPC_GENERATED_VERSION = '1.81.1'
+GRPC_GENERATED_VERSION = '1.81.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 

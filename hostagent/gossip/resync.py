@@ -3,6 +3,8 @@
 The coordinator proposes a step that no rank has passed, and ranks wait there. It commits once all
 have arrived. It aborts if a lease is lost, a rank misses the step, or the wait is too long. It has
 no part in any exchange, and leaves sockets and the clock to its caller.
+
+A job that has leases but cannot return gives them back, until its ranks are close enough again.
 """
 
 from __future__ import annotations
@@ -16,6 +18,9 @@ from hostagent.ipc.signals import Signal, Word
 
 _MARGIN_SECONDS = 0.3  # for a proposal to reach every rank; it doubles when one comes too late
 _MOST_MARGIN_SECONDS = 10.0
+# In units of the longest wait:
+_KEEP_LEASES = 2  # for so long, while the job cannot return
+_PAUSE = 4  # after ranks have waited in vain
 
 
 class Progress(NamedTuple):
@@ -44,6 +49,8 @@ class ResyncCoordinator:
         self._world, self._longest_wait, self._name = world, longest_wait, name
         self.progress: dict[int, Progress] = {}
         self.obstacle = ""  # why the job does not return although it has leases
+        self.declines = False  # it has given them back for that reason
+        self._blocked_at = math.inf
         self._phase, self._state = 0, _State.IDLE
         self._step = 0  # of the latest proposal
         self._obstacle_logged = False
@@ -57,17 +64,32 @@ class ResyncCoordinator:
             return None
         if (phase := phases.pop()) != self._phase:
             self._phase, self._state, self._obstacle_logged = phase, _State.IDLE, False
+            self._unblock()
         working = self._working()
         if self._state is _State.COMMITTED or not working:
             return None
+        timed = all(report.step_seconds for report in working.values())
+        if self.declines:
+            # Half the bound, so that a job near it does not take and give leases in turns.
+            if (
+                timed
+                and now >= self._next_try
+                and self._forecast(working)[1] <= self._longest_wait / 2
+            ):
+                self._unblock()
+            return None
         if not all(report.leased for report in self.progress.values()):
-            self.obstacle, self._obstacle_logged = "", False
+            self._unblock()
+            self._obstacle_logged = False
             return self._abort("") if self._state is _State.PROPOSED else None
         if self._state is _State.PROPOSED:
             return self._check_arrivals(working, now)
-        if now < self._next_try or not all(report.step_seconds for report in working.values()):
-            return None
-        return self._propose(working)
+        if self.obstacle:
+            self._blocked_at = min(self._blocked_at, now)
+        if self.obstacle and now - self._blocked_at > _KEEP_LEASES * self._longest_wait:
+            self.declines = True
+            return self._abort(f"{self.obstacle}; it gives its leases back until that changes")
+        return self._propose(working) if timed and now >= self._next_try else None
 
     def stuck(self, timeout: float) -> list[int]:
         """The ranks that finished ones wait for, if none of them has stepped for that long."""
@@ -81,12 +103,20 @@ class ResyncCoordinator:
     def _working(self) -> dict[int, Progress]:
         return {rank: p for rank, p in self.progress.items() if not p.finished}
 
-    def _propose(self, working: dict[int, Progress]) -> Signal | None:
+    def _unblock(self) -> None:
+        self.obstacle, self.declines, self._blocked_at = "", False, math.inf
+
+    def _forecast(self, working: dict[int, Progress]) -> tuple[int, float, int]:
+        """A step for a resync, how long the first rank would wait there, and for which rank."""
         step = max(p.step + math.ceil(self._margin / p.step_seconds) for p in working.values())
         step = max(step, self._step + 1)  # an arrival for an earlier proposal must not count
         due = {rank: (step - p.step) * max(p.step_seconds, p.idle) for rank, p in working.items()}
         last = max(due, key=due.__getitem__)
-        if (wait := due[last] - min(due.values())) <= self._longest_wait:
+        return step, due[last] - min(due.values()), last
+
+    def _propose(self, working: dict[int, Progress]) -> Signal | None:
+        step, wait, last = self._forecast(working)
+        if wait <= self._longest_wait:
             self._state, self._step = _State.PROPOSED, step
             self.obstacle, self._first_arrival = "", None
             return Signal(Word.PROPOSE, self._phase, step)
@@ -110,7 +140,7 @@ class ResyncCoordinator:
             self._first_arrival = now
         if self._first_arrival is None or now - self._first_arrival <= self._longest_wait:
             return None
-        self._next_try, self._obstacle_logged = now + 4 * self._longest_wait, True
+        self._next_try, self._obstacle_logged = now + _PAUSE * self._longest_wait, True
         self.obstacle = (
             f"{self._name(sorted(late))} did not reach step {self._step} within "
             f"{self._longest_wait:g} s of the first"

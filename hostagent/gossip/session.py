@@ -193,7 +193,11 @@ class GossipSession:
         self._gossiping, self._published = gossiping, time.monotonic()
         distance = max((report.distance for report in list(self._progress.values())), default=0.0)
         reason = self._coordinator.obstacle or self._paths.why_no_switch()
-        self._plans.publish(pb.Gossip(reason=reason, distance=distance) if gossiping else None)
+        in_phase = any(member.phase for member in list(self.members.values()))
+        gossip = pb.Gossip(
+            reason=reason, distance=distance, declines=in_phase and self._coordinator.declines
+        )
+        self._plans.publish(gossip if gossiping else None)
 
 
 def _progress_of(member: Member, now: float) -> Progress:

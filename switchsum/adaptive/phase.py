@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Set
 
 from hostagent.ipc.signals import Word
 from switchsum.adaptive.client import GossipClient
-from switchsum.adaptive.replica import Replica, Weights
+from switchsum.adaptive.replica import Replica
+from switchsum.adaptive.weights import Weights
 from switchsum.backend.connection import Failure
 from switchsum.backend.group import ProcessGroupSwitchsum
 
@@ -28,16 +30,21 @@ class GossipPhase:
         self._status.stepped_at = time.monotonic()
         client.begin(self.count)
 
-    def stepped(self) -> None:
-        """Merge the optimizer's step with the shared copy, and request an exchange if due."""
+    def stepped(self, held: Set[int], first: bool) -> None:
+        """Merge an optimizer's step, of the parameters with these ids, with the shared copy.
+
+        For the `first` after a backward pass, also request an exchange if one is due.
+        """
         client, status = self._client, self._status
         client.receive()
+        if not first:
+            return self._replica.merge(held)
         if self._steps_alone + 1 >= MOST_STEPS_ALONE:
             self._await_exchange()
         if status.exchanges != self._exchanges:
             self._exchanges, self._steps_alone = status.exchanges, 0
         self._steps_alone += 1
-        self._replica.merge()
+        self._replica.merge(held)
         if self._steps_alone in self._request_after:
             client.send(Word.EXCHANGE)
         self._update_stats()

@@ -2,65 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hostagent.ipc.model import Copy
-from switchsum import compat
+from switchsum.adaptive.weights import Weights, is_mask
 from switchsum.backend import gpus
-from switchsum.masking.layers import Masked
-
-
-def real(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-class Weights:
-    """What training changes in a module. Tied tensors count once, and frozen ones not at all."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        ignored = compat.ignored_by_ddp(module)
-        self.parameters = [
-            p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
-        ]
-        masked = [layer for layer in module.modules() if isinstance(layer, Masked)]
-        self._masked = {id(layer.blocks): layer for layer in masked}
-        # A module may replace its buffers, so they are looked up each time.
-        self._buffers = [
-            (module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
-            for name, _ in module.named_buffers()
-            if name not in ignored
-        ]
-
-    def buffers(self, averaged: bool | None = None) -> list[Tensor]:
-        """All buffers, or only those that are (not) averaged. Persistent float buffers are."""
-        chosen = []
-        for owner, name in self._buffers:
-            buffer = real(getattr(owner, name))
-            persistent = compat.is_persistent(owner, name)
-            if averaged in (None, persistent and buffer.is_floating_point()):
-                chosen.append(buffer)
-        return chosen
-
-    def trained(self) -> list[Tensor]:
-        return [self.live(parameter, parameter) for parameter in self.parameters]
-
-    def live(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        """The part of `tensor`, which has the parameter's shape, that masking leaves trained."""
-        layer = self._masked.get(id(parameter))
-        return real(tensor)[: layer.trained()] if layer is not None else real(tensor)
-
-    def masks(self) -> list[Tensor]:
-        return [layer.block_order.detach() for layer in self._masked.values()]
-
-    def freeze_masks(self, frozen: bool) -> None:
-        for layer in self._masked.values():
-            layer.frozen = frozen
-
-    def capacity(self) -> int:
-        return sum(tensor.numel() for tensor in [*map(real, self.parameters), *self.buffers(True)])
 
 
 class Replica:
@@ -71,11 +20,9 @@ class Replica:
 
     def __init__(self, weights: Weights, copy: Copy) -> None:
         self._weights, self._copy = weights, copy
-        tensors = [*weights.trained(), *weights.buffers(averaged=True)]
+        tensors = [*weights.trained(), *weights.buffers(floating=True)]
         sizes = [tensor.numel() for tensor in tensors]
         self.count = sum(sizes)
-        if self.count > len(copy.values):
-            raise RuntimeError("the model has grown since AdaptiveDataParallel wrapped it")
         parts = torch.from_numpy(copy.values[: self.count]).split(sizes)
         self._shared = [part.view(t.shape).copy_(t) for part, t in zip(parts, tensors, strict=True)]
         self._merged = [
@@ -83,14 +30,22 @@ class Replica:
             for shared, tensor in zip(self._shared, tensors, strict=True)
         ]
 
-    def merge(self) -> None:
-        """Add this rank's steps to the shared copy, and the exchanges' changes to the model."""
-        trained, statistics = self._weights.trained(), self._weights.buffers(averaged=True)
+    def merge(self, held: Set[int] | None = None) -> None:
+        """Add this rank's steps to the shared copy, and the exchanges' changes to the model.
+
+        Of the parameters, only those with an id in `held`: a backward pass may still need others.
+        """
+        weights = self._weights
+        trained, statistics = weights.trained(), weights.buffers(floating=True)
+        due = [held is None or id(parameter) in held for parameter in weights.parameters]
+        due += [not is_mask(buffer) for buffer in statistics]
         rows = zip([*trained, *statistics], self._shared, self._merged, strict=True)
         for device in {tensor.device for tensor in trained if tensor.is_cuda}:
             gpus.drain(device)  # or the agent would be locked out while the step's kernels run
         with self._copy.locked():
             for index, (tensor, shared, merged) in enumerate(rows):
+                if not due[index] or tensor.shape != shared.shape:  # the script has replaced it
+                    continue
                 if index < len(trained):
                     shared.sub_(merged)
                 else:

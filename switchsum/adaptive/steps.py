@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import enum
 import statistics
-import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from switchsum import compat, optimizers
+from switchsum.optimizers import held_by
 
 _TIMED_STEPS = 9
 
@@ -31,39 +32,45 @@ class Pass(enum.Enum):
 class Steps:
     def __init__(
         self,
-        parameters: Sequence[torch.Tensor],
-        optimizer: Optimizer,
-        stepping: Callable[[], None],
-        stepped: Callable[[], None],
+        parameters: Iterable[torch.Tensor],
+        optimizer: Optimizer | None,
+        stepping: Callable[[Optimizer], None],
+        stepped: Callable[[Optimizer, bool], None],
     ) -> None:
-        """`stepping` and `stepped` are called before and after each of the optimizer's steps."""
-        self.optimizers = [optimizer]  # then those of the other parameters, as they show up
+        """`stepping` and `stepped` are called before and after each step of an optimizer that
+        holds some of the parameters. The flag is set for the first after a backward pass."""
+        self.optimizers: list[Optimizer] = []  # as they show up
+        self.sharded = False  # one of them keeps a part of its state on each rank
         self.count = 0
         self.syncing = True  # whether the last forward pass was outside `no_sync`
         self.pending = False  # there are gradients that the optimizer has not used
         self.scaler: torch.amp.GradScaler | None = None
         self.opened_at = time.monotonic()
-        self._stepping, self._stepped = stepping, stepped
-        self._unclaimed = set(map(id, parameters)) - held_by(optimizer)
+        self._stepping, self._stepped = map(_weakly, (stepping, stepped))
+        self._watched: dict[int, torch.Tensor] = {}
         self._open = self._complete = False
         self._in_optimizer = self._in_closure = self._has_run = False
         self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self.watch(parameters)
+        if optimizer is not None:
+            self._on_any_optimizer(optimizer)
+        optimizers.before_any_step().add(self._on_any_optimizer)
+        optimizers.before_scaled_step().add(self._on_any_scaler)
 
-        handles = [
-            optimizer.register_step_pre_hook(_weakly(self._before_optimizer)),
-            optimizer.register_step_post_hook(_weakly(self._after_optimizer)),
-        ]
-        if self._unclaimed:
-            handles.append(register_optimizer_step_pre_hook(_weakly(self._on_any_optimizer)))
-        on_gradient = _weakly(self._on_gradient)
-        handles += [p.register_post_accumulate_grad_hook(on_gradient) for p in parameters]
-        for handle in handles:
-            weakref.finalize(self, handle.remove).atexit = False
+    @property
+    def awaits_backward(self) -> bool:
+        return self._open and not self._complete
+
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and id(parameter) not in self._watched:
+                self._watched[id(parameter)] = parameter
+                self._keep(parameter.register_post_accumulate_grad_hook(_weakly(self._on_gradient)))
 
     def open(self) -> Pass:
         """A training forward pass begins."""
         again, self._in_closure = self._in_closure, self._in_optimizer
-        if self._open and not self._complete:
+        if self.awaits_backward:
             return Pass.FURTHER
         if self._open and again:
             self._complete = False
@@ -80,51 +87,54 @@ class Steps:
 
     def close(self) -> bool:
         """Return whether a step was begun that has had no backward pass to end it."""
-        unfinished = self._open and not self._complete
+        unfinished = self.awaits_backward
         self.count += self._open and self._complete
         self._open = self._complete = False
         return unfinished
 
     def step_seconds(self) -> float:
-        """The median time of recent steps, or 0 if not known.
-
-        It is also 0 until the optimizer has run, which puts off a resync until the GradScaler
-        has been found.
-        """
+        """The median time of recent steps; 0 until that is known and the optimizer has run."""
         return statistics.median(self._durations) if self._durations and self._has_run else 0.0
 
     def _on_gradient(self, _: torch.Tensor) -> None:
         self.pending = True
         self._complete |= self.syncing
 
-    def _on_any_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if claimed := self._unclaimed and self._unclaimed & held_by(optimizer):
-            self._unclaimed -= claimed
-            self.optimizers.append(optimizer)
+    def _on_any_optimizer(self, optimizer: Optimizer) -> None:
+        if self.sharded or optimizer in self.optimizers or not self._trains(optimizer):
+            return
+        if optimizers.is_sharded(optimizer):
+            self.sharded, self.optimizers = True, []
+            return
+        self.optimizers.append(optimizer)
+        self._keep(optimizer.register_step_pre_hook(_weakly(self._before_optimizer)))
+        self._keep(optimizer.register_step_post_hook(_weakly(self._after_optimizer)))
 
-    def _before_optimizer(self, *_: object) -> None:
+    def _on_any_scaler(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+        if optimizer in self.optimizers or self._trains(optimizer):
+            self.scaler = scaler
+
+    def _trains(self, optimizer: Optimizer) -> bool:
+        return not self._watched.keys().isdisjoint(held_by(optimizer))
+
+    def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         self._in_optimizer = self._has_run = True
-        # A script does not hand over its GradScaler, so look for it among the callers.
-        frame: Any = sys._getframe()
-        while self.scaler is None and frame is not None:
-            if frame.f_code is torch.amp.GradScaler.step.__code__:
-                self.scaler = frame.f_locals["self"]
-            frame = frame.f_back
-        self._stepping()
+        self._stepping(optimizer)
 
-    def _after_optimizer(self, *_: object) -> None:
-        self._in_optimizer = self._in_closure = self.pending = False
-        self._stepped()
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        first, self.pending = self.pending, False
+        self._in_optimizer = self._in_closure = False
+        self._stepped(optimizer, first)
 
-
-def held_by(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    def _keep(self, handle: RemovableHandle) -> None:
+        weakref.finalize(self, handle.remove).atexit = False
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     """A hook that does not keep the wrapper alive."""
     reference = weakref.WeakMethod(method)
 
+    @compat.hide_from_compiler
     def hook(*arguments: object) -> None:
         if (alive := reference()) is not None:
             alive(*arguments)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from switchsum.adaptive.replica import Weights, real
-from switchsum.adaptive.steps import Steps, held_by
+from switchsum.adaptive import structure
+from switchsum.adaptive.steps import Steps
+from switchsum.adaptive.weights import Weights, is_mask, real
 from switchsum.backend.group import ProcessGroupSwitchsum
+from switchsum.optimizers import held_by
+
+log = logging.getLogger("switchsum")
 
 _BUCKET_VALUES = 1 << 20
 
@@ -24,13 +29,33 @@ class StateSync:
         self._group, self._weights, self._steps = group, weights, steps
 
     def copy_buffers(self, leader: int) -> None:
-        # A buffer may be saved for a backward pass that is still to come.
-        self._copy([buffer.data for buffer in self._weights.buffers()], leader)
+        self._copy(self._weights.buffers(), leader)
+
+    def agree_on_structure(self, leader: int) -> bool:
+        """Give all ranks the leader's set of tensors, and the values of its new parameters.
+
+        Return whether DDP has other gradients to sum now.
+        """
+        weights, reduced = self._weights, self._weights.reduced
+        before = self._gather(weights.outline())
+        structure.imitate(weights.module, weights.outline(), before[leader])
+        common, odd = structure.common(self._gather(weights.outline()), leader)
+        if odd and self._group.rank() == 0:
+            log.warning(
+                "switchsum: not all ranks have %s, so those stay as they are", ", ".join(odd)
+            )
+        entries = [(name, structure.Entry(*e)) for each in before for name, e in each.items()]
+        new = {name for name, entry in entries if entry.new}
+        weights.track(common, {name for name, entry in entries if entry.trained})
+        self._steps.watch(weights.parameters)
+        self._copy([real(p) for name, p in weights.named.items() if name in new], leader)
+        return any(self._gather(weights.reduced != reduced)) or bool(new)
 
     def follow(self, leader: int) -> None:
         """Copy the leader's state to every rank."""
         weights = self._weights
-        self._copy([*map(real, weights.parameters), *weights.buffers(), *weights.masks()], leader)
+        self._copy_layouts(leader)
+        self._copy([*map(real, weights.parameters), *weights.buffers()], leader)
         self._agree_on_optimizer(leader, average=False)
 
     def average(self, leader: int, gradients: bool) -> None:
@@ -39,11 +64,21 @@ class StateSync:
         `gradients` says that some rank holds gradients for a step that it has yet to take.
         """
         weights, world = self._weights, self._group.size()
+        self._copy_layouts(leader)
         self._average(weights.trained(), world)
+        floating = weights.buffers(floating=True)
+        masks = map(all, zip(*self._gather([*map(is_mask, floating)]), strict=True))
+        kinds = list(zip(floating, masks, strict=True))
         # In float64, so that a buffer that is equal on all ranks keeps its exact value.
-        self._average(weights.buffers(averaged=True), world, torch.float64)
-        self._copy([*weights.buffers(averaged=False), *weights.masks()], leader)
+        self._average([buffer for buffer, mask in kinds if not mask], world, torch.float64)
+        self._copy([*(b for b, mask in kinds if mask), *weights.buffers(floating=False)], leader)
         self._agree_on_optimizer(leader, average=True, gradients=gradients)
+
+    def _copy_layouts(self, leader: int) -> None:
+        masked = self._weights.masked
+        self._copy(records := [weight.record() for weight in masked], leader)
+        for weight, record in zip(masked, records, strict=True):
+            weight.adopt(record)
 
     def _agree_on_optimizer(self, leader: int, average: bool, gradients: bool = False) -> None:
         parameters, live = self._weights.parameters, self._weights.live

@@ -15,6 +15,8 @@ class Outcome(NamedTuple):
     no_switch: bool  # some host cannot use the switch
     leaving: bool  # the working ranks gossip from here on
     pending: bool  # some rank holds gradients that its optimizer has not used
+    changed: bool  # some working rank's model has gained or lost tensors
+    trained: bool  # some rank may have changed its weights since they were last averaged
     leader: int  # the first rank with the most steps, a working one if there is any
     steps: int  # that the leader has taken
     rates: list[float]  # the highest learning rates and momenta among the working ranks
@@ -33,12 +35,14 @@ class Vote:
         no_switch: bool,
         leaving: bool,
         pending: bool,
+        changed: bool,
+        trained: bool,
     ) -> None:
         """Start the all-reduce. If ranks' collectives differ, the error names `description`."""
         self._world = world = group.size()
         # The highest key is that of the lowest rank among those with the most steps.
         key = steps * world + world - 1 - group.rank()
-        flags = [working, not working, no_switch, leaving, pending]
+        flags = [working, not working, no_switch, leaving, pending, changed, trained]
         self.rates = rates
         values = [key if working else -1, key, *flags, *(r * working for r in rates)]
         self._values = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -47,8 +51,7 @@ class Vote:
     def wait(self) -> Outcome:
         self._work.wait()
         of_working, of_all, *rest = self._values.tolist()
-        working, finished, no_switch, leaving, pending = map(bool, rest[:5])
+        working, finished, no_switch, leaving, pending, changed, trained = map(bool, rest[:7])
         steps, place = divmod(int(of_working if working else of_all), self._world)
-        return Outcome(
-            working, finished, no_switch, leaving, pending, self._world - 1 - place, steps, rest[5:]
-        )
+        flags = working, finished, no_switch, leaving, pending, changed, trained
+        return Outcome(*flags, self._world - 1 - place, steps, rest[7:])

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -12,79 +10,86 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from switchsum import compat
-from switchsum.adaptive.modes import ModeController
-from switchsum.adaptive.steps import held_by
+from switchsum import _imports, compat
+from switchsum.adaptive import ddp as adaptive
+from switchsum.adaptive import obstacles
 from switchsum.backend.group import ProcessGroupSwitchsum
+from switchsum.optimizers import held_by
 
 
-class AdaptiveDataParallel(nn.Module):
+class AdaptiveDataParallel(DistributedDataParallel):
     """Trains as DDP does while the job holds leases, and by gossip while it holds none.
 
-    With `fallback="peer"` it stays synchronous, and sums between the hosts. The keywords after
-    that are DDP's. A rank that dies raises `DistBackendError` on the others, on any path; their
-    weights stay fit for a checkpoint.
+    Without `optimizer`, it finds that at the first step. With `fallback="peer"` it stays
+    synchronous, and sums between the hosts. The other arguments are DDP's. A rank that dies
+    raises `DistBackendError` on the others, on any path; their weights stay fit for a checkpoint.
     """
 
     def __init__(
         self,
         module: nn.Module,
-        optimizer: Optimizer,
+        *given: Any,
+        optimizer: Optimizer | None = None,
         fallback: Literal["gossip", "peer"] = "gossip",
-        *,
-        process_group: dist.ProcessGroup | None = None,
-        find_unused_parameters: bool = False,
-        bucket_cap_mb: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__()
-        group = process_group or (dist.group.WORLD if dist.is_initialized() else None)
-        _check(module, optimizer, fallback, group)
-        self.module = module
-        ddp = DistributedDataParallel(
-            module,
-            process_group=group,
-            find_unused_parameters=find_unused_parameters,
-            bucket_cap_mb=bucket_cap_mb,
-        )
-        compat.stop_buffer_broadcasts(ddp)  # ModeController copies them, from a rank that has data
-        self.__dict__["_ddp"] = ddp  # as a submodule it would list every weight twice
-        self._modes = ModeController(ddp, optimizer, fallback)
+        """After `module` come either `optimizer` and `fallback`, or DDP's positional arguments."""
+        if given and not isinstance(given[0], list | tuple | None):
+            optimizer, given = given[0], (None, *given[1:])
+            if len(given) > 2:
+                raise TypeError("after the optimizer and `fallback`, name DDP's arguments")
+        if len(given) == 2 and (optimizer is not None or isinstance(given[1], str)):
+            fallback, given = given[1], given[:1]
+        if given == (None,):
+            given = ()
+        _check(module, optimizer, fallback)
+        if dist.is_initialized():
+            super().__init__(module, *given, **options)
+        if not isinstance(vars(self).get("process_group"), ProcessGroupSwitchsum):
+            raise RuntimeError(
+                'AdaptiveDataParallel needs dist.init_process_group("switchsum") first, or any '
+                "backend's name with SWITCHSUM_ENABLE=1"
+            )
+        self._fallback = fallback
         self.register_load_state_dict_pre_hook(_accept_bare_names)  # type: ignore[no-untyped-call]
-
-    _ddp: DistributedDataParallel
+        adaptive.attach(self, optimizer, fallback)
 
     @property
     def path(self) -> str:
         """The path of the current step: "switch", "peer" or "gossip"."""
-        return "gossip" if self._modes.gossiping else self._modes.group.counters.path
+        if (modes := adaptive.controller(self)) is not None and modes.gossiping:
+            return "gossip"
+        return cast(ProcessGroupSwitchsum, self.process_group).counters.path
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self.module(*inputs, **keywords)
-        self._begin_pass()
-        return (self.module if self._modes.gossiping else self._ddp)(*inputs, **keywords)
+        if torch.is_grad_enabled():
+            self._attach_copy()
+        elif adaptive.is_undecided(self) or adaptive.controller(self) is not None:
+            return compat.forward_alone(self, *inputs, **keywords)
+        return adaptive.forward(self, DistributedDataParallel.forward, inputs, keywords)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin_pass(self) -> None:
-        self._modes.before_forward()
-        self._modes.steps.syncing = self._ddp.require_backward_grad_sync
+    compat.hide_from_compiler(forward, with_callees=False)
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Accumulate gradients without summing them, as with DDP."""
-        return self._ddp.no_sync()
-
-    @contextlib.contextmanager
-    def join(self) -> Iterator[None]:
+    def join(self, *given: bool, **options: bool) -> Any:  # type: ignore[override]
         """Lets ranks take different numbers of steps. On leaving it, all hold the same model.
 
         An exception passes through at once, without waiting for the other ranks.
         """
-        yield
-        self._modes.finish()
+        self._attach_copy()
+        return adaptive.join(self, DistributedDataParallel.join, *given, **options)
+
+    def join_hook(self, **options: Any) -> Any:
+        adaptive.detach(self, obstacles.JOIN if self._fallback == "gossip" else "")
+        return super().join_hook(**options)
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         """The bare module's, without a prefix."""
         return self.module.state_dict(*arguments, **keywords)
+
+    @compat.hide_from_compiler
+    def _attach_copy(self) -> None:
+        if adaptive.is_undecided(self):
+            adaptive.attach(self, None, self._fallback)
 
 
 def _accept_bare_names(
@@ -95,25 +100,28 @@ def _accept_bare_names(
         state.update({f"{prefix}module.{name}": state.pop(prefix + name) for name in names})
 
 
-def _check(module: object, optimizer: object, fallback: object, group: object) -> None:
+def _with_prefix(model: nn.Module, key: str) -> str:
+    """A key of `model.state_dict()` as DDP would have it."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, AdaptiveDataParallel) and key.startswith(head := path and f"{path}."):
+            return f"{head}module.{key.removeprefix(head)}"
+    return key
+
+
+_imports.after_import(
+    "torch.distributed.checkpoint.state_dict",
+    lambda: compat.translate_checkpoint_names(_with_prefix),
+)
+
+
+def _check(module: object, optimizer: object, fallback: object) -> None:
     if not isinstance(module, nn.Module) or isinstance(module, DistributedDataParallel):
         raise TypeError(
             f"AdaptiveDataParallel takes the bare module, not a {type(module).__name__}"
         )
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"the optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
     if fallback not in ("gossip", "peer"):
         raise ValueError(f"fallback is {fallback!r}; choose 'gossip' or 'peer'")
-    if not isinstance(group, ProcessGroupSwitchsum):
-        raise RuntimeError(
-            'AdaptiveDataParallel needs dist.init_process_group("switchsum") first, or any '
-            "backend's name with SWITCHSUM_ENABLE=1"
-        )
-    if held_by(optimizer).isdisjoint(map(id, module.parameters())):
+    if optimizer is not None and held_by(optimizer).isdisjoint(map(id, module.parameters())):
         raise ValueError("the optimizer holds none of the module's parameters")
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.SyncBatchNorm) and fallback == "gossip":
-            raise ValueError(
-                f"{name} is a SyncBatchNorm, which would make ranks wait for each other during "
-                "gossip; use BatchNorm, or fallback='peer'"
-            )

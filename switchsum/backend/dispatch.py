@@ -39,7 +39,7 @@ class Dispatcher:
         self._labels, self.timeout = labels, timeout.total_seconds()
         self.codec: Codec = settings.codec()
         self.connection, self.channel, hosts = rendezvous.join(
-            store, rank, labels, timeout, self.codec
+            store, rank, labels, timeout, self.codec, asked.job
         )
         try:
             # A script for NCCL has never had to tell Gloo which address to use.

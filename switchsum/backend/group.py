@@ -95,6 +95,15 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     def timeout(self) -> float:
         return self._carriers.timeout
 
+    @property
+    def cause(self) -> str | None:
+        """Why a collective has failed, if one has."""
+        return self._channel.cause
+
+    def hang_up(self, cause: str) -> None:
+        """End the group for all ranks now, without waiting for their agents."""
+        self._channel.interrupt(cause)
+
     def getBackendName(self) -> str:
         return NAME
 
@@ -105,11 +114,15 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self._carriers.timeout = timeout.total_seconds()
         super().set_timeout(timeout)
 
+    def finish_models(self) -> None:
+        """Wait for the ranks that still gossip, and average with them."""
+        for finish in list(self.before_shutdown) if self.connection.ended is None else ():
+            with contextlib.suppress(Failure):
+                finish()
+
     def shutdown(self) -> None:
-        if sys.exc_info()[0] is None and self.connection.ended is None:
-            for finish in list(self.before_shutdown):
-                with contextlib.suppress(Failure):
-                    finish()
+        if sys.exc_info()[0] is None:
+            self.finish_models()
         # NCCL first: it waits for its kernels, and is aborted if a rank dies meanwhile.
         if (nccl := self._carriers.nccl) is not None and self._carriers.settle():
             nccl.shutdown()

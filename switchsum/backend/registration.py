@@ -23,6 +23,7 @@ class Asked(NamedTuple):
     backends: frozenset[str] = frozenset({NAME})
     device: torch.device | None = None
     options: object = None  # the script's `pg_options`
+    job: str | None = None  # for a group that is no part of torch's default world
 
 
 @functools.cache
@@ -36,6 +37,10 @@ def _create(options: Any, asked: object) -> dist.ProcessGroup:
     from switchsum.backend.group import ProcessGroupSwitchsum
 
     patches.install()
+    if settings.fallback() == "gossip" and settings.forced_path() in (None, "gossip"):
+        from switchsum.adaptive import fallback
+
+        fallback.install()
     return ProcessGroupSwitchsum(
         options.store,
         options.group_rank,

@@ -34,7 +34,7 @@ def fresh_store(store: Store, rank: int, labels: list[int], timeout: timedelta) 
     """
     if rank > 0:
         store.set(f"asks/{rank}", key := secrets.token_hex(8))
-        (part,) = _gather(store, key, labels[:1], timeout)
+        (part,) = gather(store, key, labels[:1], timeout)
         fresh = _part(store, part.decode())
         fresh.set(f"here/{rank}", "")
         return fresh
@@ -56,9 +56,12 @@ def _part(store: Store, name: str) -> Store:
 
 
 def join(
-    store: Store, rank: int, labels: list[int], timeout: timedelta, codec: Codec
+    store: Store, rank: int, labels: list[int], timeout: timedelta, codec: Codec, job: str | None
 ) -> tuple[Connection, Channel, int]:
-    """Have this host's agent serve the group. The number is that of the group's hosts."""
+    """Have this host's agent serve the group. The number is that of the group's hosts.
+
+    `job` is the name to use if SWITCHSUM_JOB gives none.
+    """
     if len(labels) > MOST_RANKS:
         raise Failure(f"the group has {len(labels)} ranks; the limit is {MOST_RANKS}")
     if len(labels) > codec.most_ranks:
@@ -71,18 +74,20 @@ def join(
     group = hmac.digest(secret, b"group", "sha256").hex()[:16]
     if dist.group.WORLD is None:
         _default_job.clear()
-    _default_job.append(f"job-{group[:6]}")
+    if not _default_job and job is None:
+        _default_job.append(f"job-{group[:6]}")
     address, authority, shared = settings.address(), settings.authority(), settings.secret()
     ports = settings.ports()
 
     # Wait for all ranks first, so that the agents need not wait long for each other.
     store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
     store.set(f"precision/{rank}", str(codec.precision))
-    store.set(f"job/{rank}", job := settings.job() or _default_job[0])
-    if len(jobs := set(_gather(store, "job", labels, timeout))) > 1:
+    store.set(f"fallback/{rank}", settings.fallback())
+    store.set(f"job/{rank}", job := settings.job() or job or _default_job[0])
+    if len(jobs := set(gather(store, "job", labels, timeout))) > 1:
         names = ", ".join(sorted(name.decode() for name in jobs))
         raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
-    for setting in "path", "precision":
+    for setting in "path", "precision", "fallback":
         _require_same(store, setting, labels, timeout)
 
     try:
@@ -102,7 +107,7 @@ def join(
     with contextlib.ExitStack() as undo, _refusing():
         undo.callback(connection.close)
         store.set(f"host/{rank}", welcome.decode())
-        of_rank = list(map(_read_host, _gather(store, "host", labels, timeout)))
+        of_rank = list(map(_read_host, gather(store, "host", labels, timeout)))
         hosts = list(dict.fromkeys(of_rank))
         request = messages.Join(
             job=job,
@@ -169,13 +174,13 @@ def _open_channel(connection: Connection, request: messages.Join, codec: Codec) 
 
 
 def _require_same(store: Store, setting: str, labels: list[int], timeout: timedelta) -> None:
-    values = _gather(store, setting, labels, timeout)
+    values = gather(store, setting, labels, timeout)
     if len(set(values)) > 1:
         sides = (f"{v.decode()} on rank {labels[values.index(v)]}" for v in dict.fromkeys(values))
         raise Failure(f"SWITCHSUM_{setting.upper()} is {' and '.join(sides)}; give all the same")
 
 
-def _gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:
+def gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:
     keys = [f"{topic}/{rank}" for rank in range(len(labels))]
     try:
         store.wait(keys, timeout)

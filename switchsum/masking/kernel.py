@@ -5,11 +5,10 @@ Activations are transposed first, so that a block's inputs are one run of memory
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from switchsum.masking.blocks import Packing, Run
 
@@ -43,81 +42,74 @@ class _Scratch:
         return blocks, blocks.view(run.size, -1, self._samples)
 
 
-class Product(torch.autograd.Function):
-    """inputs @ weight.T, for [samples, features] and packed blocks."""
+def product(inputs: Tensor, stored: Tensor, packing: Packing) -> Tensor:
+    """inputs @ weight.T, for [samples, features] and a stored weight."""
+    tiling, kept = packing.tiling, packing.blocks(stored, masked=True).to(inputs.dtype)
+    outputs = inputs.new_empty(len(inputs), tiling.outputs)
+    for start in range(0, len(inputs), _SAMPLES):
+        x = _transposed(inputs[start : start + _SAMPLES], tiling.columns, tiling.width)
+        scratch, samples = _Scratch(x, packing), x.shape[2]
+        used = x.new_empty(len(packing.rows), tiling.height, samples)
+        for run in scratch.runs:
+            by_block, by_row = scratch.views(run)
+            torch.index_select(x, 0, run.columns, out=by_block)
+            weights = kept[run.places].view(run.size, -1, tiling.height)
+            torch.bmm(weights.mT, by_row, out=used[run.rows])
+        y = x.new_zeros(tiling.rows, tiling.height, samples).index_copy_(0, packing.rows, used)
+        outputs[start : start + _SAMPLES].copy_(y.view(-1, samples)[: tiling.outputs].t())
+    return outputs
 
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, blocks: Tensor, packing: Packing, masked: bool) -> Tensor:
-        ctx.save_for_backward(inputs, blocks)
-        ctx.packing, ctx.masked = packing, masked
-        tiling, kept = packing.tiling, blocks[: packing.kept].to(inputs.dtype)
-        outputs = inputs.new_empty(len(inputs), tiling.outputs)
-        for start in range(0, len(inputs), _SAMPLES):
-            x = _transposed(inputs[start : start + _SAMPLES], tiling.columns, tiling.width)
-            scratch, samples = _Scratch(x, packing), x.shape[2]
-            used = x.new_empty(len(packing.rows), tiling.height, samples)
-            for run in scratch.runs:
-                by_block, by_row = scratch.views(run)
+
+def product_gradients(
+    upstream: Tensor,
+    inputs: Tensor,
+    stored: Tensor,
+    packing: Packing,
+    masked: bool,
+    needed: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of the inputs and of the stored weight, as `needed`. `masked` blocks get zeros."""
+    tiling, kept = packing.tiling, packing.blocks(stored, masked=True).to(inputs.dtype)
+    of_inputs = inputs.new_empty(inputs.shape) if needed[0] else None
+    of_blocks = None
+    if needed[1] and masked:
+        # Half precision would lose the later samples in a long sum.
+        wide = torch.promote_types(inputs.dtype, torch.float32)
+        of_blocks = inputs.new_empty(tiling.padded_shape, dtype=wide)
+        of_blocks[packing.kept if len(inputs) else 0 :].zero_()
+
+    for start in range(0, len(inputs), _SAMPLES):
+        part = slice(start, start + _SAMPLES)
+        x = _transposed(inputs[part], tiling.columns, tiling.width)
+        dy = _transposed(upstream[part], tiling.rows, tiling.height)
+        dy, dx = dy.index_select(0, packing.rows), torch.zeros_like(x)
+        scratch, samples = _Scratch(x, packing), x.shape[2]
+        for run in scratch.runs:
+            by_block, by_row = scratch.views(run)
+            shape, dy_rows = (run.size, -1, tiling.height), dy[run.rows]
+            if of_blocks is not None:
                 torch.index_select(x, 0, run.columns, out=by_block)
-                weights = kept[run.places].view(run.size, -1, tiling.height)
-                torch.bmm(weights.mT, by_row, out=used[run.rows])
-            y = x.new_zeros(tiling.rows, tiling.height, samples).index_copy_(0, packing.rows, used)
-            outputs[start : start + _SAMPLES].copy_(y.view(-1, samples)[: tiling.outputs].t())
-        return outputs
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, blocks), packing = ctx.saved_tensors, ctx.packing
-        tiling, kept = packing.tiling, blocks[: packing.kept].to(inputs.dtype)
-        of_inputs = inputs.new_empty(inputs.shape) if ctx.needs_input_grad[0] else None
-        of_blocks = None
-        if sparse := ctx.needs_input_grad[1] and ctx.masked:
-            # Half precision would lose the later samples in a long sum.
-            wide = torch.promote_types(inputs.dtype, torch.float32)
-            of_blocks = inputs.new_empty(blocks.shape, dtype=wide)
-            of_blocks[packing.kept if len(inputs) else 0 :].zero_()
-        elif ctx.needs_input_grad[1]:
-            of_blocks = packing.pack(upstream.t() @ inputs)
-
-        for start in range(0, len(inputs), _SAMPLES):
-            part = slice(start, start + _SAMPLES)
-            x = _transposed(inputs[part], tiling.columns, tiling.width)
-            dy = _transposed(upstream[part], tiling.rows, tiling.height)
-            dy, dx = dy.index_select(0, packing.rows), torch.zeros_like(x)
-            scratch, samples = _Scratch(x, packing), x.shape[2]
-            for run in scratch.runs:
-                by_block, by_row = scratch.views(run)
-                shape, dy_rows = (run.size, -1, tiling.height), dy[run.rows]
-                if sparse and of_blocks is not None:
-                    torch.index_select(x, 0, run.columns, out=by_block)
-                    total = of_blocks[run.places].view(shape)
-                    if total.dtype != x.dtype:
-                        (total.add_ if start else total.copy_)(torch.bmm(by_row, dy_rows.mT))
-                    elif start:
-                        total.baddbmm_(by_row, dy_rows.mT)
-                    else:
-                        torch.bmm(by_row, dy_rows.mT, out=total)
-                if of_inputs is not None:
-                    torch.bmm(kept[run.places].view(shape), dy_rows, out=by_row)
-                    dx.index_add_(0, run.columns, by_block)
+                total = of_blocks[run.places].view(shape)
+                if total.dtype != x.dtype:
+                    (total.add_ if start else total.copy_)(torch.bmm(by_row, dy_rows.mT))
+                elif start:
+                    total.baddbmm_(by_row, dy_rows.mT)
+                else:
+                    torch.bmm(by_row, dy_rows.mT, out=total)
             if of_inputs is not None:
-                of_inputs[part].copy_(dx.view(-1, samples)[: tiling.inputs].t())
-        return of_inputs, of_blocks, None, None
+                torch.bmm(kept[run.places].view(shape), dy_rows, out=by_row)
+                dx.index_add_(0, run.columns, by_block)
+        if of_inputs is not None:
+            of_inputs[part].copy_(dx.view(-1, samples)[: tiling.inputs].t())
+    if needed[1] and not masked:
+        dense = upstream.t() @ inputs
+        return of_inputs, packing.pack(dense.t() if tiling.transposed else dense)
+    return of_inputs, None if of_blocks is None else packing.stored(of_blocks)
 
 
-class Unpack(torch.autograd.Function):
-    """The plain, masked weight, for layers that need one."""
-
-    @staticmethod
-    def forward(ctx: Any, blocks: Tensor, packing: Packing, masked: bool) -> Tensor:
-        ctx.packing, ctx.masked = packing, masked
-        return packing.unpack(blocks, packing.kept)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = ctx.packing.pack(upstream)
-        if ctx.masked:
-            gradient[ctx.packing.kept :].zero_()
-        return gradient, None, None
+def weight_gradient(upstream: Tensor, packing: Packing, masked: bool) -> Tensor:
+    """Of the stored weight, from that of the plain one."""
+    gradient = packing.pack(upstream)
+    if masked:
+        gradient[packing.kept_length() :].zero_()
+    return gradient

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import numbers
+import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from switchsum import compat
+from switchsum import compat, optimizers
+from switchsum.masking import layers
 from switchsum.masking.blocks import Tiling
-from switchsum.masking.layers import Masked, convert
 from switchsum.masking.optimizer import Narrowing
+from switchsum.masking.weights import Clock, MaskedWeight
 
-_VERSION = 1
+_VERSION = 2  # version 1 has no "plain", and knew only the weights of Linear and Conv2d
 # They read a weight as a matrix, or all weights as one vector.
 _UNFIT_OPTIMIZERS = torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon
 
 
 class BlockMasking:
-    """Keeps the strongest blocks of each Linear and Conv2d weight, and skips the others.
+    """Keeps the strongest blocks of each linear, convolution and attention weight.
 
     Call it before wrapping the model. It follows the optimizer's steps by itself. On a bad
     argument it raises TypeError or ValueError, and has changed nothing.
 
+    optimizer        leave it out where a framework makes it; it is then found at its first step
     sparsity         the part of each weight's blocks that is masked
     block            the side of a block
     every            steps between two choices of the masks
@@ -39,7 +44,7 @@ class BlockMasking:
     def __init__(
         self,
         net: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None = None,
         sparsity: float = 0.5,
         block: int = 64,
         every: int = 100,
@@ -52,95 +57,147 @@ class BlockMasking:
         _check_numbers(sparsity, block, every, warmup, regrow)
         _check_objects(net, optimizer)
         self._every, self._warmup, self._regrow = every, warmup, regrow
-        self._layers: dict[str, Masked] = {}
+        self._clock = Clock(chosen_at=-1 if warmup else 0, schedule=self)
+        self._weights: dict[str, MaskedWeight] = {}
         self._left_out: dict[str, str] = {}
+        self._since_version_2: set[str] = set()
+        self._followed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._leading: Narrowing | None = None  # whose optimizer's steps the clock counts
+        self._trainable = sum(
+            p.numel() for p in net.parameters() if p.requires_grad and not is_lazy(p)
+        )
         excluded = _excluded(net, exclude)
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        held = None if optimizer is None else optimizers.held_by(optimizer)
         uses = Counter(id(p) for layer in net.modules() for p in layer.parameters(recurse=False))
-        for name, layer in net.named_modules():
-            if not isinstance(layer, nn.Linear | nn.Conv2d):
-                continue
-            if why := "excluded" if layer in excluded else _obstacle(layer, uses, held):
-                self._left_out[name] = why
-                continue
-            tiling = Tiling(layer.weight.shape, block)
-            if (budget := max(tiling.count - round(sparsity * tiling.count), 1)) == tiling.count:
-                self._left_out[name] = "too few blocks"
-                continue
-            self._layers[name] = convert(layer, tiling, budget, masked_backward, optimizer)
-            if not warmup:
-                self._layers[name].mask_when_needed()
-        if not self._layers:
+        for path, layer in net.named_modules():
+            chosen = {}
+            for name in layers.maskable(layer):
+                key = path if name == "weight" else f"{path}.{name}".lstrip(".")
+                weight = compat.own_parameters(layer).get(name)
+                if why := "excluded" if layer in excluded else _obstacle(weight, uses, held):
+                    self._left_out[key] = why
+                    continue
+                tiling = Tiling(getattr(layer, name).shape, block, layers.is_transposed(layer))
+                if (
+                    budget := max(tiling.count - round(sparsity * tiling.count), 1)
+                ) == tiling.count:
+                    self._left_out[key] = "too few blocks"
+                    continue
+                masked = MaskedWeight(layer, name, tiling, budget, masked_backward, self._clock)
+                self._weights[key] = chosen[name] = masked
+                if not warmup:
+                    masked.mask_when_needed()
+                if not isinstance(layer, nn.Linear | nn.Conv2d):
+                    self._since_version_2.add(key)
+            if chosen:
+                layers.convert(layer, chosen)
+        if not self._weights:
             if sparsity:
-                raise ValueError(f"no layer can be masked in blocks of {block}\n{self}".strip())
+                raise ValueError(f"no layer can be masked in blocks of {block}\n{self}")
             return
-        self._first = next(iter(self._layers.values()))
-        self._first.clock.copy_(torch.tensor([0, -1 if warmup else 0]))
-        Narrowing(list(self._layers.values()), optimizer)
-        optimizer.register_step_post_hook(self._stepped)
+        if optimizer is None:
+            optimizers.before_any_step().add(self._follow)
+        else:
+            self._follow(optimizer)
+        if self._covered() < 0.5:
+            warnings.warn(
+                f"BlockMasking covers only {self._covered():.0%} of the trainable weights, so it "
+                "saves little; print it to see which layers it has left out",
+                stacklevel=2,
+            )
 
     def masks(self) -> dict[str, Tensor]:
         """For each masked layer's name, True where its weight is kept."""
-        return {name: layer.weight_mask() for name, layer in self._layers.items()}
+        return {name: weight.plain_mask() for name, weight in self._masked().items()}
 
     def __str__(self) -> str:
         lines = [
-            f"{name or 'the model'}: {int((~layer.mask()).sum())} of {layer.tiling.count} blocks "
-            f"of {layer.tiling.height} × {layer.tiling.width} are masked"
-            for name, layer in self._layers.items()
+            f"{name or 'the model'}: {int((~weight.mask()).sum())} of {weight.tiling.count} blocks "
+            f"of {weight.tiling.height} × {weight.tiling.width} are masked"
+            for name, weight in self._masked().items()
         ]
-        lines += [f"{name or 'the model'}: left out: {why}" for name, why in self._left_out.items()]
-        return "\n".join(lines)
+        left_out = self._left_out | dict.fromkeys(self._plain(), "dense in the checkpoint")
+        lines += [f"{name or 'the model'}: left out: {why}" for name, why in left_out.items()]
+        return "\n".join([*lines, f"masking covers {self._covered():.0%} of the trainable weights"])
 
     def state_dict(self) -> dict[str, Any]:
         """What the model's own checkpoint lacks: the schedule, and the masked blocks' values."""
-        layers = {
-            name: {
-                "mask": layer.mask(),
-                "masked": layer.tiling.cut(layer.unpack(layer.blocks.detach())).cpu()[
-                    ~layer.mask().view(-1)
-                ],
-            }
-            for name, layer in self._layers.items()
+        masked = {
+            name: {"mask": (mask := weight.mask()), "masked": weight.grid().cpu()[~mask.view(-1)]}
+            for name, weight in self._masked().items()
         }
-        clock = self._first.clock.tolist() if self._layers else [0, 0]
-        return {"version": _VERSION, "steps": clock[0], "chosen_at": clock[1], "layers": layers}
+        clock = {"steps": self._clock.steps, "chosen_at": self._clock.chosen_at}
+        return {"version": _VERSION, **clock, "layers": masked, "plain": self._plain()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it after the model's. Raises ValueError, and then has changed nothing."""
-        if (version := state.get("version")) != _VERSION:
-            raise ValueError(f"the masking state has version {version}; this reads {_VERSION}")
-        if differing := state["layers"].keys() ^ self._layers.keys():
+        if (version := state.get("version")) not in (1, _VERSION):
+            raise ValueError(f"the masking state has version {version}; this reads 1 to {_VERSION}")
+        saved = state["layers"]
+        plain = self._since_version_2 if version == 1 else set(state["plain"])
+        if differing := (saved.keys() | plain) ^ self._weights.keys():
             raise ValueError(f"the state masks other layers: see {', '.join(sorted(differing))}")
-        for name, layer in self._layers.items():
-            mask, masked = state["layers"][name]["mask"], state["layers"][name]["masked"]
-            fitting = layer.mask().shape, (int((~mask).sum()), *layer.blocks.shape[1:])
-            if (mask.shape, masked.shape) != fitting:
+        for name, each in saved.items():
+            tiling, mask = self._weights[name].tiling, each["mask"]
+            fitting = (tiling.rows, tiling.columns), (int((~mask).sum()), *tiling.padded_shape[1:])
+            if (mask.shape, each["masked"].shape) != fitting:
                 raise ValueError(f"the state has other blocks for layer {name}; check `block`")
-        for name, layer in self._layers.items():
-            layer.set_mask(state["layers"][name]["mask"].cpu())
-            layer.blocks.detach()[layer.packing().kept :].copy_(state["layers"][name]["masked"])
-        if self._layers:
-            self._first.clock.copy_(torch.tensor([state["steps"], state["chosen_at"]]))
+        for name in plain:
+            self._weights[name].leave_plain()
+        for name, each in saved.items():
+            weight, mask = self._weights[name], each["mask"].cpu()
+            weight.set_mask(mask)
+            grid = weight.grid()
+            grid[~mask.view(-1)] = each["masked"].to(grid)
+            weight.stored.detach().copy_(weight.layout().pack(weight.tiling.join(grid)))
+        self._clock.steps, self._clock.chosen_at = state["steps"], state["chosen_at"]
 
-    def _stepped(self, *_: object) -> None:
-        self._first.clock[0] += 1
-        steps, chosen_at = self._first.clock.tolist()
-        due = self._warmup if chosen_at < 0 else chosen_at + self._every
-        if steps < due or self._first.frozen:
+    def _masked(self) -> dict[str, MaskedWeight]:
+        return {name: weight for name, weight in self._weights.items() if not weight.plain}
+
+    def _plain(self) -> list[str]:
+        return [name for name, weight in self._weights.items() if weight.plain]
+
+    def _covered(self) -> float:
+        masked = sum(weight.tiling.shape.numel() for weight in self._masked().values())
+        return masked / max(self._trainable, 1)
+
+    def _follow(self, optimizer: Optimizer) -> None:
+        if optimizer in self._followed:
             return
-        self._first.clock[1] = steps
-        for layer in self._layers.values():
-            ranking = layer.ranking()
-            kept, masked = ranking[: layer.budget], ranking[layer.budget :]
+        held = optimizers.held_by(optimizer)
+        if not (weights := [each for each in self._weights.values() if id(each.stored) in held]):
+            return
+        _check_optimizer(optimizer)
+        self._followed.add(optimizer)
+        narrowing = Narrowing(weights, optimizer)
+        if self._leading is None or not set(weights).isdisjoint(self._leading.weights):
+            self._leading = narrowing
+        optimizer.register_step_post_hook(self._stepped)
+
+    @compat.hide_from_compiler
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
+        if self._leading is None or optimizer is not self._leading.optimizer:
+            return
+        clock = self._clock
+        clock.steps += 1
+        due = self._warmup if clock.chosen_at < 0 else clock.chosen_at + self._every
+        if clock.steps < due or clock.stopped:
+            return
+        clock.chosen_at = clock.steps
+        for weight in self._masked().values():
+            if not weight.stored.requires_grad and weight.layout().kept < weight.tiling.count:
+                continue  # a frozen layer keeps its function
+            ranking = weight.ranking()
+            kept, masked = ranking[: weight.budget], ranking[weight.budget :]
             # Trials get fewer, so that training ends on the strongest blocks.
-            choices = (steps - self._warmup) // self._every
+            choices = (clock.steps - self._warmup) // self._every
             if trials := choices and min(int(self._regrow * len(kept) / choices), len(masked)):
-                draw = torch.Generator().manual_seed(steps)
+                draw = torch.Generator().manual_seed(clock.steps)
                 kept[-trials:] = masked[
                     torch.randperm(len(masked), generator=draw, device="cpu")[:trials]
                 ]
-            layer.set_mask(layer.mask_of(kept))
+            weight.set_mask(weight.mask_of(kept))
 
 
 def _check_numbers(sparsity: Any, block: Any, every: Any, warmup: Any, regrow: Any) -> None:
@@ -153,18 +210,23 @@ def _check_numbers(sparsity: Any, block: Any, every: Any, warmup: Any, regrow: A
 
 
 def _check_objects(net: object, optimizer: object) -> None:
-    if not isinstance(net, nn.Module) or not isinstance(optimizer, Optimizer):
+    if not isinstance(net, nn.Module) or not isinstance(optimizer, Optimizer | None):
         raise TypeError("BlockMasking takes a torch Module and its Optimizer")
-    if isinstance(optimizer, _UNFIT_OPTIMIZERS):
-        name = type(optimizer).__name__
-        raise ValueError(f"{name} does not update weights one by one, as masking needs")
-    if hasattr(optimizer, "optim"):
-        raise ValueError(f"{type(optimizer).__name__} keeps its state where masking cannot move it")
+    if optimizer is not None:
+        _check_optimizer(optimizer)
     for layer in net.modules():
         if hasattr(layer, "no_sync"):
             raise ValueError(f"call BlockMasking before {type(layer).__name__} wraps the model")
-        if isinstance(layer, Masked):
+        if isinstance(layer, layers.Masked):
             raise ValueError("the model is masked already")
+
+
+def _check_optimizer(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if isinstance(optimizer, _UNFIT_OPTIMIZERS) or name.endswith("Adafactor"):
+        raise ValueError(f"{name} does not update weights one by one, as masking needs")
+    if hasattr(optimizer, "optim"):
+        raise ValueError(f"{name} keeps its state where masking cannot move it")
 
 
 def _excluded(net: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Module]:
@@ -178,8 +240,7 @@ def _excluded(net: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Modu
     return found
 
 
-def _obstacle(layer: nn.Module, uses: Mapping[int, int], held: Set[int]) -> str:
-    weight = compat.own_parameters(layer).get("weight")
+def _obstacle(weight: Tensor | None, uses: Mapping[int, int], held: Set[int] | None) -> str:
     if weight is None or type(weight) is not nn.Parameter or weight.is_meta:
         return "its weight is no plain parameter"
     if not weight.is_floating_point() or not weight.numel():
@@ -188,4 +249,4 @@ def _obstacle(layer: nn.Module, uses: Mapping[int, int], held: Set[int]) -> str:
         return "its weight is tied to another layer's"
     if not weight.requires_grad:
         return "frozen"
-    return "" if id(weight) in held else "not in the optimizer"
+    return "" if held is None or id(weight) in held else "not in the optimizer"

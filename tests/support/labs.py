@@ -104,6 +104,11 @@ def switchsum(
     )
 
 
+def leased(controller: Any) -> set[str]:
+    """The jobs that hold slots."""
+    return {lease.job for lease in controller.status().leases}
+
+
 def eventually(condition: Callable[[], T], timeout: float = 60.0) -> T:
     """Wait until `condition` returns something true, and return that."""
     deadline = time.monotonic() + timeout

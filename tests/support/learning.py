@@ -5,6 +5,8 @@ import hashlib
 import torch
 from torch import nn
 
+from tests.support.ranks import hear
+
 GOSSIP = {"SWITCHSUM_PATH": "gossip"}
 
 
@@ -54,3 +56,8 @@ def same(values):
     first, *others = values
     assert all(other == first for other in others), values
     return first
+
+
+def idles(rank):
+    """A rank whose group holds its slots until the test speaks."""
+    hear()

@@ -49,6 +49,11 @@ def hear():
     return _to_test.recv()
 
 
+def has_news():
+    """In a rank: whether `hear` would return at once."""
+    return _to_test.poll()
+
+
 class Rank:
     def __init__(self, pipe, log, host):
         self._pipe, self._log, self._host, self.pid = pipe, log, host, None

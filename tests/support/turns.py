@@ -21,17 +21,18 @@ from multiprocessing import connection, reduction
 
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Word
+from switchsum.adaptive import ddp
 from tests.support.ranks import PATIENCE
 
 
 def shared_status(model):
     """In a rank: the counters that it shares with its agent."""
-    return model._modes._client.copy.status
+    return ddp.controller(model)._client.copy.status
 
 
 def take_turns(address, rank, model, optimizer):
     """In a rank: from now on the optimizer steps only when `Turns.play` says so."""
-    client, pipe, words = model._modes._client, connection.Client(address), []
+    client, pipe, words = ddp.controller(model)._client, connection.Client(address), []
     pipe.send(rank)
     reduction.send_handle(pipe, client.copy._descriptor, None)
     send = client.send

@@ -18,6 +18,23 @@ def crew(_star):
 
 
 @pytest.fixture(scope="session")
+def _tight_star():
+    with start_lab(Fabric("star:4", slots=512, policy="fifo")) as lab, Crew(lab) as crew:
+        with lab.controller() as controller:
+            controller.set_priority("urgent", 5)
+        yield crew
+
+
+@pytest.fixture
+def tight(_tight_star):
+    """Four hosts, and a switch with room for one group. The job "urgent" comes first."""
+    yield _tight_star
+    _tight_star.end_ranks()
+    with _tight_star.lab.controller() as controller:
+        controller.undrain("s1")
+
+
+@pytest.fixture(scope="session")
 def _slow_star():
     with start_lab(Fabric("star:3", rate="100mbit")) as lab, Crew(lab) as crew:
         yield crew

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -132,6 +134,8 @@ def test_the_functions_that_we_step_in_front_of():
     assert list(inspect.signature(compat.SET_TIMEOUT).parameters) == ["timeout", "group"]
     hook = inspect.signature(compat.REGISTER_BUILTIN_HOOK)
     assert list(hook.parameters) == ["self", "comm_hook_type"]
+    copying = list(inspect.signature(compat.COPY_MODULE_STATES).parameters)
+    assert copying[:4] == ["module", "process_group", "broadcast_bucket_size", "src"]
     assert type(torch.futures.Future().then(id)) is compat.NativeFuture
 
 
@@ -174,10 +178,8 @@ def test_wrappers():
     assert (compat.wrapped_count(promise), compat.wrapped_count(pair)) == (1, 2)
 
 
-def test_sizes_and_writes():
+def test_sizes():
     assert compat.sparse_bytes(torch.eye(3).to_sparse()) == 3 * (2 * 8 + 4)
-    before = compat.write_count(tensor := torch.ones(2))
-    assert compat.write_count(tensor.add_(1)) == before + 1
 
 
 def test_a_co_owner_keeps_the_memory_and_then_frees_it():
@@ -200,6 +202,7 @@ def test_modules():
     layer.register_buffer("unsaved", torch.ones(1), persistent=False)
     assert (compat.is_persistent(layer, "saved"), compat.is_persistent(layer, "unsaved")) == (1, 0)
     assert compat.own_parameters(layer) == dict(layer.named_parameters())
+    assert compat.own_buffers(layer) == dict(layer.named_buffers())
     other = copy.copy(layer)
     other.__setstate__(compat.with_parameters(layer.__getstate__(), {"bias": layer.bias}))
     assert [name for name, _ in other.named_parameters()] == ["bias"]
@@ -208,11 +211,37 @@ def test_modules():
     assert compat.ignored_by_ddp(layer) == {"bias"}
 
 
-def test_ddp_stops_broadcasting_buffers(world):
-    model = DistributedDataParallel(nn.BatchNorm1d(2))
-    assert model.will_sync_module_buffers()
-    compat.stop_buffer_broadcasts(model)
-    assert not model.will_sync_module_buffers()
+def recording(state, bucket):
+    state.buckets.append(bucket.buffer().tolist())
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
+
+
+def test_what_ddp_was_given(world):
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    assert not compat.has_comm_hook(model) and not compat.has_own_schedule(model)
+    model.register_comm_hook(None, recording)
+    model._register_buffer_comm_hook(None, print)
+    assert compat.has_comm_hook(model) and compat.has_own_schedule(model)
+    mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("a", "b"))
+    assert compat.root_mesh(mesh["a"]) is mesh
+
+
+def test_ddp_passes_alone_and_is_rebuilt(world):
+    model, seen = DistributedDataParallel(net := nn.Linear(2, 1)), SimpleNamespace(buckets=[])
+    model.register_comm_hook(seen, recording)
+    compat.forward_alone(model, torch.ones(2)).backward()
+    assert seen.buckets == []
+    net.bias = nn.Parameter(torch.zeros(1))
+    compat.rebuild_reducer(model, {"bias": net.bias})
+    model(torch.ones(2)).backward()
+    assert seen.buckets == [[1]]
+
+
+def test_a_checkpoints_names_are_translated(monkeypatch):
+    monkeypatch.setattr(state_dict, "_get_fqns", state_dict._get_fqns)
+    compat.translate_checkpoint_names(lambda _, name: name.replace("other", "0"))
+    assert state_dict._get_fqns(nn.Sequential(nn.Linear(2, 2)), "other.bias") == {"0.bias"}
 
 
 def test_ddp_forgets_a_pass_and_shadows_one(world):
@@ -223,12 +252,6 @@ def test_ddp_forgets_a_pass_and_shadows_one(world):
     model(torch.ones(2))
 
     model, seen = DistributedDataParallel(nn.Linear(2, 2)), SimpleNamespace(buckets=[])
-
-    def hook(state, bucket):
-        state.buckets.append(bucket.buffer().tolist())
-        (future := torch.futures.Future()).set_result(bucket.buffer())
-        return future
-
-    model.register_comm_hook(seen, hook)
+    model.register_comm_hook(seen, recording)
     compat.shadow_backward(model)
     assert seen.buckets == [[0] * 6]

@@ -177,3 +177,19 @@ def test_leaders_are_let_go_at_the_bound():
     assert coordinator.decide(1) is coordinator.decide(30) is None
     assert "rank [1] did not reach step 103" in coordinator.decide(32).text
     assert coordinator.decide(60) is None
+
+
+def test_a_job_that_cannot_return_declines_leases_until_its_ranks_are_close():
+    coordinator = coordinator_with({}, {"step": 1000})
+    assert "900 steps behind" in coordinator.decide(0).text
+    assert [coordinator.decide(now) for now in (1, 60)] == [None, None]
+    assert not coordinator.declines
+    assert "gives its leases back" in coordinator.decide(62).text
+    change(coordinator, {"leased": False, "step": 800}, {"leased": False})
+    assert coordinator.decide(63) is None
+    assert coordinator.declines
+    change(coordinator, {"step": 900})
+    assert coordinator.decide(64) is None
+    assert not coordinator.declines
+    change(coordinator, {"leased": True}, {"leased": True})
+    assert coordinator.decide(65).word == Word.PROPOSE

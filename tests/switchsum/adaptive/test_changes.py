@@ -11,9 +11,9 @@ import torch.distributed as dist
 import switchsum
 from switchsum.adaptive import client
 from tests.support import labs
-from tests.support.labs import Fabric, eventually, start_lab
+from tests.support.labs import eventually
 from tests.support.learning import fingerprint, loss_of, same, small_net
-from tests.support.ranks import Crew, hear, results, tell
+from tests.support.ranks import hear, results, tell
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, 0.02, 0.9),
@@ -26,18 +26,9 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def _tight():
-    with start_lab(Fabric("star:3", slots=512, policy="fifo")) as lab, Crew(lab) as crew:
-        yield crew
-
-
 @pytest.fixture
-def crew(_tight):
-    """A switch with room for one job."""
-    yield _tight
-    _tight.end_ranks()
-    undrain(_tight.lab)
+def crew(tight):
+    return tight
 
 
 def drain(lab):
@@ -136,8 +127,6 @@ def holds_slots(rank):
 
 
 def test_a_job_of_higher_priority_takes_the_slots(crew, tmp_path):
-    with crew.lab.controller() as controller:
-        controller.set_priority("urgent", 5)
     ranks = crew.start(follows, [1, 1, 1], stop := tmp_path / "stop", job="first")
     await_switch(ranks)
     rivals = crew.start(holds_slots, [1, 1], job="urgent")
@@ -171,7 +160,7 @@ def test_a_killed_switch_and_a_rank_that_has_run_out_of_data(crew, tmp_path):
     same(results([finished, *ranks]))
 
 
-def test_a_job_with_a_straggler_keeps_gossiping_and_says_why(crew, tmp_path):
+def test_a_job_with_a_straggler_keeps_gossiping_says_why_and_gives_its_leases_back(crew, tmp_path):
     drain(crew.lab)
     stop, counts = tmp_path / "stop", (10**9,) * 3
     ranks = crew.start(follows, [1, 1, 1], stop, "sgd", (0, 0, 0.3), counts, 1, job="uneven")
@@ -180,5 +169,8 @@ def test_a_job_with_a_straggler_keeps_gossiping_and_says_why(crew, tmp_path):
     undrain(crew.lab)
     eventually(lambda: "keeps gossiping: rank 2 (h3) is" in ranks[0].output)
     eventually(lambda: "steps behind" in job_row(crew.lab, "uneven")["reason"])
+    eventually(lambda: "gives its leases back" in ranks[0].output)
+    rivals = crew.start(holds_slots, [1, 1], env={"SWITCHSUM_PATH": "switch"})
+    assert [rival.hear() for rival in rivals] == ["switch"] * 2
     stop.touch()
     same(results(ranks))

@@ -77,7 +77,7 @@ def refusals(rank):
         (net, net),
         (net, optimizer, "switch"),
         (small_net(), optimizer),
-        (nn.SyncBatchNorm.convert_sync_batchnorm(net), optimizer),
+        (net, optimizer, "peer", None),
         None,
     ]
     for arguments in calls:
@@ -90,7 +90,7 @@ def refusals(rank):
 
 
 def test_bad_arguments_are_named(crew):
-    causes = ["bare", "Optimizer", "'gossip' or", "none of", "SyncBatchNorm", "init_process_group"]
+    causes = ["bare", "Optimizer", "'gossip' or", "none of", "name DDP's", "init_process_group"]
     for cause, text in zip(causes, crew.run(refusals, [1])[0], strict=True):
         assert cause in text
 

@@ -4,14 +4,20 @@ They all train with plain SGD and without clipping. Adam would hide a sum of the
 """
 
 import hashlib
+import itertools
 import json
+import os
+import time
+from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import TensorDataset
 
 STEPS, BATCH, RATE = 30, 32, 0.1
 FEATURES, WIDTH, CLASSES = 64, 128, 10
+GATES = 4, 14
 
 
 def classifier(width=WIDTH):
@@ -58,3 +64,21 @@ def finish(losses, parameters, **more):
         backend=torch.distributed.get_backend(),
         **more,
     )
+
+
+def _pause_at_gates(folder):
+    """Slow the steps down, and after some of them wait for the test to make a file."""
+    steps = itertools.count(1)
+
+    def stepped(*_):
+        time.sleep(0.1)
+        if (step := next(steps)) in GATES:
+            print("\nat gate", step, flush=True)
+            while not Path(folder, str(step)).exists():
+                time.sleep(0.02)
+
+    register_optimizer_step_post_hook(stepped)
+
+
+if "TASK_GATES" in os.environ:
+    _pause_at_gates(os.environ["TASK_GATES"])

@@ -18,5 +18,6 @@ losses = [
     task.train_step(model, optimizer, *task.batch(step, dist.get_rank()))
     for step in range(task.STEPS)
 ]
+dist.barrier()
 task.finish(losses, model.parameters())
 dist.destroy_process_group()

@@ -21,6 +21,8 @@ arguments = TrainingArguments(
     max_grad_norm=0,
     logging_steps=1,
     save_steps=task.STEPS // 2,
+    eval_strategy="steps",
+    eval_steps=task.STEPS // 3,
     report_to="none",
     disable_tqdm=True,
 )

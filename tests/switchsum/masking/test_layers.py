@@ -21,6 +21,30 @@ def transformer():
     return nn.TransformerEncoderLayer(24, 2, 40, 0.0, batch_first=True)
 
 
+def conv1d():
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D(36, 20)
+
+
+class CrossAttention(nn.MultiheadAttention):
+    def __init__(self):
+        super().__init__(20, 2, kdim=12, vdim=9)
+
+    def forward(self, x):
+        return super().forward(x, x[:, :12], x[:, :9])[0].clone()
+
+
+def masked_weight(net, name):
+    owner, _, own = name.rpartition(".")
+    return net.get_submodule(owner).masked_weights[own]
+
+
+def by_parameter(masking):
+    masks = masking.masks().items()
+    return {name if name.endswith("_weight") else f"{name}.weight": mask for name, mask in masks}
+
+
 CASES = {
     "square": (lambda: nn.Linear(32, 32), (5, 32)),
     "ragged": (lambda: nn.Linear(37, 21, bias=False), (2, 3, 37)),
@@ -28,7 +52,11 @@ CASES = {
     "long batch": (lambda: nn.Linear(24, 40), (600, 24)),
     "empty batch": (lambda: nn.Linear(24, 40), (0, 24)),
     "convolution": (lambda: nn.Conv2d(6, 20, 3, groups=2), (2, 6, 5, 5)),
+    "1-D convolution": (lambda: nn.Conv1d(6, 20, 3), (2, 6, 5)),
+    "transposed convolution": (lambda: nn.ConvTranspose2d(10, 6, 2), (2, 10, 3, 3)),
     "transformer": (transformer, (2, 7, 24)),
+    "attention with other keys": (CrossAttention, (5, 20)),
+    "Transformers' Conv1D": (conv1d, (2, 3, 20)),
 }
 
 
@@ -40,7 +68,9 @@ def test_outputs_and_gradients_match_the_dense_reference(case, sparsity, masked_
     make, shape = CASES[case]
     plain = copy.deepcopy(net := nn.Sequential(make(), nn.ReLU(inplace=True)).double())
     masking, _ = masked(net, sparsity=sparsity, block=8, masked_backward=masked_backward)
-    masks = {f"{name}.weight": mask for name, mask in masking.masks().items()}
+    masks = by_parameter(masking)
+    assert masks.keys() == {name for name, p in plain.named_parameters() if p.dim() > 1}
+    assert [p.numel() for p in net.parameters()] == [p.numel() for p in plain.parameters()]
     with torch.no_grad():
         for name, mask in masks.items():
             plain.get_parameter(name).mul_(mask)
@@ -54,7 +84,7 @@ def test_outputs_and_gradients_match_the_dense_reference(case, sparsity, masked_
     for name, parameter in plain.named_parameters():
         ours, theirs = dict(net.named_parameters())[name].grad, parameter.grad
         if name in masks:
-            ours = net.get_submodule(name.removesuffix(".weight")).unpack(ours)
+            ours = masked_weight(net, name).layout().unpack(ours)
             theirs = theirs * masks[name] if masked_backward else theirs
         torch.testing.assert_close(ours, theirs)
     with torch.inference_mode():
@@ -66,7 +96,7 @@ def test_autocast_and_wrong_inputs_are_as_for_a_plain_layer():
     with torch.autocast("cpu"):
         output = layer(x := torch.randn(4, 32))
     output.sum().backward()
-    assert (output.dtype, layer.blocks.grad.dtype) == (torch.bfloat16, torch.float32)
+    assert (output.dtype, next(layer.parameters()).grad.dtype) == (torch.bfloat16, torch.float32)
     torch.testing.assert_close(output.float(), layer(x), atol=0.03, rtol=0.03)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         layer(torch.randn(8, 16))
@@ -76,7 +106,10 @@ def test_the_blocks_with_the_largest_norms_are_kept():
     norms = (layer := nn.Linear(64, 48)).weight.view(6, 8, 8, 8).norm(dim=(1, 3))
     masking, _ = masked(layer, sparsity=0.75, block=8)
     assert masking.masks()[""][::8, ::8].equal(norms >= norms.flatten().topk(12).values[-1])
-    assert str(masking) == "the model: 36 of 48 blocks of 8 × 8 are masked"
+    assert str(masking).splitlines() == [
+        "the model: 36 of 48 blocks of 8 × 8 are masked",
+        "masking covers 98% of the trainable weights",
+    ]
 
 
 OPTIMIZERS = [
@@ -91,9 +124,13 @@ OPTIMIZERS = [
 def test_masked_blocks_are_not_read_or_updated_and_kept_ones_are_as_ever(make):
     plain = copy.deepcopy(layer := nn.Linear(64, 64))
     masking, optimizer = masked(layer, make, block=16)
-    mask, reference, kept = masking.masks()[""], make(plain.parameters()), layer.trained()
-    layer.blocks.data[kept:] = torch.nan
-    layer.blocks.data[-1] = 7
+    mask, reference, blocks = (
+        masking.masks()[""],
+        make(plain.parameters()),
+        next(layer.parameters()),
+    )
+    blocks.data[masked_weight(layer, "weight").trained() :] = torch.nan
+    blocks.data[-1] = 7
     for _ in range(3):
         x = torch.randn(4, 64)
 
@@ -108,7 +145,7 @@ def test_masked_blocks_are_not_read_or_updated_and_kept_ones_are_as_ever(make):
         reference.zero_grad()
         nn.functional.linear(x, plain.weight * mask, plain.bias).square().mean().backward()
         reference.step()
-    assert layer.blocks[-1].eq(7).all()
+    assert blocks[-1].eq(7).all()
     torch.testing.assert_close(layer.weight, plain.weight * mask, atol=1e-4, rtol=1e-3)
 
 
@@ -145,7 +182,9 @@ def stored(value):
     return torch.load(file)
 
 
-@pytest.mark.parametrize("options", [{}, {"warmup": 3}, {"warmup": 9}, {"masked_backward": False}])
+@pytest.mark.parametrize(
+    "options", [{}, {"block": 3}, {"warmup": 3}, {"warmup": 9}, {"masked_backward": False}]
+)
 def test_a_checkpoint_resumes_bit_for_bit_and_loads_into_a_plain_model(options):
     options = {"block": 4, "every": 4, "regrow": 0.2, **options}
     first, second = [
@@ -189,7 +228,7 @@ def test_a_layer_of_zeros_keeps_a_part_of_every_row():
 def test_half_precision_gradients_of_many_samples_add_up():
     masked(layer := nn.Linear(16, 16, dtype=torch.bfloat16), block=8)
     layer(torch.ones(1 << 17, 16, dtype=torch.bfloat16)).sum().backward()
-    assert layer.blocks.grad[:2].eq(1 << 17).all()
+    assert next(layer.parameters()).grad[:2].eq(1 << 17).all()
 
 
 def test_a_step_that_raises_loses_nothing():
@@ -209,7 +248,8 @@ def test_it_says_what_it_left_out():
     net.c.requires_grad_(False)
     optimizer = torch.optim.SGD(net.parameters())
     net.f = nn.Linear(16, 16)
-    masking = switchsum.BlockMasking(net, optimizer, block=8, exclude=["d"])
+    with pytest.warns(UserWarning, match="covers only 22% of the trainable weights"):
+        masking = switchsum.BlockMasking(net, optimizer, block=8, exclude=["d"])
     assert str(masking).splitlines() == [
         "a: 2 of 4 blocks of 8 × 8 are masked",
         "b: left out: its weight is tied to another layer's",
@@ -217,6 +257,7 @@ def test_it_says_what_it_left_out():
         "d: left out: excluded",
         "e: left out: too few blocks",
         "f: left out: not in the optimizer",
+        "masking covers 22% of the trainable weights",
     ]
 
 
@@ -242,8 +283,8 @@ def test_bad_arguments_are_named_and_change_nothing(options, cause):
 
 def test_a_state_that_does_not_fit_is_refused():
     masking, _ = masked(net := small_net(), block=4)
-    with pytest.raises(ValueError, match="version 2"):
-        masking.load_state_dict({**masking.state_dict(), "version": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        masking.load_state_dict({**masking.state_dict(), "version": 3})
     with pytest.raises(ValueError, match="other blocks for layer 0"):
         masking.load_state_dict(masked(small_net(), block=8)[0].state_dict())
     with pytest.raises(RuntimeError, match=r"needs the shape \[128, 16\]"):

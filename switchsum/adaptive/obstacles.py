@@ -1,0 +1,44 @@
+"""Why a model cannot gossip. An empty text means that it can."""
+
+from __future__ import annotations
+
+import logging
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from switchsum import compat
+
+log = logging.getLogger("switchsum")
+
+HOOK = "its DDP has a comm hook, which gossip would pass by"
+SHARDED_OPTIMIZER = "its optimizer is sharded, so no rank can take a step alone"
+NO_OPTIMIZER = "no torch optimizer steps its weights"
+JOIN = "the script uses torch's Join, which has a collective in every step"
+BARRIERS = "the script calls barrier() after every step"
+NO_DDP = "its weights are in no DistributedDataParallel, as with FSDP or DeepSpeed"
+
+
+def needs_stock_ddp(ddp: DistributedDataParallel) -> str:
+    """What rules out the synchronous steps of `ModeController` too."""
+    if compat.has_own_schedule(ddp):
+        return (
+            "its DDP has mixed precision, a delayed all-reduce, a buffer hook or a Python reducer"
+        )
+    mesh = getattr(ddp, "device_mesh", None)
+    wider = mesh is not None and mesh.size() < compat.root_mesh(mesh).size()
+    if wider or any(hasattr(parameter, "device_mesh") for parameter in ddp.parameters()):
+        return "its weights are sharded"
+    return ""
+
+
+def in_layers(module: nn.Module) -> str:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            return f"{name or 'it'} is a SyncBatchNorm, which has a collective in every pass"
+    return ""
+
+
+def say(why: str, rank: int) -> None:
+    if rank == 0:
+        log.warning("switchsum: without leases the model takes the peer path, not gossip: %s", why)

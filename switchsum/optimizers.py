@@ -1,0 +1,45 @@
+"""Finds the optimizers and the GradScaler that a script or a framework has not handed over."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from switchsum import compat
+from switchsum.listeners import Listeners
+
+
+@functools.cache
+def before_any_step() -> Listeners:
+    """They get the optimizer. A hook that one of them puts on it runs in that same step."""
+    listeners = Listeners()
+    hook = compat.hide_from_compiler(lambda optimizer, *_: listeners.call(optimizer))
+    register_optimizer_step_pre_hook(hook)
+    return listeners
+
+
+@functools.cache
+def before_scaled_step() -> Listeners:
+    """They get the GradScaler and the optimizer, also when the scaler then skips the step."""
+    listeners = Listeners()
+
+    def step(original: Any, scaler: object, optimizer: object, *more: Any, **named: Any) -> Any:
+        listeners.call(scaler, optimizer)
+        return original(scaler, optimizer, *more, **named)
+
+    compat.intercept(torch.amp.GradScaler.step, step)
+    return listeners
+
+
+def held_by(optimizer: Optimizer) -> set[int]:
+    """The ids of its parameters."""
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def is_sharded(optimizer: Optimizer) -> bool:
+    """Whether each rank holds only a part of its state, as with ZeroRedundancyOptimizer."""
+    return hasattr(optimizer, "consolidate_state_dict")

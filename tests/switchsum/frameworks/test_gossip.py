@@ -1,0 +1,94 @@
+"""Unedited scripts under SWITCHSUM_FALLBACK=gossip, and masking inside Lightning."""
+
+import functools
+import hashlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.labs import TIMEOUT, Fabric, eventually, leased, reports, start_lab
+from tests.support.learning import idles
+from tests.support.ranks import results
+from tests.switchsum.frameworks.offline import OFFLINE
+from tests.switchsum.frameworks.task import GATES, STEPS
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+SCRIPTS = pytest.mark.parametrize("script", ["ddp", "trainer", "lightning"])
+ENV = OFFLINE | {"CUDA_VISIBLE_DEVICES": "", "SWITCHSUM_FALLBACK": "gossip"}
+
+
+@pytest.fixture(scope="module")
+def full():
+    with start_lab(Fabric("star:2", slots=0)) as lab:
+        yield lab
+
+
+def start(lab, script, folder, **variables):
+    command = ["env", "-C", folder, "SWITCHSUM_ENABLE=1", sys.executable, HERE / "observe.py"]
+    return lab.spawn(
+        [*command, HERE / f"train_{script}.py"], hosts=["h1", "h2"], env=ENV | variables
+    )
+
+
+def outcome(job):
+    """The first rank's report, once both have learned and hold one model."""
+    job.wait(TIMEOUT)
+    assert job.failed is None, str(job)
+    first, second = (functools.reduce(dict.__or__, reports(rank)) for rank in job.ranks)
+    assert first["weights"] == second["weights"]
+    assert first["losses"][-1] < first["losses"][0] / 2
+    return first
+
+
+@SCRIPTS
+def test_without_slots(full, tmp_path, script):
+    with start(full, script, tmp_path) as job:
+        report = outcome(job)
+    sent, size = report["stats"]["bytes"], report["model_bytes"]
+    assert report["stats"]["path"] == "gossip"
+    assert sent["gossip"] > STEPS // 8 * size
+    assert sent["peer"] < 5 * size
+    if script == "lightning":
+        (checkpoint,) = tmp_path.rglob("*.ckpt")
+        saved = torch.cat(
+            [each.flatten() for each in torch.load(checkpoint)["state_dict"].values()]
+        )
+        assert hashlib.sha256(saved.numpy().tobytes()).hexdigest() == report["weights"]
+
+
+@SCRIPTS
+def test_an_urgent_job_comes_and_goes(tight, tmp_path, script):
+    with start(tight.lab, script, tmp_path, TASK_GATES=str(tmp_path)) as job:
+        first = job.ranks[0]
+        first.wait_for(f"at gate {GATES[0]}", TIMEOUT)
+        rivals = tight.start(idles, [1, 1], job="urgent")
+        with tight.lab.controller() as controller:
+            eventually(lambda: leased(controller) == {"urgent"})
+            (tmp_path / str(GATES[0])).touch()
+            first.wait_for(f"at gate {GATES[1]}")
+            assert "the job gossips after step" in first.stderr
+            for rival in rivals:
+                rival.tell()
+            results(rivals)
+            eventually(lambda: leased(controller) == {job.name})
+        (tmp_path / str(GATES[1])).touch()
+        report = outcome(job)
+    assert "the job sums on the switch after step" in first.stderr
+    assert report["stats"]["path"] == "switch"
+    assert report["stats"]["bytes"]["gossip"] > 0
+
+
+def test_masking_in_lightning_resumes_bit_for_bit(tight, tmp_path):
+    with start(tight.lab, "masked", tmp_path, SWITCHSUM_FALLBACK="peer") as job:
+        report = outcome(job)
+    assert (report["resumed"], report["zeros"]) == (True, 0.5)
+
+
+def test_masking_and_a_scripts_own_backward_pass_gossip_in_lightning(full, tmp_path):
+    with start(full, "masked", tmp_path) as job:
+        report = outcome(job)
+    assert report["manual_peer_bytes"] < 3 * report["model_bytes"]
