@@ -4,6 +4,7 @@ Importing this package makes "switchsum" a backend of torch.distributed. It does
 """
 
 import importlib
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from switchsum import _imports, _reports, _stats
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from switchsum.adaptive.wrapper import AdaptiveDataParallel
     from switchsum.masking.schedule import BlockMasking
 
-__all__ = ["AdaptiveDataParallel", "BlockMasking", "report", "stats"]
+__all__ = ["AdaptiveDataParallel", "BlockMasking", "report", "stats", "torchft_group"]
 
 _NEED_TORCH = {
     "AdaptiveDataParallel": "switchsum.adaptive.wrapper",
@@ -46,6 +47,22 @@ def stats() -> dict[str, Any]:
     distance     between this rank's copy and the other at its last exchange; 0 outside gossip
     """
     return _stats.snapshot()
+
+
+def torchft_group(timeout: timedelta | float = 60.0) -> Any:
+    """A process group for torchft's Manager. It needs the extra `switchsum[torchft]`.
+
+    `timeout`, a timedelta or seconds, bounds each collective and the forming of each group.
+    """
+    try:
+        from switchsum.backend.torchft import QuorumGroup
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "torchft":
+            raise
+        raise ModuleNotFoundError(
+            "torchft_group needs torchft: pip install 'switchsum[torchft]'", name=error.name
+        ) from None
+    return QuorumGroup(timeout)
 
 
 def _register() -> None:

@@ -26,6 +26,8 @@ from switchsum.backend.work import Timeout
 
 _LOOK_UP = timedelta(milliseconds=100)
 _MONITOR_TAG = 2**31 - 7
+_abandoned: list[tuple[Any, dist.Work]] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))  # so that it outlives Python's exit
 
 
 class Gloo:
@@ -34,7 +36,10 @@ class Gloo:
     def __init__(self, backend: Any, channel: Channel) -> None:
         self.backend, self._channel = backend, channel
         self._rank, self._size = backend.rank(), backend.size()
-        self._ours: dict[str, Callable[..., dist.Work]] = {
+        self._running: list[dist.Work] = []
+
+    def operation(self, description: str, stage: Stage, method: str, *arguments: Any) -> Operation:
+        own_versions: dict[str, Callable[..., dist.Work]] = {
             "allreduce": self._allreduce,
             "reduce": self._reduce,
             "reduce_scatter": self._reduce_scatter,
@@ -42,11 +47,9 @@ class Gloo:
             compat.REDUCE_SCATTER_SINGLE: self._reduce_scatter_single,
             compat.ALL_GATHER_SINGLE: self._all_gather_single,
         }
-
-    def operation(self, description: str, stage: Stage, method: str, *arguments: Any) -> Operation:
-        ours = self._ours.get(method)
+        ours = own_versions.get(method)
         call = functools.partial(ours, stage) if ours else getattr(self.backend, method)
-        return Delegated(description, stage, functools.partial(call, *arguments))
+        return Delegated(description, stage, functools.partial(call, *arguments), self._running)
 
     def transfer(self, stage: Stage, method: str, *arguments: Any) -> Transfer:
         _await_values(stage)
@@ -88,8 +91,10 @@ class Gloo:
             release.wait()
 
     def abandon(self) -> None:
-        """Gloo's destructor waits for its threads, which may be waiting for a dead rank."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.backend))
+        """Gloo's destructor waits for its threads, which may be waiting for a dead rank. So a
+        backend is kept until its work has ended."""
+        kept = [*_abandoned, *((self.backend, work) for work in self._running)]
+        _abandoned[:] = [(backend, work) for backend, work in kept if not work.is_completed()]
 
     def _summing(self, stage: Stage, terms: list[Tensor], kind: Any, opts: Any) -> Any:
         """The options for Gloo, which leave an average's division and a sum's factor to us."""
@@ -152,21 +157,29 @@ def _await_values(stage: Stage) -> None:
 class Delegated(Operation):
     in_background = True  # so that Gloo gets them in the order in which the ranks compared them
 
-    def __init__(self, description: str, stage: Stage, start: Callable[[], dist.Work]) -> None:
+    def __init__(
+        self,
+        description: str,
+        stage: Stage,
+        start: Callable[[], dist.Work],
+        running: list[dist.Work],
+    ) -> None:
+        """Gloo's work is in `running` until it has ended."""
         super().__init__(description, stage.outputs)
-        self._stage, self._start = stage, start
+        self._stage, self._start, self._running = stage, start, running
         self._inference = any(t.is_sparse and t.is_inference() for t in stage.outputs)
 
     def finish(self, channel: Channel) -> None:
         _await_values(self._stage)
         with torch.inference_mode(self._inference):
-            work = self._start()
+            self._running.append(work := self._start())
         while not work.is_completed():
             try:
                 work.wait(_LOOK_UP)
             except RuntimeError:
                 if not work.is_completed():
                     channel.watch()
+        self._running.pop()
         try:
             work.wait()
         except RuntimeError as error:

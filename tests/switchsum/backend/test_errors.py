@@ -120,9 +120,9 @@ CALLS = {
     "all_gather(float32[6], into one tensor)": lambda: functional.all_gather_tensor(
         torch.ones(6), 0, dist.group.WORLD
     ).wait(),
-    "reduce_scatter(3 × float32[2], SUM)": lambda: (
-        functional.reduce_scatter_tensor(torch.ones(6), "sum", 0, dist.group.WORLD).wait()
-    ),
+    "reduce_scatter(3 × float32[2], SUM)": lambda: functional.reduce_scatter_tensor(
+        torch.ones(6), "sum", 0, dist.group.WORLD
+    ).wait(),
 }
 NAMES = list(CALLS)
 
