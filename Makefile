@@ -57,7 +57,7 @@ fuzz: test-packages setup
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -m slow tests/fuzz
 
 BENCHMARKS ?= allreduce training recovery host fabrics servers sharded placement competition gossip \
-	lanes quality masking profiles
+	replicas lanes quality masking trainer profiles
 benchmarks: test-packages setup
 	@sh .ci/debian-packages $(BENCHMARK_PACKAGES)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -12,34 +12,35 @@ from pathlib import Path
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
-TOKENS, CONTEXT = 256, 32
+TOKENS, CONTEXT, STEPS = 256, 32, 60
 
 
-def main() -> None:
-    tokens = torch.tensor(list(Path(__file__).read_bytes()))  # a token for each byte of this file
-    rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, CONTEXT, 1)]
+def tiny_gpt2() -> GPT2LMHeadModel:
     set_seed(0)
     config = GPT2Config(vocab_size=TOKENS, n_positions=CONTEXT, n_embd=64, n_layer=2, n_head=2)
     config.bos_token_id = config.eos_token_id = 0
+    return GPT2LMHeadModel(config)
 
+
+def train(model: GPT2LMHeadModel) -> float | None:
+    """Return the final loss, on the first rank only."""
+    tokens = torch.tensor(list(Path(__file__).read_bytes()))  # a token for each byte of this file
+    rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, CONTEXT, 1)]
     with tempfile.TemporaryDirectory() as output:
         arguments = TrainingArguments(
             output,
             use_cpu=True,
-            max_steps=60,
+            max_steps=STEPS,
             learning_rate=5e-3,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = Trainer(
-            GPT2LMHeadModel(config), arguments, train_dataset=rows, eval_dataset=rows[::CONTEXT]
-        )
+        trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[::CONTEXT])
         trainer.train()
         loss = trainer.evaluate()["eval_loss"]
-    if trainer.is_world_process_zero():
-        print(f"loss {loss:.3f}, where guessing has {math.log(TOKENS):.3f}")
+    return loss if trainer.is_world_process_zero() else None
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__" and (loss := train(tiny_gpt2())) is not None:
+    print(f"loss {loss:.3f}, where guessing has {math.log(TOKENS):.3f}")

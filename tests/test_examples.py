@@ -57,6 +57,23 @@ def test_trainer():
     assert sent > 0.9 * 60 * 4 * 118_000
 
 
+def test_masking_in_trainer():
+    said = run("masked_trainer.py", env=OFFLINE | {"SWITCHSUM_ENABLE": "1"})
+    loss, guessing, sent = numbers(r"loss (\S+), where guessing has (\S+); (\d+)% of", said)
+    assert loss < 0.6 * guessing
+    assert sent < 70
+
+
+def test_replicas_survive_a_kill():
+    options = {"env": machine.environment(), "capture_output": True, "text": True}
+    done = subprocess.run([EXAMPLES / "replicas.sh"], timeout=TIMEOUT, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    ends = re.findall(r"lost (\d+) steps, ended on the (\w+) path with weights (\S+)", done.stdout)
+    lost, paths, weights = zip(*ends, strict=True)
+    assert (len(ends), set(paths), len(set(weights))) == (4, {"switch"}, 1)
+    assert max(map(int, lost)) <= 1
+
+
 def test_lightning():
     said, sent = run_unedited("lightning_digits.py")
     [accuracy] = numbers(r"accuracy (\S+)%", said)
