@@ -80,7 +80,9 @@ def wrapped(net, hook):
     model = nn.parallel.DistributedDataParallel(net, init_sync=False, bucket_cap_mb=100)
     if hook == "bfloat16":
         # Torch's hook by this name is refused for any backend but NCCL.
-        model.register_comm_hook(None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket))
+        model.register_comm_hook(
+            None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket)
+        )
     elif hook == "powersgd":
         state = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)

@@ -46,7 +46,7 @@ class Steps:
         self.pending = False  # there are gradients that the optimizer has not used
         self.scaler: torch.amp.GradScaler | None = None
         self.opened_at = time.monotonic()
-        self._stepping, self._stepped = map(_weakly, (stepping, stepped))
+        self._stepping, self._stepped = _weakly(stepping), _weakly(stepped)
         self._watched: dict[int, torch.Tensor] = {}
         self._open = self._complete = False
         self._in_optimizer = self._in_closure = self._has_run = False

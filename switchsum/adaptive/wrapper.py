@@ -70,7 +70,7 @@ class AdaptiveDataParallel(DistributedDataParallel):
 
     compat.hide_from_compiler(forward, with_callees=False)
 
-    def join(self, *given: bool, **options: bool) -> Any:  # type: ignore[override]
+    def join(self, *given: bool, **options: bool) -> Any:
         """Lets ranks take different numbers of steps. On leaving it, all hold the same model.
 
         An exception passes through at once, without waiting for the other ranks.
@@ -80,7 +80,7 @@ class AdaptiveDataParallel(DistributedDataParallel):
 
     def join_hook(self, **options: Any) -> Any:
         adaptive.detach(self, obstacles.JOIN if self._fallback == "gossip" else "")
-        return super().join_hook(**options)
+        return super().join_hook(**options)  # type: ignore[no-untyped-call]
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         """The bare module's, without a prefix."""

@@ -22,7 +22,8 @@ def product(inputs: Tensor, weight: MaskedWeight) -> Tensor:
     if torch.compiler.is_compiling():
         outputs = _product(inputs, weight.stored, weight.handle, weight.tiling.outputs)
     else:
-        outputs = _Product.apply(inputs, weight.stored, weight.packing(), weight.masked_backward)
+        layout = weight.packing(), weight.masked_backward
+        outputs = _Product.apply(inputs, weight.stored, *layout)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -34,7 +35,8 @@ def unpacked(weight: MaskedWeight) -> Tensor:
     elif torch.compiler.is_compiling():
         plain = _unpack(weight.stored, weight.handle, list(weight.tiling.shape))
     else:
-        plain = _Unpack.apply(weight.stored, weight.packing(), weight.masked_backward)
+        layout = weight.packing(), weight.masked_backward
+        plain = _Unpack.apply(weight.stored, *layout)  # type: ignore[no-untyped-call]
     return plain
 
 
@@ -48,8 +50,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        given = upstream, *ctx.saved_tensors, *ctx.layout, ctx.needs_input_grad
-        return *kernel.product_gradients(*given), None, None
+        (inputs, stored), (packing, masked) = ctx.saved_tensors, ctx.layout
+        needed = ctx.needs_input_grad
+        gradients = kernel.product_gradients(upstream, inputs, stored, packing, masked, needed)
+        return *gradients, None, None
 
 
 class _Unpack(torch.autograd.Function):

@@ -114,18 +114,29 @@ def test_distributed_checkpoints_load_into_the_wrapper_and_the_bare_model(crew, 
     same(crew.run(checkpoints, [1, 1], tmp_path))
 
 
-def compiled(rank):
-    model, optimizer = wrapped(rank)
+class Own(nn.Sequential):
+    def forward(self, values):  # the compiler starts no graph in torch's own code
+        for layer in self:
+            values = layer(values)
+        return values
+
+
+def compiled(rank, stock):
+    model = (DistributedDataParallel if stock else switchsum.AdaptiveDataParallel)(
+        Own(*small_net(rank))
+    )
     graphs = []
     fast = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     with model.join():
-        train(fast, optimizer, rank)
-    return len(graphs), fingerprint(model.state_dict())
+        train(fast, torch.optim.SGD(model.parameters(), 0.05), rank)
+    return len(graphs), switchsum.stats()["path"], fingerprint(model.state_dict())
 
 
 @BOTH
-def test_the_module_is_compiled_once(crew, env):
-    assert same(crew.run(compiled, [1, 1], env=env))[0] == 1
+@pytest.mark.parametrize("stock", [False, True], ids=["wrapper", "fallback"])
+def test_the_module_is_compiled_once(crew, env, stock):
+    ends = crew.run(compiled, [1, 1], stock, env=env | {"SWITCHSUM_FALLBACK": "gossip"})
+    assert same(ends)[:2] == (1, "gossip" if env else "switch")
 
 
 def under_join(rank):
