@@ -35,10 +35,8 @@ def main() -> None:
         min_replica_size=2,
         replica_id=f"replica{args.number}",
     )
-    model, optimizer = (
-        torchft.DistributedDataParallel(manager, net),
-        torchft.Optimizer(manager, adam),
-    )
+    model = torchft.DistributedDataParallel(manager, net)
+    optimizer = torchft.Optimizer(manager, adam)
     lost, shown = 0, 0
     for images, labels in digits.batches(10**9, args.number):
         step = manager.current_step()

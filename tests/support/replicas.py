@@ -26,6 +26,13 @@ def lighthouse(rank, heartbeat_ms):
     server.shutdown()
 
 
+def surviving_hook(manager, bucket):
+    """What torchft's own hook does, but that one crashes when an all-reduce of Gloo's fails."""
+    manager.allreduce(bucket.buffer()).wait()
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
+
+
 def replica(rank, number, address, backend, width, timeout):
     """Between two steps it answers "status", obeys "abort", and takes a number as its last step."""
     import torchft
@@ -51,10 +58,10 @@ def replica(rank, number, address, backend, width, timeout):
         replica_id=f"replica{number}",
         hostname=socket.gethostname(),
     )
-    model, optimizer = (
-        torchft.DistributedDataParallel(manager, net),
-        torchft.Optimizer(manager, inner),
-    )
+    if backend == "gloo":
+        torchft.DistributedDataParallel._comm_hook = staticmethod(surviving_hook)
+    model = torchft.DistributedDataParallel(manager, net)
+    optimizer = torchft.Optimizer(manager, inner)
     last, lost = float("inf"), 0
     while (step := manager.current_step()) < last:
         optimizer.zero_grad()
