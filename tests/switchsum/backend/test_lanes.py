@@ -136,7 +136,7 @@ def test_too_many_ranks_are_refused(bits, most, wider):
     cause = f"at most {most} ranks, and the group has {most + 1}; set SWITCHSUM_PRECISION={wider}"
     with pytest.raises(dist.DistBackendError, match=cause):
         ranks = list(range(most + 1))
-        rendezvous.join(dist.HashStore(), 0, ranks, timedelta(seconds=1), CODECS[bits])
+        rendezvous.join(dist.HashStore(), 0, ranks, timedelta(seconds=1), CODECS[bits], None)
 
 
 def rows_of(rank):
