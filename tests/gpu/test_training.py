@@ -98,9 +98,9 @@ def sharded(rank, device, shape, dtype):
     return switch_bytes() / shards, switchsum.stats()["delegated"] / shards
 
 
-def test_fsdp2_in_bfloat16_gathers_and_scatters_without_the_switch(machine):
+def test_fsdp2_in_bfloat16_scatters_on_the_switch_and_delegates_its_gathers(machine):
     for summed, delegated in machine.run(sharded, [2, 1], (3,), torch.bfloat16):
-        assert summed < 0.1
+        assert summed > 3
         assert delegated > 3
 
 
