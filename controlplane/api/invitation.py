@@ -3,10 +3,11 @@
     switchsum://HOST:PORT/SECRET
 
 SECRET is base64url of a version, a role, the public key of the controller's certificate authority,
-and the signature of that role's token. No error repeats any of it.
+the signature of that role's token, and a CRC-16 of those. No error repeats any of it.
 """
 
 import base64
+import binascii
 import re
 import struct
 from dataclasses import dataclass, field
@@ -40,7 +41,8 @@ class Invitation:
     def text(self) -> str:
         signature = bytes.fromhex(self.token.partition(".")[2])
         packed = _SECRET.pack(_VERSION, _SUBJECTS.index(self.subject), self.authority, signature)
-        return f"{SCHEME}{self.address}/{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
+        packed += binascii.crc_hqx(packed, 0).to_bytes(2)
+        return f"{SCHEME}{self.address}/{base64.urlsafe_b64encode(packed).decode()}"
 
 
 def redacted(message: str) -> str:
@@ -55,13 +57,13 @@ def parse(text: str) -> Invitation | None:
     address, _, secret = text.strip().removeprefix(SCHEME).partition("/")
     try:
         split_address(address)
-        packed = base64.b64decode(secret + "=" * (-len(secret) % 4), b"-_", validate=True)
-        version, role, authority, signature = _SECRET.unpack(packed)
+        packed = base64.b64decode(secret, b"-_", validate=True)
+        version, role, authority, signature = _SECRET.unpack(packed[:-2])
         subject = _SUBJECTS[role]
     except (ValueError, struct.error, IndexError):
         if "://" in text and SCHEME not in text:
             raise ValueError(f"a controller is HOST:PORT, or starts with {SCHEME}") from None
         raise ValueError(DAMAGED) from None
-    if version != _VERSION:
+    if version != _VERSION or binascii.crc_hqx(packed, 0):
         raise ValueError(DAMAGED)
     return Invitation(address, authority, f"{subject}.{signature.hex()}")

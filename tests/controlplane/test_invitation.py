@@ -42,7 +42,7 @@ def test_each_string_gives_its_own_rights_only(strings, plane, tmp_path):
 
 def test_a_damaged_string_is_named_and_not_repeated(strings):
     head, _, secret = strings[0].rpartition("/")
-    flips = (secret[:at] + "AB"[secret[at] == "A"] + secret[at + 1 :] for at in (0, 20, 70))
+    flips = (secret[:at] + "AB"[secret[at] == "A"] + secret[at + 1 :] for at in range(len(secret)))
     for damaged in (secret[:-9], secret + "AAAA", secret[:30] + " " + secret[30:], *flips):
         with (
             pytest.raises((ValueError, ControllerError), match="copy all of it again") as caught,
