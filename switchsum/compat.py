@@ -257,6 +257,11 @@ def forward_alone(ddp: DistributedDataParallel, /, *inputs: Any, **keywords: Any
 hide_from_compiler(forward_alone, with_callees=False)
 
 
+def tensors_in(output: object) -> list[Tensor]:
+    """Those that DDP finds in a forward pass's output."""
+    return list(nn.parallel.distributed._find_tensors(output))
+
+
 def reset_reducer(ddp: DistributedDataParallel) -> None:
     """Make DDP forget the pass that it has begun."""
     ddp.reducer._reset_state()

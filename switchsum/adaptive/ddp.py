@@ -49,10 +49,13 @@ def detach(ddp: DistributedDataParallel, why: str) -> None:
     vars(ddp)[_KEY] = False
 
 
-def forward(ddp: Any, stock: Callable[..., Any], inputs: Any, keywords: dict[str, Any]) -> Any:
+def forward(
+    ddp: Any, stock: Callable[..., Any], inputs: Any, keywords: dict[str, Any], step: bool = True
+) -> Any:
+    """Without `step`, the pass is taken for an evaluation even if it has gradients."""
     if (modes := controller(ddp)) is None:
         return stock(ddp, *inputs, **keywords)
-    if not torch.is_grad_enabled():
+    if not (step and torch.is_grad_enabled()):
         return (compat.forward_alone if modes.gossiping else stock)(ddp, *inputs, **keywords)
     syncing = ddp.require_backward_grad_sync
     modes.before_forward(syncing)
@@ -66,7 +69,8 @@ def forward(ddp: Any, stock: Callable[..., Any], inputs: Any, keywords: dict[str
     # Lightning reads this in a backward pass of the script's own, and would have it summed.
     ddp.require_backward_grad_sync = False
     try:
-        return compat.forward_alone(ddp, *inputs, **keywords)
+        modes.graphs.follow(output := compat.forward_alone(ddp, *inputs, **keywords))
+        return output
     finally:
         ddp.require_backward_grad_sync, modes.in_forward = syncing, False
 

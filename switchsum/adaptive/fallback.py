@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from switchsum import compat, optimizers
 from switchsum.adaptive import ddp as adaptive
 from switchsum.adaptive import frameworks, obstacles
+from switchsum.adaptive.graphs import Graphs
 from switchsum.adaptive.modes import ModeController
 from switchsum.adaptive.wrapper import AdaptiveDataParallel
 from switchsum.backend.group import ProcessGroupSwitchsum
@@ -35,6 +36,9 @@ class _Models:
     def __init__(self) -> None:
         self._controllers: list[tuple[weakref.ref[ModeController], int]] = []
         self.explained = False  # the script has a DDP, or has been told that it lacks one
+        self.after_eval: weakref.WeakKeyDictionary[DistributedDataParallel, Graphs]
+        self.after_eval = weakref.WeakKeyDictionary()
+        self.failing = False  # the script has called sys.exit with an error
 
     def add(self, modes: ModeController) -> None:
         self._controllers.append((weakref.ref(modes), threading.get_ident()))
@@ -68,6 +72,7 @@ def install() -> None:
     compat.intercept(DistributedDataParallel.join, _join)
     compat.intercept(DistributedDataParallel.join_hook, _join_hook)
     compat.intercept(dist.barrier, _barrier)
+    sys.exit = functools.wraps(sys.exit)(functools.partial(_exit, sys.exit))
     optimizers.before_any_step().add(_models.on_step)
 
 
@@ -98,9 +103,20 @@ def _take_over(ddp: DistributedDataParallel) -> None:
 def _forward(original: _Original, ddp: Any, /, *inputs: Any, **keywords: Any) -> Any:
     if not _is_for_us(ddp):
         return original(ddp, *inputs, **keywords)
-    if torch.is_grad_enabled():
+    # One rank alone may validate without no_grad(), so a pass after eval() is no step until a
+    # backward pass has followed one.
+    step = ddp.module.training or (graphs := _after_eval(ddp)).any_used
+    if step and torch.is_grad_enabled():
         _take_over(ddp)
-    return adaptive.forward(ddp, original, inputs, keywords)
+    output = adaptive.forward(ddp, original, inputs, keywords, step)
+    if not step:
+        graphs.follow(output)
+    return output
+
+
+@compat.hide_from_compiler
+def _after_eval(ddp: DistributedDataParallel) -> Graphs:
+    return _models.after_eval.setdefault(ddp, Graphs())
 
 
 def _join(original: _Original, ddp: Any, *more: Any, **named: Any) -> Any:
@@ -125,7 +141,14 @@ def _barrier(
     return original(group, async_op, *more, **named)
 
 
+def _exit(original: _Original, status: object = None, /) -> Any:
+    """Python does not tell an exit handler the status."""
+    if threading.current_thread() is threading.main_thread():
+        _models.failing = status not in (None, 0)
+    return original(status)
+
+
 def _at_exit(reference: weakref.ref[ProcessGroupSwitchsum]) -> None:
-    raised = hasattr(sys, "last_value")
+    raised = hasattr(sys, "last_value") or _models.failing
     if (group := reference()) is not None and not raised:
         group.finish_models()

@@ -24,6 +24,7 @@ from hostagent.ipc.signals import Word
 from switchsum import compat, settings
 from switchsum.adaptive import obstacles, rates
 from switchsum.adaptive.client import GossipClient
+from switchsum.adaptive.graphs import Graphs
 from switchsum.adaptive.phase import GossipPhase
 from switchsum.adaptive.steps import Pass, Steps
 from switchsum.adaptive.sync import StateSync
@@ -37,6 +38,10 @@ log = logging.getLogger("switchsum")
 _STEP = "a training step that may gossip, or the end of the model's join()"
 _RESYNC = "the end of gossip, at the end of training or of join(), or to return to the switch"
 _BARRIER = "barrier() during gossip"
+_SKIPPED = (
+    "switchsum: a barrier() did not average the ranks' copies, because a backward pass may still "
+    "need the weights; to have one model there, first delete the model's outputs and the loss"
+)
 _MOST_BARRIERS = 8  # after consecutive steps; averaging that often costs more than summing
 _STEPS_TO_FIND_OPTIMIZER = 100
 
@@ -59,7 +64,8 @@ class ModeController:
         self._trained = True  # since the copies were last averaged
         self._barriers = 0, 0  # the step of the last one that averaged, and how many in a row did
         self._obstacle = ""
-        self.gossiping = self.in_forward = False
+        self.gossiping = self.in_forward = self._skipped_barrier = False
+        self.graphs = Graphs()  # of the forward passes during gossip
         may_gossip = (settings.forced_path() or fallback) == "gossip" and self.group.size() > 1
         self._client = GossipClient(self.group, self._weights.capacity()) if may_gossip else None
         self._refuse(obstacles.in_layers(ddp.module))
@@ -111,8 +117,13 @@ class ModeController:
 
     def at_barrier(self) -> None:
         """Average, unless a backward pass still needs the weights."""
-        busy = self.in_forward or self.steps.awaits_backward
-        if self._on_any_rank(_BARRIER, busy) or not self._on_any_rank(_BARRIER, self._trained):
+        assert self._phase is not None
+        if self._on_any_rank(_BARRIER, self.in_forward or bool(self.graphs)):
+            if self.group.rank() == 0 and not self._skipped_barrier:
+                log.warning(_SKIPPED)
+            self._skipped_barrier = True
+            return
+        if not self._on_any_rank(_BARRIER, self._trained or self._phase.overwritten()):
             return
         self.average()
         last, count = self._barriers
@@ -233,6 +244,7 @@ class ModeController:
         self._cast_vote(_RESYNC, working, timeout=0.0 if working else math.inf).wait()
         phase.pause()
         self._cast_vote(_RESYNC, working).wait()  # after this, no exchange is under way anywhere
+        self._trained |= phase.overwritten()
         phase.end()
         self._phase, self._resync_next = None, False
         # The votes above have tried the switch, so a rank on the peer path could not use it.

@@ -53,8 +53,13 @@ class GossipPhase:
         """Start no more exchanges. Once all ranks have paused, `end` merges the last ones."""
         self._client.request(Word.PAUSE)
 
+    def overwritten(self) -> bool:
+        """Whether the script has written to the weights since an optimizer last did."""
+        return bool(self._replica.overwritten())
+
     def end(self) -> None:
-        self._replica.merge()
+        """What the script has written stands, so a loaded checkpoint gains no exchange's change."""
+        self._replica.merge(self._replica.ids() - self._replica.overwritten())
         self._update_stats()
         del self._replica
         self._client.copy.discard()

@@ -30,14 +30,22 @@ class Replica:
             for shared, tensor in zip(self._shared, tensors, strict=True)
         ]
 
-    def merge(self, held: Set[int] | None = None) -> None:
+    def ids(self) -> set[int]:
+        return set(map(id, self._weights.parameters))
+
+    def overwritten(self) -> set[int]:
+        """The ids of the parameters that have changed since they were merged."""
+        rows = zip(self._weights.parameters, self._weights.trained(), self._merged, strict=False)
+        return {id(p) for p, now, merged in rows if not now.to(merged).equal(merged)}
+
+    def merge(self, held: Set[int]) -> None:
         """Add this rank's steps to the shared copy, and the exchanges' changes to the model.
 
         Of the parameters, only those with an id in `held`: a backward pass may still need others.
         """
         weights = self._weights
         trained, statistics = weights.trained(), weights.buffers(floating=True)
-        due = [held is None or id(parameter) in held for parameter in weights.parameters]
+        due = [id(parameter) in held for parameter in weights.parameters]
         due += [not is_mask(buffer) for buffer in statistics]
         rows = zip([*trained, *statistics], self._shared, self._merged, strict=True)
         for device in {tensor.device for tensor in trained if tensor.is_cuda}:

@@ -255,3 +255,8 @@ def test_ddp_forgets_a_pass_and_shadows_one(world):
     model.register_comm_hook(seen, recording)
     compat.shadow_backward(model)
     assert seen.buckets == [[0] * 6]
+
+
+def test_tensors_in():
+    first, second = torch.ones(1), torch.ones(2)
+    assert compat.tensors_in({"a": first, "b": (None, [second])}) == [first, second]

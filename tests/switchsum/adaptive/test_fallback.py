@@ -4,6 +4,7 @@ import atexit
 import copy
 import os
 import pickle
+import sys
 import time
 
 import pytest
@@ -16,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import switchsum
 from switchsum.adaptive import obstacles
 from tests.support.learning import accuracy, fingerprint, idles, loss_of, same, small_net, take_step
-from tests.support.ranks import hear, results, tell
+from tests.support.ranks import errors, hear, results, tell
 
 FALLBACK = {"SWITCHSUM_FALLBACK": "gossip"}
 NO_LEASES = FALLBACK | {"SWITCHSUM_CONTROLLER": None}
@@ -77,6 +78,79 @@ def learns_and_exits(rank, folder):
 def test_a_rank_that_exits_waits_for_the_slower_ones(crew, tmp_path):
     crew.run(learns_and_exits, [1, 1, 1], tmp_path, env=NO_LEASES, destroy=False)
     same([(tmp_path / str(rank)).read_text() for rank in range(3)])
+
+
+def ends_oddly(rank, how):
+    model, optimizer = stock(rank)
+    saved = copy.deepcopy(model.state_dict())
+    if how == "trains after eval()":
+        model.eval()
+    learn(rank, model, optimizer)
+    if how == "validates with gradients":
+        loss_of(model, rank, 0).item()
+    if how == "stops while it accumulates":
+        with model.no_sync():
+            (loss := loss_of(model, rank, 0)).backward()
+    if how == "writes to the weights":
+        dist.barrier()
+        next(model.parameters()).data.fill_(rank)
+    if how == "loads a checkpoint":
+        model.load_state_dict(saved)
+    if how == "keeps a graph":
+        loss = loss_of(model, rank, 0)
+    dist.barrier()
+    if how == "keeps a graph":
+        loss.backward()
+        dist.barrier()
+    if how == "loads a checkpoint":
+        assert fingerprint(model.state_dict()) == fingerprint(saved)
+    return fingerprint(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        *("validates with gradients", "trains after eval()", "stops while it accumulates"),
+        *("writes to the weights", "loads a checkpoint", "keeps a graph"),
+    ],
+)
+def test_a_barrier_leaves_one_model_or_says_why_not(crew, how):
+    ranks = crew.start(ends_oddly, [1, 1], how, env=NO_LEASES)
+    same(results(ranks))
+    assert ("did not average" in ranks[0].output) == (how == "keeps a graph")
+
+
+def validates_alone(rank):
+    model, optimizer = stock(rank, broadcast_buffers=False)
+    for epoch in range(3):
+        if rank == 0:
+            kept = loss_of(model.eval(), rank, epoch)
+            assert kept.requires_grad
+        dist.barrier()
+        for step in range(6):
+            take_step(model.train(), optimizer, rank, step)
+    dist.barrier()
+    return fingerprint(list(model.parameters()))
+
+
+@pytest.mark.parametrize("env", [FALLBACK, NO_LEASES])
+def test_one_rank_validates_without_no_grad(crew, env):
+    same(crew.run(validates_alone, [1, 1], env=env))
+
+
+def gives_up(rank):
+    model, optimizer = stock(rank)
+    for step in range(10**9):
+        take_step(model, optimizer, rank, step)
+        if rank == 1 and step == 10:
+            tell(path())
+            sys.exit(3)
+
+
+def test_an_exit_with_an_error_raises_on_the_others(crew):
+    first, second = crew.start(gives_up, [1, 1], env=NO_LEASES, destroy=False)
+    assert second.hear() == "gossip"
+    assert "rank 1" in errors([first])[0]
 
 
 def uneven(rank):
