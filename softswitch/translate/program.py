@@ -5,6 +5,7 @@ from string import Template
 from softswitch.layout import Program
 from softswitch.translate.checks import Json, quote, refuse
 from softswitch.translate.control import Controls, shape
+from softswitch.translate.older import modernize
 from softswitch.translate.packets import Parser, checksums, deparser
 from softswitch.translate.storage import Storage
 
@@ -102,6 +103,7 @@ REPLICATION = 5  # v1model's instance type of a multicast copy
 
 
 def translate_program(config: Json) -> Program:
+    modernize(config)
     if config["__meta__"]["version"][0] != 2:
         refuse(f"version {quote(config['__meta__']['version'])} of the JSON format")
     for section, what in UNSUPPORTED.items():
