@@ -9,7 +9,7 @@ from controlplane.topology.document import LineError
 from controlplane.topology.model import MAX_HOSTS, MAX_PORT, MAX_SWITCHES, Topology, TopologyError
 from controlplane.topology.schema import Draft, HostEntry, LinkEntry, SwitchEntry
 
-FORMS = "star:HOSTS, leafspine:SPINESxLEAVESxHOSTS_PER_LEAF, fattree:K or a YAML file"
+FORMS = "star:HOSTS, leafspine:SPINESxLEAVESxHOSTS_PER_LEAF, fattree:K or a YAML or JSON file"
 
 
 def _draft(hosts: int, switches: int, ports: int, per_leaf: int) -> Draft:

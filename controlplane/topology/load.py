@@ -1,6 +1,8 @@
 """From a spec or a file to a topology, and back to a file."""
 
 import dataclasses
+import functools
+import logging
 import os
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import yaml
 
 from controlplane.topology.complete import complete
 from controlplane.topology.document import LineError, read_document, shorten
+from controlplane.topology.foreign import adopt
 from controlplane.topology.generators import FORMS, generate
 from controlplane.topology.model import LOADED, Link, Switch, Topology, TopologyError
 from controlplane.topology.schema import VERSION, read_draft
@@ -15,7 +18,7 @@ from controlplane.topology.units import format_delay, format_rate
 
 
 def load_topology(spec: str | Path) -> Topology:
-    """Read `star:4`, `leafspine:2x2x4`, `fattree:4` or a YAML file. Raises TopologyError."""
+    """Read `star:4`, `leafspine:2x2x4`, `fattree:4` or a file. Raises TopologyError."""
     spec = str(spec)
     if not os.path.isfile(spec):
         try:
@@ -24,18 +27,27 @@ def load_topology(spec: str | Path) -> Topology:
         except TopologyError as error:
             raise TopologyError(f"topology {spec!r}: {error}") from None
     try:
-        draft = read_draft(read_document(Path(spec)))
+        document, unused = adopt(read_document(Path(spec)))
+        draft = read_draft(document)
         for switch in draft.switches:
             if switch.pipeline not in (None, LOADED):
                 folder = os.path.expanduser(str(switch.pipeline))
                 switch.pipeline = str(Path(spec).absolute().parent / folder)
-        return complete(draft)
+        topology = complete(draft)
     except LineError as error:
         raise TopologyError(f"{spec}:{error.line}: {shorten(str(error))}") from None
     except OSError as error:
         raise TopologyError(
             f"cannot read the topology {spec!r}: {error.strerror}; give {FORMS}"
         ) from None
+    if unused:
+        _warn_once(f"{spec}: switchsum does not use {', '.join(unused)}")
+    return topology
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def dump_topology(topology: Topology) -> str:

@@ -22,7 +22,7 @@ def _flag(metavar: str, text: str, panel: str = "Fabric") -> Any:
 
 Topo = Annotated[
     str | None,
-    _flag("SPEC", "star:N, leafspine:SxLxH, fattree:K or a YAML file. Default: star:4."),
+    _flag("SPEC", "star:N, leafspine:SxLxH, fattree:K or a file. Default: star:4."),
 ]
 Switch = Annotated[str | None, _flag("KIND", "native (the default), bmv2 or bridge.")]
 Servers = Annotated[
