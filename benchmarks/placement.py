@@ -1,11 +1,14 @@
 """How good and how quick placement is: `python -m benchmarks.placement [gap] [paper] [scale]`."""
 
 import dataclasses
+import itertools
 import random
 import resource
 import statistics
 import time
 from collections.abc import Sequence
+
+import networkx as nx
 
 from benchmarks.figures import figure, main
 from controlplane.placement import windows
@@ -37,18 +40,54 @@ def network(spec: str, slots: Sequence[int], rng: random.Random, rate: float = 1
     )
 
 
-def lease_gaps(seed: int) -> tuple[float, float] | None:
-    """Over the MILP's optimum: the solver's cost, and the traffic of a whole scheduling pass."""
+def small_plan(seed: int, shapes: Sequence[str] = SMALL):
+    """A network, its jobs' groups, the blocks that each switch has room for, and the grants."""
     rng = random.Random(seed)
-    topology = network(rng.choice(SMALL), [0, 400, 800, 1600, 3200], rng)
+    topology = network(rng.choice(shapes), [0, 400, 800, 1600, 3200], rng)
     names = [host.name for host in topology.hosts]
     jobs = [
         Job(f"j{j}", (tuple(rng.sample(names, rng.randint(3, 8))),), rng.randint(10, 500) * MB)
         for j in range(rng.randint(2, 6))
     ]
     fabric, groups = Fabric(topology), groups_of(topology, jobs)
-    room = capacities(fabric)
     grants = schedule(fabric, fabric.switches.keys(), groups, {}, seed=seed)
+    return fabric, groups, capacities(fabric), grants
+
+
+def all_trees(routing: Routing, hosts: Sequence[str], switches: Sequence[str]):
+    """For each set of switches, the links that a block crosses on the cheapest tree that sums there.
+
+    Hosts send to the nearest of them, and a minimum spanning tree joins them. A tree with as many
+    switches as hosts has one that sums nothing, so larger sets are no use.
+    """
+    leaves = [routing.distances(routing.leaf(host)) for host in hosts]
+    for count in range(1, len(hosts)):
+        for chosen in itertools.combinations(switches, count):
+            pairs = itertools.combinations(chosen, 2)
+            graph = nx.Graph((a, b, {"weight": routing.distances(a)[b]}) for a, b in pairs)
+            between = nx.minimum_spanning_tree(graph).size("weight")
+            yield chosen, 2 * (between + sum(1 + min(leaf[s] for s in chosen) for leaf in leaves))
+
+
+def gap_to_all_trees(seed: int) -> float | None:
+    """The plan's traffic over the least that any trees give the same windows in the same memory."""
+    fabric, groups, room, grants = small_plan(seed, SMALL[:2])
+    demands, planned = [], 0.0
+    for group in groups:
+        if trees := grants[group.key].trees:
+            size = sum(tree.blocks for tree in trees)
+            unit = group.gradient * sum(tree.share for tree in trees) / size
+            planned += sum(unit * tree.blocks * tree.shape.traffic for tree in trees)
+            hosts = [fabric.host_at[member.address] for member in group.members]
+            every = all_trees(fabric.routing, hosts, [name for name in room if room[name]])
+            options = tuple(windows.Option(chosen, unit * links, size) for chosen, links in every)
+            demands.append(windows.Demand(size, options, fallback=unit * 1e4))
+    return planned / windows.solve(demands, room, whole=True)[0] - 1 if demands else None
+
+
+def lease_gaps(seed: int) -> tuple[float, float] | None:
+    """Over the optimum of the scheduler's candidates: the solver's cost, and a whole pass's."""
+    fabric, groups, room, grants = small_plan(seed)
     offered = menus(fabric, fabric.switches.keys(), groups, room, Terms().saturation)
     demands, planned = [], []
     for group in groups:
@@ -76,7 +115,9 @@ def paper_gap(seed: int) -> float:
 
 def gap() -> None:
     leases = [gaps for seed in range(INSTANCES) if (gaps := lease_gaps(seed))]
+    widest = [gap for seed in range(INSTANCES) if (gap := gap_to_all_trees(seed)) is not None]
     for name, gaps in (
+        ("leases, over all trees", widest),
         ("leases, the solver alone", [solver for solver, _ in leases]),
         ("leases, the scheduler's plan", [plan for _, plan in leases]),
         ("the paper's model", [paper_gap(seed) for seed in range(INSTANCES)]),
@@ -116,6 +157,7 @@ def paper() -> None:
                     "no aggregation (Geryon)": instance.without_aggregation(),
                     "first fit (ATP), σ = 0.2": instance.first_fit(0.2, seed)[0],
                     "first fit (ATP), in step": instance.first_fit(0.0, seed)[0],
+                    "first fit, σ = 0.2, ordinary routes": instance.first_fit(0.2, seed, False)[0],
                     "GOAT": instance.traffic(choice),
                     "LP bound": bound,
                 }

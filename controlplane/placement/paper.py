@@ -7,6 +7,7 @@ The server can sum everything, so it needs no variables: it gets what a worker s
 The paper solves a rewritten objective without D(w,s), in which detours are free. This one keeps it.
 """
 
+import functools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
@@ -119,20 +120,31 @@ class Instance:
         """The least traffic of any plan. For small instances only."""
         return self._solve(whole=True)[0]
 
-    def first_fit(self, spread: float, seed: int = 0) -> tuple[float, float]:
+    def first_fit(self, spread: float, seed: int = 0, steered: bool = True) -> tuple[float, float]:
         """The paper's ATP baseline: its traffic, and the fraction of bytes sent that switches sum.
 
         Workers stream at rates with this standard deviation. A fragment goes to the first switch
         on its path that holds it or has room, and stays until every worker on that path has sent
         it. Memory is thus used again, so workers in step can get below the relaxation's bound.
+
+        GOAT chooses its routes, so this baseline does too: of the shortest paths, a worker takes
+        one with the most memory on it. Unless it is `steered`, it follows the ordinary routes.
         """
         rng, routing = random.Random(seed), self._routing
         events, paths = [], {}
+
+        @functools.cache
+        def way(node: str, server: str) -> list[str]:
+            if node == server:
+                return []
+            hops = routing.choices(node, server)[: None if steered else 1]
+            ways = ([hop.peer, *way(hop.peer, server)] for hop in hops)
+            return max(ways, key=lambda path: sum(self.memory.get(name, 0) for name in path))
+
         passing: Counter[tuple[int, str]] = Counter()
         for t, training in enumerate(self.trainings):
             for worker in training.workers:
-                hops = routing.path(routing.hop(worker, training.server), training.server)
-                paths[t, worker] = path = [hop.peer for hop in hops]
+                paths[t, worker] = path = way(worker, training.server)
                 passing.update((t, switch) for switch in path)
                 step = sum(training.sizes) / max(rng.gauss(1, spread), 0.1)
                 events += [((i + 1) * step, i, t, worker) for i in range(_FRAGMENTS)]
