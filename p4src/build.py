@@ -14,19 +14,24 @@ from typing import Any
 from p4src import pipeline
 from p4src.pipeline import CONFIG_NAME, P4INFO_NAME, Pipeline, PipelineError
 from p4src.protocol import DEFAULT_WORDS
+from p4src.standin.rewrite import rewrite
 
 COMPILER = "p4c-bm2-ss"
 SOURCES = Path(__file__).parent
-MAIN = "v1model/switchsum.p4"
+MAINS = {"v1model": "v1model/switchsum.p4", "standin": "standin/main.p4"}
 HASH_NAME = "sources.sha256"
 PROFILES = (32, 64, 256)
+STANDIN_PROFILES = (32, 64)
 MAX_SLOTS = 1 << 16
 
 
 def source_hash(root: Path = SOURCES, target: str = "v1model") -> str:
     """A hash of the names and contents of the files of one target's program."""
     digest = hashlib.sha256()
-    for path in sorted([*root.glob("shared/*.p4"), *root.glob(f"{target}/*.p4")]):
+    patterns = ["shared/*.p4", f"{target}/*.p4"]
+    if target == "standin":
+        patterns += ["tna/*.p4", "standin/rewrite.py"]
+    for path in sorted(path for pattern in patterns for path in root.glob(pattern)):
         text = path.read_text(encoding="utf-8")
         digest.update(f"{path.relative_to(root).as_posix()}\0{text}\0".encode())
     return digest.hexdigest()
@@ -39,7 +44,14 @@ def compiler_version() -> str:
     return found[1] if found else "unknown"
 
 
-def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pipeline:
+def build(
+    out: Path,
+    words: int = DEFAULT_WORDS,
+    slots: int | None = None,
+    *,
+    target: str = "v1model",
+    root: Path = SOURCES,
+) -> Pipeline:
     """Compile into `out`. If the compiler fails, `out` is left as it was."""
     if shutil.which(COMPILER) is None:
         raise PipelineError(
@@ -50,20 +62,25 @@ def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pi
         raise PipelineError(f"a pipeline has 2 to {MAX_SLOTS} slots, not {slots}")
     with tempfile.TemporaryDirectory() as scratch:
         config, p4info = Path(scratch, CONFIG_NAME), Path(scratch, P4INFO_NAME)
-        command = [COMPILER, "--std", "p4-16", f"-DWORDS={words}"]
+        defines = [f"-DWORDS={words}", *([] if slots is None else [f"-DSLOTS={slots}"])]
+        command = [COMPILER, "--std", "p4-16", *defines]
         command.append("--Wdisable=mismatch")  # Tofino wants sizes on constant tables too
-        if slots is not None:
-            command.append(f"-DSLOTS={slots}")
-        command += ["-o", str(config), "--p4runtime-files", str(p4info), MAIN]
-        if subprocess.run(command, cwd=SOURCES, check=False).returncode != 0:
-            raise PipelineError(f"{COMPILER} rejected {SOURCES / MAIN}; see its messages above")
+        main = MAINS[target]
+        if target == "standin":
+            # Its egress parser is a control, in which p4c cannot tell which headers are valid.
+            command += ["--Wdisable=uninitialized-use", "--Wdisable=invalid-header"]
+            source = _compile(
+                ["cpp", "-P", "-undef", "-nostdinc", "-Istandin", *defines, main], root
+            )
+            Path(main := f"{scratch}/switchsum.p4").write_text(rewrite(source), encoding="utf-8")
+        _compile([*command, "-o", str(config), "--p4runtime-files", str(p4info), main], root)
         program = json.loads(config.read_bytes(), object_hook=_without_source_info)
-        program["program"] = Path(MAIN).name
+        program["program"] = Path(main).name
         program["__meta__"]["compiler_version"] = compiler_version()
         files = {
-            CONFIG_NAME: json.dumps(program, indent=1) + "\n",
+            CONFIG_NAME: json.dumps(program, indent=1 if target == "v1model" else None) + "\n",
             P4INFO_NAME: p4info.read_text(encoding="utf-8"),
-            HASH_NAME: source_hash() + "\n",
+            HASH_NAME: source_hash(root, target) + "\n",
         }
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -72,6 +89,13 @@ def build(out: Path, words: int = DEFAULT_WORDS, slots: int | None = None) -> Pi
     except OSError as error:
         raise PipelineError(f"cannot write {out}: {error.strerror}; pick another --out") from error
     return pipeline.load(out)
+
+
+def _compile(command: list[str], root: Path) -> str:
+    done = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode != 0:
+        raise PipelineError(f"{command[0]} rejected {root / command[-1]}; see its messages above")
+    return done.stdout
 
 
 def _without_source_info(node: dict[str, Any]) -> dict[str, Any]:
@@ -92,10 +116,13 @@ def main() -> None:
     if options.slots is not None and options.out is None:
         parser.error("--slots needs --out: the package's own build keeps the default")
     profiles = [options.words or DEFAULT_WORDS] if options.words or options.out else PROFILES
-    for words in profiles:
-        out = options.out or pipeline.builtin_directory(words)
+    builds = [("v1model", words) for words in profiles]
+    if options.out is None:
+        builds += [("standin", words) for words in profiles if words in STANDIN_PROFILES]
+    for target, words in builds:
+        out = options.out or pipeline.COMPILED / f"{target}-{words}"
         try:
-            built = build(out, words, options.slots)
+            built = build(out, words, options.slots, target=target)
         except PipelineError as error:
             sys.exit(f"error: {error}")
         print(f"{out}: {built.words} words a packet, {built.slots} slots")

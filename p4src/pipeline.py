@@ -65,7 +65,8 @@ def load(directory: str | Path) -> Pipeline:
         registers = {array["name"].split(".")[-1]: array for array in program["register_arrays"]}
         words = sum(field[1] for field in headers["words_h"]) // 32
         bitmaps = registers["slot_heard"]
-        return Pipeline(p4info, config, words, int(bitmaps["size"]), int(bitmaps["bitwidth"]))
+        fan_in = min(int(bitmaps["bitwidth"]), MAX_CHILDREN)  # a Tofino keeps the round there too
+        return Pipeline(p4info, config, words, int(bitmaps["size"]), fan_in)
     except OSError as error:
         raise PipelineError(f"cannot read {config}: {error.strerror}") from error
     except KeyError as error:

@@ -1,11 +1,38 @@
-// The IPv4 header checksum. The ingress parser verifies it, and this egress deparser updates it.
+// The checksums. The ingress parser verifies IPv4's, and the egress deparser updates it.
+//
+// A multicast result gets a UDP checksum too, or Linux would hand its packets to the agent one by
+// one. Egress cannot parse as far as the last word. So the ingress deparser leaves the payload's
+// part in the checksum field, and the egress deparser adds each copy's addresses.
 
-control UpdateIpv4(packet_out packet, inout headers_t hdr, in metadata_t meta,
-                   in egress_intrinsic_metadata_for_deparser_t deparser) {
+#define LIST_FIELD(n) , hdr.words.field_##n
+
+control SwitchDeparser(packet_out packet, inout headers_t hdr, in tna_metadata_t meta,
+                       in ingress_intrinsic_metadata_for_deparser_t deparser) {
+    Checksum() payload_checksum;
+
+    apply {
+        if (meta.multicast) {
+            // UDP counts its length twice, and a deparser can take a field only once.
+            hdr.udp.checksum = payload_checksum.update({
+                hdr.udp.length, hdr.switchsum.version, hdr.switchsum.kind, hdr.switchsum.slot,
+                hdr.switchsum.lease, hdr.switchsum.round, hdr.switchsum.exponent,
+                hdr.switchsum.reserved FOR_EACH_FIELD(LIST_FIELD) });
+        }
+        packet.emit(hdr);
+    }
+}
+
+// Only a result's copies have a UDP header here.
+control ReplicaDeparser(packet_out packet, inout headers_t hdr, in tna_metadata_t meta,
+                        in egress_intrinsic_metadata_for_deparser_t deparser) {
     Checksum() ipv4_checksum;
+    Checksum() udp_checksum;
 
     apply {
         hdr.ipv4.checksum = ipv4_checksum.update(IPV4_FIELDS);
+        hdr.udp.checksum = udp_checksum.update({
+            hdr.ipv4.src, hdr.ipv4.dst, 8w0, hdr.ipv4.protocol,
+            hdr.udp.src, hdr.udp.dst, hdr.udp.length, meta.payload_sum }, true);
         packet.emit(hdr.ethernet);
         packet.emit(hdr.ipv4);
         packet.emit(hdr.udp);

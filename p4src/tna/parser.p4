@@ -1,6 +1,12 @@
 // As in ../v1model/parser.p4, any datagram of an aggregation packet's size is parsed as one.
 
-parser SwitchParser(packet_in packet, out headers_t hdr, out metadata_t meta,
+struct tna_metadata_t {
+    metadata_t common;
+    bool multicast;       // in ingress
+    bit<16> payload_sum;  // in egress; see checksum.p4
+}
+
+parser SwitchParser(packet_in packet, out headers_t hdr, out tna_metadata_t meta,
                     out ingress_intrinsic_metadata_t intrinsic) {
     Checksum() ipv4_checksum;
 
@@ -8,17 +14,18 @@ parser SwitchParser(packet_in packet, out headers_t hdr, out metadata_t meta,
         packet.extract(intrinsic);
         packet.advance(PORT_METADATA_SIZE);
         // Tofino does not clear metadata. The other fields are written before they are read.
-        meta.drop_reason = DropReason.NONE;
-        meta.outcome = Outcome.NONE;
-        meta.way = Way.NONE;
-        meta.egress_port = 0;
-        meta.group = 0;
-        meta.sender = Sender.NONE;
-        meta.room = 0;
-        meta.root = 0;
-        meta.stale = false;
-        meta.heard = 0;
-        meta.treatment = Treatment.NONE;
+        meta.common.drop_reason = DropReason.NONE;
+        meta.common.outcome = Outcome.NONE;
+        meta.common.way = Way.NONE;
+        meta.common.egress_port = 0;
+        meta.common.group = 0;
+        meta.common.sender = Sender.NONE;
+        meta.common.room = 0;
+        meta.common.root = 0;
+        meta.common.stale = false;
+        meta.common.heard = 0;
+        meta.common.treatment = Treatment.NONE;
+        meta.multicast = false;
         transition parse_ethernet;
     }
 
@@ -39,7 +46,7 @@ parser SwitchParser(packet_in packet, out headers_t hdr, out metadata_t meta,
     state parse_ipv4 {
         packet.extract(hdr.ipv4);
         ipv4_checksum.add(hdr.ipv4);
-        meta.bad_checksum = ipv4_checksum.verify();
+        meta.common.bad_checksum = ipv4_checksum.verify();
         transition select(hdr.ipv4.fragment_offset, hdr.ipv4.protocol) {
             (0, PROTOCOL_UDP): parse_udp;
             default: not_udp;
@@ -47,14 +54,14 @@ parser SwitchParser(packet_in packet, out headers_t hdr, out metadata_t meta,
     }
 
     state not_udp {
-        meta.udp_port = 0;
+        meta.common.udp_port = 0;
         transition accept;
     }
 
     // The parser matches on four bytes at a time, so the two lengths take a state each.
     state parse_udp {
         packet.extract(hdr.udp);
-        meta.udp_port = hdr.udp.dst;
+        meta.common.udp_port = hdr.udp.dst;
         transition select(hdr.udp.length) {
             UDP_LENGTH: check_length;
             default: accept;
@@ -75,19 +82,12 @@ parser SwitchParser(packet_in packet, out headers_t hdr, out metadata_t meta,
     }
 }
 
-control SwitchDeparser(packet_out packet, inout headers_t hdr, in metadata_t meta,
-                       in ingress_intrinsic_metadata_for_deparser_t deparser) {
-    apply {
-        packet.emit(hdr);
-    }
-}
-
 // Egress addresses a result's copies, so it leaves the words unparsed.
-parser ReplicaParser(packet_in packet, out headers_t hdr, out metadata_t meta,
+parser ReplicaParser(packet_in packet, out headers_t hdr, out tna_metadata_t meta,
                      out egress_intrinsic_metadata_t intrinsic) {
     state start {
         packet.extract(intrinsic);
-        meta.drop_reason = DropReason.NONE;
+        meta.common.drop_reason = DropReason.NONE;
         packet.extract(hdr.ethernet);
         transition select(hdr.ethernet.ethertype) {
             ETHERTYPE_IPV4: parse_ipv4;

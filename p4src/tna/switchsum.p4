@@ -34,7 +34,7 @@
 #include "../shared/ingress.p4"
 #include "../shared/replicas.p4"
 
-control SwitchIngress(inout headers_t hdr, inout metadata_t meta,
+control SwitchIngress(inout headers_t hdr, inout tna_metadata_t meta,
                       in ingress_intrinsic_metadata_t intrinsic,
                       in ingress_intrinsic_metadata_from_parser_t parsed,
                       inout ingress_intrinsic_metadata_for_deparser_t deparser,
@@ -44,19 +44,20 @@ control SwitchIngress(inout headers_t hdr, inout metadata_t meta,
     Drops() ingress_drops;
 
     apply {
-        steps.apply(hdr, meta, intrinsic.ingress_port, parsed.parser_err);
-        words.apply(hdr, meta);
+        steps.apply(hdr, meta.common, intrinsic.ingress_port, parsed.parser_err);
+        words.apply(hdr, meta.common);
         // Setting both would send a copy to each.
-        if (meta.group != 0) {
-            manager.mcast_grp_a = meta.group;
+        if (meta.common.group != 0) {
+            manager.mcast_grp_a = meta.common.group;
+            meta.multicast = true;
         } else {
-            manager.ucast_egress_port = meta.egress_port;
+            manager.ucast_egress_port = meta.common.egress_port;
         }
-        ingress_drops.apply(meta, deparser.drop_ctl);
+        ingress_drops.apply(meta.common, deparser.drop_ctl);
     }
 }
 
-control SwitchEgress(inout headers_t hdr, inout metadata_t meta,
+control SwitchEgress(inout headers_t hdr, inout tna_metadata_t meta,
                      in egress_intrinsic_metadata_t intrinsic,
                      in egress_intrinsic_metadata_from_parser_t parsed,
                      inout egress_intrinsic_metadata_for_deparser_t deparser,
@@ -66,13 +67,14 @@ control SwitchEgress(inout headers_t hdr, inout metadata_t meta,
 
     apply {
         if (intrinsic.egress_rid != 0) {
-            replicas.apply(hdr, meta, intrinsic.egress_rid);
-            egress_drops.apply(meta, deparser.drop_ctl);
+            meta.payload_sum = ~hdr.udp.checksum;
+            replicas.apply(hdr, meta.common, intrinsic.egress_rid);
+            egress_drops.apply(meta.common, deparser.drop_ctl);
         }
     }
 }
 
 Pipeline(SwitchParser(), SwitchIngress(), SwitchDeparser(),
-         ReplicaParser(), SwitchEgress(), UpdateIpv4()) pipe;
+         ReplicaParser(), SwitchEgress(), ReplicaDeparser()) pipe;
 
 Switch(pipe) main;

@@ -16,10 +16,13 @@ BUILTIN = pipeline.builtin_directory()
 needs_p4c = pytest.mark.skipif(not shutil.which(build.COMPILER), reason=f"needs {build.COMPILER}")
 
 
-@pytest.mark.parametrize("name", [*(f"v1model-{n}" for n in build.PROFILES), *tofino.CHIPS])
+BUILDS = [f"v1model-{n}" for n in build.PROFILES] + [f"standin-{n}" for n in build.STANDIN_PROFILES]
+
+
+@pytest.mark.parametrize("name", [*BUILDS, *tofino.CHIPS])
 def test_the_checked_in_builds_are_not_stale(name):
     recorded = (pipeline.COMPILED / name / build.HASH_NAME).read_text().strip()
-    target, goal = ("tna", "tofino") if name in tofino.CHIPS else ("v1model", "p4")
+    target, goal = ("tna", "tofino") if name in tofino.CHIPS else (name.partition("-")[0], "p4")
     assert recorded == build.source_hash(target=target), f"the P4 has changed: run `make {goal}`"
 
 

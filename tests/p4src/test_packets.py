@@ -12,7 +12,7 @@ from scapy.layers.l2 import ARP, Ether
 
 from controlplane.entries import lease_entries
 from p4src import pipeline
-from p4src.build import PROFILES
+from p4src.build import PROFILES, STANDIN_PROFILES
 from p4src.drops import DropReason as Why
 from p4src.protocol import RESULT
 from tests.support.frames import Group, datagram, dropped, neighbour
@@ -24,20 +24,23 @@ HOST_MAC = "02:00:00:00:00:aa"
 
 
 def pytest_generate_tests(metafunc):
-    ours = [f"{name}-{words}" for name in TARGETS for words in PROFILES]
+    builds = [f"v1model-{n}" for n in PROFILES] + [f"standin-{n}" for n in STANDIN_PROFILES]
+    ours = [f"{name}-{build}" for name in TARGETS for build in builds]
     names = ["yours"] if metafunc.config.option.p4runtime else ours
     metafunc.parametrize("tester", names, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
 def tester(request):
-    name, _, words = request.param.partition("-")
+    name, _, build = request.param.partition("-")
     with contextlib.ExitStack() as stack:
         try:
             if name == "yours":
                 target = stack.enter_context(yours(request.config.option))
             else:
-                target = stack.enter_context(TARGETS[name](pipeline.builtin(int(words))))
+                target = stack.enter_context(
+                    TARGETS[name](pipeline.load(pipeline.COMPILED / build))
+                )
         except Unavailable as reason:
             pytest.skip(str(reason))
         yield stack.enter_context(attach(target))
@@ -62,7 +65,7 @@ def test_first_and_middle_are_absorbed_and_the_last_multicasts(switch):
 def test_an_only_child_completes_at_once(switch):
     group = Group.grant(switch, 1)
     assert group.send(0, 10) == group.result(10)
-    assert group.send(0, 99) == group.result(10)
+    assert group.send(0, 99) == group.result(10, to=0)
 
 
 def test_32_children_several_to_a_port(switch):

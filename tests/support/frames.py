@@ -75,7 +75,8 @@ class Group:
     def result(self, *seeds: int, to: int | None = None, **fields: Any) -> Effect:
         """The sum of `seeds` on its way to one child, or to all."""
         children = self.lease.children if to is None else [self.lease.children[to]]
-        return _emitted(children, self.packet(seeds, kind=RESULT, **fields))
+        checksums = self.tester.checksums and to is None
+        return _emitted(children, self.packet(seeds, kind=RESULT, **fields), checksums)
 
     def partial_sum(self, *seeds: int, **fields: Any) -> Effect:
         """The sum of `seeds` on its way to the parent."""
@@ -83,14 +84,14 @@ class Group:
         return _emitted([self.lease.parent], self.packet(seeds, kind=CONTRIBUTION, **fields))
 
 
-def _emitted(recipients: Sequence[Neighbour], packet: SwitchSum) -> Effect:
+def _emitted(recipients: Sequence[Neighbour], packet: SwitchSum, checksums: bool = False) -> Effect:
     payload = bytes(packet)
     frames = []
     for recipient in recipients:
         frame = (
             Ether(src=SWITCH.mac, dst=recipient.mac)
             / IP(src=SWITCH.address, dst=recipient.address, ttl=64, id=0, flags="DF")
-            / UDP(sport=SWITCH.udp_port, dport=recipient.udp_port, chksum=0)
+            / UDP(sport=SWITCH.udp_port, dport=recipient.udp_port, chksum=None if checksums else 0)
             / payload
         )
         frames.append((recipient.port, bytes(frame)))

@@ -15,14 +15,15 @@ MAC = "02:00:00:00:00:01"
 
 
 @functools.cache
-def _schema(words):
-    return fy.P4Schema(pipeline.builtin(words).p4info)
+def _schema(build):
+    return fy.P4Schema(build.p4info)
 
 
 class Switch:
-    def __init__(self, ports, words=256, datapath=None):
-        self.datapath, self._schema = datapath or Datapath(), _schema(words)
-        self._config = pipeline.builtin(words).config.read_bytes()
+    def __init__(self, ports, build=None, datapath=None):
+        build = build or pipeline.builtin()
+        self.datapath, self._schema = datapath or Datapath(), _schema(build)
+        self._config = build.config.read_bytes()
         for port in ports:
             self.datapath.add_port(port)
         self.restart()

@@ -51,6 +51,10 @@ class Tester:
         self.ports = sorted(target.wires)
         self.words = target.pipeline.words
         self.slots = target.pipeline.slots
+        self.checksums = (
+            bool(target.pipeline.chip) or "standin" in target.pipeline.p4info.parent.name
+        )
+        "Whether it runs the Tofino program, which gives a result's copies UDP checksums."
         self.log: list[dict[str, object]] = []
         "Every write and every exchange, as plain data."
         self._wires = target.wires

@@ -32,6 +32,7 @@ from hostagent.ipc.messages import Host, Join
 from hostagent.ipc.queue import Buffer, Call, Outcome, Queue, in_place
 from hostagent.ipc.request import Kind, Operation, Request, Type
 from hostagent.ipc.udp import open_socket
+from p4src import pipeline
 from tests.support.codecs import sum_in_lanes
 from tests.support.inprocess import MAC, Switch, frame, unframe
 
@@ -42,12 +43,12 @@ COLLECTIVES = 16
 class Fabric:
     """The switches, the links and the controller. It stands in for every PlanWatcher."""
 
-    def __init__(self, seed, hosts, stack, words):
-        self._random, self._hosts, self._words = random.Random(seed), hosts, words
+    def __init__(self, seed, hosts, stack, build):
+        self._random, self._hosts, self._words = random.Random(seed), hosts, build.words
         self._sockets = [stack.enter_context(open_socket("127.0.0.1")) for _ in range(3)]
         self._ends = [each.getsockname() for each in self._sockets]
         self._identities = [Identity(MAC, *end) for end in self._ends]
-        self._switches = [Switch([*range(HOSTS), UPLINK], words) for _ in self._ends]
+        self._switches = [Switch([*range(HOSTS), UPLINK], build) for _ in self._ends]
         self._entries = [[], [], []]
         for switch, identity in zip(self._switches, self._identities, strict=True):
             stack.enter_context(switch.datapath)
@@ -239,10 +240,10 @@ def be_host(seed, host, udp, streams, watcher):
     return queue.totals
 
 
-def run_schedule(seed, words):
+def run_schedule(seed, build):
     with ExitStack() as stack:
         udps = [stack.enter_context(open_socket("127.0.0.1")) for _ in range(HOSTS)]
-        fabric = Fabric(seed, [udp.getsockname() for udp in udps], stack, words)
+        fabric = Fabric(seed, [udp.getsockname() for udp in udps], stack, build)
         streams = [{} for _ in udps]
         for a, b in itertools.combinations(range(HOSTS), 2):
             streams[a][b], streams[b][a] = ([end] for end in socket.socketpair())
@@ -255,10 +256,19 @@ def run_schedule(seed, words):
         return list(pool.map(be_host, [seed] * HOSTS, range(HOSTS), udps, streams, watchers))
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_every_sum_is_exact(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("build", "seed"),
+    [
+        *(("v1model-256", seed) for seed in range(16)),
+        *(
+            pytest.param(f"standin-{32 << seed % 2}", seed, marks=pytest.mark.slow)
+            for seed in range(8)
+        ),
+    ],
+)
+def test_every_sum_is_exact(build, seed, monkeypatch):
     monkeypatch.setattr(switched, "STALL_SECONDS", 0.3)
     monkeypatch.setattr(detector_module, "BEAT_SECONDS", 0.05)
-    for totals in run_schedule(seed, 256):
+    for totals in run_schedule(seed, pipeline.load(pipeline.COMPILED / build)):
         assert totals.switch_bytes > 0
         assert totals.retransmits > 0
