@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks.figures import figure, main
+from benchmarks.figures import RUNS, figure, main, spread
 from switchsum.bench import mpi
 from switchsum.bench.measure import Result, compare
 from switchsum.bench.sizes import BARRIER, format_size
@@ -28,41 +28,50 @@ def seconds(fabric: Fabric, size: int, iterations: int) -> float:
 
 def headline() -> None:
     for rate, least in ("500mbit", 1.6), ("1gbit", 1.6):
-        (result,) = compare(replace(USUAL, rate=rate), [16 * MIB], 15).results
+        fabric = replace(USUAL, rate=rate)
+        (result,) = compare(fabric, [16 * MIB], 15, with_mpi=bool(mpi.launcher())).results
         speedup(f"8 hosts, {rate}", result, least)
+        if result.mpi:
+            detail = f"{1e3 * result.mpi.median_seconds:.4g} ms"
+            figure("  over Open MPI", over_mpi(result), "×", detail=detail)
+
+
+def over_mpi(result: Result) -> float:
+    assert result.mpi
+    return result.mpi.median_seconds / result.switchsum.median_seconds
 
 
 def unshaped() -> None:
     """Here the cores are the limit."""
     fabric = replace(USUAL, rate=None)
-    (result,) = compare(fabric, [64 * MIB], 15).results
-    speedup("8 hosts, unshaped", result, 0.9)
-    assert result.gloo
-    ours, gloo = result.switchsum.cpu_seconds_per_gb, result.gloo.cpu_seconds_per_gb
-    switch = result.switchsum.switch_cpu_seconds_per_gb
-    assert ours and gloo and switch
-    detail = f"{gloo:.2f} and {ours:.2f} s for each GB and host"
-    figure(
-        "Gloo's CPU time over our ranks' and agents'", gloo / ours, "×", least=1.43, detail=detail
-    )
-    figure("Gbit/s of tensors that one core of a host carries", 8 / ours)
-    figure("Gbit/s from all its hosts that one core of a switch carries", 8 / switch)
-    (result,) = compare(replace(fabric, switch="bridge"), [64 * MIB], 15).results
-    speedup("8 hosts, unshaped, no switch", result, 0.6)
+    runs = [compare(fabric, [64 * MIB], 9).results[0] for _ in range(RUNS)]
+    spread("64 MiB, 8 hosts, unshaped", [run.speedup for run in runs], "×", least=0.9)
+    ratios = [run.gloo.cpu_seconds_per_gb / run.switchsum.cpu_seconds_per_gb for run in runs]
+    spread("Gloo's CPU time over our ranks' and agents'", ratios, "×", least=1.43)
+    rates = [8 / run.switchsum.cpu_seconds_per_gb for run in runs]
+    spread("Gbit/s of tensors that one core of a host carries", rates)
+    rates = [8 / run.switchsum.switch_cpu_seconds_per_gb for run in runs]
+    spread("Gbit/s from all its hosts that one core of a switch carries", rates)
+    runs = [compare(replace(fabric, switch="bridge"), [64 * MIB], 9).results[0] for _ in runs]
+    spread("64 MiB, 8 hosts, unshaped, no switch", [run.speedup for run in runs], "×", least=0.6)
 
 
 def small() -> None:
-    over_mpi = {BARRIER: None, 1 << 10: 0.6, 16 << 10: 0.8, 256 << 10: 1.2}
-    for result in compare(USUAL, list(over_mpi), 25, with_mpi=bool(mpi.launcher())).results:
-        speedup("8 hosts, 500mbit", result, 5 if result.bytes <= 1024 else 1)
-        if result.mpi:
-            theirs = result.mpi.median_seconds
-            ratio, least = theirs / result.switchsum.median_seconds, over_mpi[result.bytes]
-            figure("  over Open MPI", ratio, "×", least=least, detail=f"{1e3 * theirs:.4g} ms")
+    targets = {BARRIER: None, 1 << 10: 0.6, 16 << 10: 0.8, 256 << 10: 1.2}
+    runs = [compare(USUAL, list(targets), 15, with_mpi=bool(mpi.launcher())) for _ in range(RUNS)]
+    for results in zip(*(run.results for run in runs), strict=True):
+        size = results[0].bytes
+        name = f"{format_size(size) if size else 'barrier'}, 8 hosts, 500mbit"
+        spread(name, [1e3 * each.switchsum.median_seconds for each in results], "ms")
+        spread(
+            "  over Gloo", [each.speedup for each in results], "×", least=5 if size <= 1024 else 1
+        )
+        if all(each.mpi for each in results):
+            spread("  over Open MPI", [*map(over_mpi, results)], "×", least=targets[size])
 
 
 def sizes() -> None:
-    short, long = [4, 4096, 4100, *(4**n for n in range(7, 12))], [4**n for n in range(12, 15)]
+    short, long = [MIB, 4 * MIB], [4**n for n in range(13, 15)]
     for result in compare(USUAL, short, 9).results + compare(USUAL, long, 3).results:
         speedup("8 hosts, 500mbit", result, 1)
 

@@ -1,8 +1,11 @@
 """Prints a benchmark's figures beside their targets."""
 
 import os
+import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+
+RUNS = 3  # of a figure that the cores bound, and that therefore scatters
 
 
 def figure(
@@ -20,6 +23,11 @@ def figure(
     elif most is not None:
         target = f"at most {most:g}: {'met' if value <= most else 'MISSED'}"
     print(f"{name:<58} {value:8.3g} {unit:<4} {target:<22} {detail}".rstrip(), flush=True)
+
+
+def spread(name: str, values: Sequence[float], unit: str = "", least: float | None = None) -> None:
+    detail = f"from {min(values):.3g} to {max(values):.3g} in {len(values)} runs"
+    figure(name, statistics.median(values), unit, least=least, detail=detail)
 
 
 def main(parts: Mapping[str, Callable[[], None]]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import switchsum
 from benchmarks.allreduce import MIB, USUAL
@@ -31,20 +32,23 @@ def allreduce():
 
 def eight():
     fabric = replace(USUAL, rate="100mbit")
-    (gloo,) = measure("gloo", replace(fabric, switch="bridge"), [4 * MIB], 9)
     (ours,) = measure("switchsum", fabric, [4 * MIB], 15, env={"SWITCHSUM_PRECISION": "8"})
-    detail = f"{ours.median_seconds * 1e3:.0f} ms, Gloo {gloo.median_seconds * 1e3:.0f} ms"
-    gain = gloo.median_seconds / ours.median_seconds
-    figure("4 MiB in 8-bit lanes, 8 hosts, 100mbit", gain, "×", least=6, detail=detail)
+    for dtype, least in ("float32", 6), ("float16", None):
+        (gloo,) = measure("gloo", replace(fabric, switch="bridge"), [4 * MIB], 9, dtype=dtype)
+        detail = f"{ours.median_seconds * 1e3:.0f} ms, Gloo {gloo.median_seconds * 1e3:.0f} ms"
+        name = f"4 MiB in 8-bit lanes, 100mbit, over Gloo's as {dtype}"
+        figure(name, gloo.median_seconds / ours.median_seconds, "×", least=least, detail=detail)
 
 
-def steps(rank, backend, sparsity, layers):
+def steps(rank, backend, sparsity, layers, hook=None):
     torch.manual_seed(rank)
     net = nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
     optimizer, times = torch.optim.SGD(net.parameters(), 0.01, 0.9), []
     if sparsity:
         switchsum.BlockMasking(net, optimizer, sparsity)
     model = wrap(rank, backend, net, optimizer)
+    if hook:
+        model.register_comm_hook(None, getattr(default_hooks, hook))
     for step in range(-2, STEPS):
         if step == 0:
             tell(), hear()
@@ -82,9 +86,11 @@ def step():
         ours, _ = run(crew, "switchsum", 0.5, 2, env=NARROW)
     with start_lab(Fabric("star:8", "bridge", rate="50mbit")) as lab, Crew(lab) as crew:
         gloo, _ = run(crew, "gloo", 0, 2)
+        halved, _ = run(crew, "gloo", 0, 2, "fp16_compress_hook")
     detail = f"{ours:.3g} s, Gloo {gloo:.3g} s"
     name = "DDP step, half masked, 16-bit lanes, 8 hosts, 50mbit"
     figure(name, gloo / ours, "×", least=5, detail=detail)
+    figure("  over Gloo with DDP's float16 hook", halved / ours, "×", detail=f"{halved:.3g} s")
 
 
 if __name__ == "__main__":

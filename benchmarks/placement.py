@@ -55,7 +55,7 @@ def small_plan(seed: int, shapes: Sequence[str] = SMALL):
 
 
 def all_trees(routing: Routing, hosts: Sequence[str], switches: Sequence[str]):
-    """For each set of switches, the links that a block crosses on the cheapest tree that sums there.
+    """For each set of summing switches, the links that a block crosses on their cheapest tree.
 
     Hosts send to the nearest of them, and a minimum spanning tree joins them. A tree with as many
     switches as hosts has one that sums nothing, so larger sets are no use.
