@@ -17,9 +17,8 @@ TOKENS, CONTEXT, STEPS = 256, 32, 60
 
 def tiny_gpt2() -> GPT2LMHeadModel:
     set_seed(0)
-    config = GPT2Config(vocab_size=TOKENS, n_positions=CONTEXT, n_embd=64, n_layer=2, n_head=2)
-    config.bos_token_id = config.eos_token_id = 0
-    return GPT2LMHeadModel(config)
+    sizes = {"vocab_size": TOKENS, "n_positions": CONTEXT, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
 def train(model: GPT2LMHeadModel) -> float | None:
@@ -32,6 +31,7 @@ def train(model: GPT2LMHeadModel) -> float | None:
             use_cpu=True,
             max_steps=STEPS,
             learning_rate=5e-3,
+            ddp_find_unused_parameters=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,

@@ -23,11 +23,12 @@ from switchsum.lab import machine
 from tests.support.labs import TIMEOUT, Fabric, needs_mininet, start_lab
 from tests.support.manual import blocks
 from tests.support.ranks import Crew
+from tests.switchsum.frameworks.offline import OFFLINE
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}
-IN_A_RANK = ["README.md", "training.md", "gossip.md", "sending-less.md"]
+IN_A_RANK = ["api.md", "training.md", "gossip.md", "sending-less.md"]
 IN_A_SHELL = [
     name
     for name, text in TEXTS.items()
@@ -50,6 +51,27 @@ def test_the_readme_lists_every_page():
     assert not [name for name in PAGES if name != "README.md" and name not in TEXTS["README.md"]]
 
 
+def test_a_user_is_never_sent_to_the_internals():
+    internals = set(re.findall(r"docs/([\w-]+\.md)", TEXTS["README.md"].split("### Internals")[1]))
+    assert "agent.md" in internals
+    for page in PAGES.keys() - internals - {"README.md"}:
+        assert not internals & set(re.findall(r"\]\(([\w-]+\.md)", TEXTS[page])), page
+
+
+def test_the_reference_has_every_flag_and_variable():
+    def flags(command):
+        shown = [p for p in command.params if not getattr(p, "hidden", False)]
+        yield from ((p.secondary_opts or p.opts)[0] for p in shown if p.opts[0].startswith("--"))
+        for inner in getattr(command, "commands", {}).values():
+            yield from flags(inner)
+
+    listed = set(re.findall(r"--[\w-]+", TEXTS["commands.md"]))
+    assert not set(flags(typer.main.get_command(cli.build([])))) - listed
+    sources = [*ROOT.glob("switchsum/**/*.py"), *ROOT.glob("hostagent/**/*.py")]
+    used = {name for path in sources for name in re.findall(r"SWITCHSUM_[A-Z_]+", path.read_text())}
+    assert used == set(re.findall(r"(?m)^\| `(SWITCHSUM_\w+)`", TEXTS["settings.md"]))
+
+
 @needs_mininet
 @pytest.mark.parametrize("page", IN_A_SHELL)
 @pytest.mark.manual
@@ -60,7 +82,7 @@ def test_commands_run(page, tmp_path):
     for name in "examples", "p4src":
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / ".venv").symlink_to(sys.prefix)
-    env = machine.environment() | {"SWITCHSUM_LAB_DIR": str(tmp_path)}
+    env = machine.environment() | OFFLINE | {"SWITCHSUM_LAB_DIR": str(tmp_path)}
     options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True}
     commands = [["bash", "-eo", "pipefail", "-c", block] for block in blocks(text, "sh")]
     if page not in IN_A_RANK:
@@ -130,5 +152,5 @@ def test_commands_that_cannot_run_here_exist(block):
             assert importlib.util.find_spec(words[1])
         else:
             paths = re.findall(r"(?:tests|mininet|examples)/\S+", line)
-            assert paths or program == "pip"
+            assert paths or program in ("pip", "export")
             assert all((ROOT / path).exists() for path in paths)

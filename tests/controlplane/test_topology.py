@@ -180,7 +180,8 @@ def test_the_subnet_follows_the_addresses_given(load):
 
 
 def test_the_examples_in_the_docs_load(load):
-    pages = (DOCS / "topology.md").read_text() + (DOCS / "controller.md").read_text()
+    pages = (DOCS / "files.md").read_text().partition("## Job files")[0]
+    pages += (DOCS / "controller.md").read_text()
     examples = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
     assert examples
     for example in examples:
