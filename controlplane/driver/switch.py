@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_INTERVAL = 2.0  # seconds between signs of life asked of a switch that holds leases
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # before another session with a switch that is reachable
-_SPARE_GROUPS = 0x8001  # from here up, no lease's slots name a multicast group
+_SPARE_GROUPS = range(0x7FFF, 0, -1)  # BMv2 keeps the ids above for clone sessions
 
 
 class Health(enum.StrEnum):
@@ -212,7 +212,7 @@ class Driver:
         self._written.add(lease.id)
         try:
             taken = self._foreign | set(self._multicast.values())
-            choices = itertools.chain([lease.multicast_group], itertools.count(_SPARE_GROUPS))
+            choices = itertools.chain([lease.multicast_group], _SPARE_GROUPS)
             group = next(group for group in choices if group not in taken)
             rows = self._rows(lease, group)
             for stage in tables.stages(rows.values(), self._schema):
