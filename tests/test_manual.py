@@ -152,5 +152,5 @@ def test_commands_that_cannot_run_here_exist(block):
             assert importlib.util.find_spec(words[1])
         else:
             paths = re.findall(r"(?:tests|mininet|examples)/\S+", line)
-            assert paths or program in ("pip", "export")
+            assert paths or program in ("pip", "export", "torchrun")
             assert all((ROOT / path).exists() for path in paths)

@@ -5,6 +5,7 @@ apply. The schema converts them, since it knows what each one is.
 """
 
 import codecs
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,10 +57,18 @@ def read_document(path: Path) -> Value:
     try:
         return _Composer(yaml.parse(text, Loader=_LOADER)).document()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text) from None
+        raise (path.suffix == ".json" and _json_error(text)) or _syntax_error(error, text) from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise LineError(line, "this is not text; save the topology as UTF-8 YAML") from None
+
+
+def _json_error(text: str) -> LineError | None:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return LineError(error.lineno, f"not valid JSON: {error.msg}")
+    return None
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:

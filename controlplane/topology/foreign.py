@@ -64,6 +64,9 @@ class _Reader:
             link: Keys = {}
             for side, end in zip("ab", ends, strict=True):
                 found = _PORT.fullmatch(str(end.data))
+                switch = str(end.data).rpartition("-")[0]
+                if not found and switch in self._nodes["switches"]:
+                    raise LineError(end.line, f"{end.data!r}: write a port as in {switch}-p1")
                 link[side] = Value(f"{found[1]}:{found[2]}", end.line) if found else end
             for (key, unit), value in zip((("delay", "ms"), ("rate", "mbit")), rest, strict=False):
                 link[key] = _measure(value, unit)
@@ -121,7 +124,7 @@ class _Reader:
         links = top.pop("links", Value(None, self._line))
         for link in links.data if isinstance(links.data, list) else [links]:
             if not isinstance(link.data, list) or not 2 <= len(link.data) <= 2 + extras:
-                raise LineError(link.line, f"expected a list of links such as {example}")
+                raise LineError(link.line, f"expected `links`, a list with items such as {example}")
             yield link.line, link.data[:2], link.data[2:]
 
     def _leave(self, keys: Keys, section: str = "") -> None:

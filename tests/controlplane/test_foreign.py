@@ -65,11 +65,13 @@ def test_it_can_be_written_in_our_format(name, tmp_path):
         ("topology.json", '"s2-p7"', '"s2-p2"', ":14: duplicate port s2:2"),
         ("topology.json", "10.7.2.6/24", "10.7.2", ":4: address: '10.7.2' is not an IPv4"),
         ("topology.json", '"s2": {}', '"h2": {}', ":9: duplicate name 'h2'"),
-        ("topology.json", ", 250]", ", 250, 1]", ":14: expected a list of links such as"),
+        ("topology.json", ", 250]", ", 250, 1]", ":14: expected `links`, a list"),
         ("topology.json", "250", '"fast"', ":14: rate: 'fast' is not a rate"),
         ("p4app.json", '["r1", "s2"]', '["left", "s2"]', ":14: host left already has its one"),
         ("p4app.json", '["r1", "s2"]', '["r1", "s2", 5]', ":14: expected `key: value` pairs"),
-        ("p4app.json", '"links"', '"wires"', "expected a list of links"),
+        ("p4app.json", '"links"', '"wires"', "expected `links`"),
+        ("topology.json", '"s1-p4"', '"s1-4"', ":12: 's1-4': write a port as in s1-p1"),
+        ("topology.json", '"s1-p4"],', '"s1-p4"]', ":13: not valid JSON: Expecting ','"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(name, old, new, said, tmp_path):
