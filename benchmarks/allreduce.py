@@ -27,13 +27,16 @@ def seconds(fabric: Fabric, size: int, iterations: int) -> float:
 
 
 def headline() -> None:
-    for rate, least in ("500mbit", 1.6), ("1gbit", 1.6):
-        fabric = replace(USUAL, rate=rate)
-        (result,) = compare(fabric, [16 * MIB], 15, with_mpi=bool(mpi.launcher())).results
-        speedup(f"8 hosts, {rate}", result, least)
-        if result.mpi:
-            detail = f"{1e3 * result.mpi.median_seconds:.4g} ms"
-            figure("  over Open MPI", over_mpi(result), "×", detail=detail)
+    """At 1 Gbit/s the cores are nearly full, so the figure scatters."""
+    (result,) = compare(USUAL, [16 * MIB], 15, with_mpi=bool(mpi.launcher())).results
+    speedup("8 hosts, 500mbit", result, 1.6)
+    if result.mpi:
+        detail = f"{1e3 * result.mpi.median_seconds:.4g} ms"
+        figure("  over Open MPI", over_mpi(result), "×", detail=detail)
+    runs = [compare(replace(USUAL, rate="1gbit"), [16 * MIB], 15).results[0] for _ in range(RUNS)]
+    spread("16 MiB, 8 hosts, 1gbit", [run.speedup for run in runs], "×", least=1.6)
+    spread("  switchsum", [1e3 * run.switchsum.median_seconds for run in runs], "ms")
+    spread("  Gloo", [1e3 * run.gloo.median_seconds for run in runs], "ms")
 
 
 def over_mpi(result: Result) -> float:
