@@ -86,10 +86,11 @@ def loss() -> None:
 
 
 def peer() -> None:
-    for result in compare(
-        replace(USUAL, switch="bridge"), [4 * MIB, 16 * MIB, 64 * MIB], 5
-    ).results:
-        speedup("8 hosts, 500mbit, no switch", result, round(1 / 1.15, 3))
+    fabric = replace(USUAL, switch="bridge")
+    runs = [compare(fabric, [4 * MIB, 16 * MIB, 64 * MIB], 5).results for _ in range(RUNS)]
+    for results in zip(*runs, strict=True):
+        name = f"{format_size(results[0].bytes)}, 8 hosts, 500mbit, no switch"
+        spread(name, [each.speedup for each in results], "×", least=round(1 / 1.15, 3))
 
 
 def targets() -> None:
