@@ -40,7 +40,7 @@ class GroupService:
         with contextlib.ExitStack() as parts:
             self._requests = requests = RequestQueue(layout, lobby.ranks)
             parts.callback(requests.close)
-            streams = lobby.connect(layout, join)
+            streams, _ = lobby.connect(layout, join)
             self._detector = detector = FailureDetector(layout, lobby.ranks, requests, streams)
             address, port = lobby.udp.getsockname()
             request = pb.AttendRequest(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import threading
 
 from hostagent.group.layout import GroupError, Layout
@@ -12,10 +13,11 @@ from hostagent.ipc.messages import Cause, Join
 from hostagent.ipc.ports import Ports, PortsError, listen
 from hostagent.ipc.request import MOST_RANKS
 from hostagent.ipc.udp import open_socket
-from hostagent.transport.handshake import HandshakeError, connect_hosts
-from hostagent.transport.mesh import Streams
+from hostagent.transport.connector import Sockets, connect_hosts
+from hostagent.transport.handshake import HandshakeError
 
 _HANDSHAKE_SECONDS = 30.0
+_BACKLOG = 2 * MOST_RANKS  # each host calls for the mesh and for data
 
 
 class Lobby:
@@ -25,12 +27,12 @@ class Lobby:
         """Raises GroupError or PortsError."""
         self.name = name
         self.ranks: dict[int, RankConnection] = {}
-        self._lock = threading.Lock()  # guards `ranks` and `_failure` while ranks arrive
+        self._lock = threading.Lock()  # guards `ranks`, `_failure` and who owns the sockets
         self._failure: str | None = None
-        with contextlib.ExitStack() as sockets:
+        with contextlib.ExitStack() as sockets, contextlib.ExitStack() as listening:
             try:
                 self.udp = sockets.enter_context(open_socket(address, ports))
-                self._listeners = [sockets.enter_context(listen(address, ports, MOST_RANKS))]
+                self._listeners = [listening.enter_context(listen(address, ports, _BACKLOG))]
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise GroupError(OUT_OF_DESCRIPTORS) from None
@@ -41,9 +43,9 @@ class Lobby:
                 ) from None
             if spare not in (None, address):
                 with contextlib.suppress(OSError, PortsError):
-                    listener = listen(str(spare), ports, MOST_RANKS)
-                    self._listeners.append(sockets.enter_context(listener))
-            self._sockets = sockets.pop_all()
+                    listener = listen(str(spare), ports, _BACKLOG)
+                    self._listeners.append(listening.enter_context(listener))
+            self._sockets, self._listening = sockets.pop_all(), listening.pop_all()
         self.ends = tuple(listener.getsockname() for listener in self._listeners)
 
     def join(self, rank: RankConnection, join: Join) -> bool:
@@ -57,16 +59,31 @@ class Lobby:
             self.ranks[join.rank] = rank
             return sorted(self.ranks) == local
 
-    def connect(self, layout: Layout, join: Join) -> Streams:
-        """To the other hosts' agents. Raises GroupError."""
+    def connect(self, layout: Layout, join: Join) -> tuple[Sockets, Sockets]:
+        """Return the mesh's streams to the other agents, and the links for data. Raises GroupError.
+
+        The caller takes the streams over. The links close with the lobby.
+        """
         patience, key = min(join.timeout, _HANDSHAKE_SECONDS), join.key.encode()
+        with self._lock:
+            if self._failure is not None:
+                raise GroupError(self._failure)
+            listening = self._listening.pop_all()  # none may close while the event loop has it
         try:
-            streams = connect_hosts(layout.hosts, layout.index, self._listeners, key, patience)
+            with listening:
+                streams, links = connect_hosts(
+                    layout.hosts, layout.index, self._listeners, key, patience
+                )
         except HandshakeError as error:
             raise GroupError(str(error)) from None
-        for listener in self._listeners:
-            listener.close()
-        return streams
+        with self._lock:
+            if self._failure is not None:
+                for connection in itertools.chain(*streams.values(), *links.values()):
+                    connection.close()
+                raise GroupError(self._failure)
+            for link in itertools.chain(*links.values()):
+                self._sockets.enter_context(link)
+        return streams, links
 
     def close(self, failure: str | None = None) -> None:
         with self._lock:
@@ -76,4 +93,5 @@ class Lobby:
             if failure is not None:
                 rank.send(Cause.FAULT.message(failure), optional=True)
             rank.close()
+        self._listening.close()
         self._sockets.close()
