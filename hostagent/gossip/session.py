@@ -168,6 +168,7 @@ class GossipSession:
                     member.exchanger.close()
                     member.connection.stop_reading()
                 return
+            self._detector.mesh.in_use = True  # ranks wait for their peers outside collectives
             for member in members.values():
                 self._refresh(member)
             if rows := [(r, *_progress_of(m, now)) for r, m in members.items() if m.phase]:

@@ -1,29 +1,34 @@
 """Who in a group is alive, who is waited for, and where the group ends.
 
 A slow rank and a dead switch both sound like silence to the packet engine. Heartbeats between the
-agents tell them apart.
+agents tell them apart. A host beats while it waits for the others or they wait for it, and each
+beat asks for a sign of life. Idle groups take turns, so together they cost two beats a second.
 """
 
 from __future__ import annotations
 
 import json
-import os
-import select
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hostagent import threads
+from hostagent.group.clock import Clock, Tick
 from hostagent.group.layout import GroupError, Layout
 from hostagent.group.requests import Contribution, RequestQueue
 from hostagent.ipc.connection import RankConnection, RankGone
 from hostagent.ipc.messages import Cause
+from hostagent.transport import loop
 from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Kind, Mesh, Streams
 
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 4.0  # after which an agent counts as dead
+
+_LINGER_SECONDS = 2.5  # for which a group counts as active after anything has happened
+_WANTED_SECONDS = 1.0  # for which a host beats after another has said that it waits
+_CLOCK = Clock()
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class End:
 
 
 class FailureDetector:
-    """Its own thread sends the heartbeats and watches the ranks. Any thread may stop the group."""
+    """The event loop sends the heartbeats and watches the ranks. Any thread may stop the group."""
 
     def __init__(
         self,
@@ -46,7 +51,8 @@ class FailureDetector:
         streams: Streams,
     ) -> None:
         self._layout, self._requests = layout, requests
-        self._present = dict(ranks)  # the local ranks that have not hung up
+        self._ranks, self._loop = dict(ranks), loop.get()
+        self._present: dict[int, int] = {}  # the descriptors of ranks that have not hung up
         self.mesh = Mesh(streams, self.check)
         self.mesh.handlers.update({Kind.BEAT: self._on_beat, Kind.END: self._on_end})
         self.end: End | None = None
@@ -54,9 +60,14 @@ class FailureDetector:
         self._beats = {host: (0, layout.ranks[host]) for host in layout.others}
         self._unended = set(layout.others)  # hosts that may still need a result from here
         self._waiting = (-1, 0.0)  # a collective that a local rank has called, and since when
-        self._lock = threading.Lock()  # guards `end` and `_alarm`
-        self._alarm: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._watcher: threading.Thread | None = None
+        self._lock = threading.Lock()  # guards `end`
+        self._on_tick: Callable[[], None] | None = None  # set from `start` until `done`
+        self._started, self._done = False, threading.Event()
+        self._told = False  # the other hosts, of the end
+        self._seen = 0  # the current collective at the last look
+        self._released = 0  # the least collective that another host is known to be at
+        self._beaten = False  # and some host may not have answered yet
+        self._active_until = self._wanted_until = 0.0
 
     @property
     def ended(self) -> End | None:
@@ -64,9 +75,18 @@ class FailureDetector:
         end = self.end
         return end if end is not None and end.at <= self._requests.number else None
 
+    @property
+    def done(self) -> bool:
+        """The group has ended here, and no other host can still need this one."""
+        return self._done.is_set()
+
     def start(self, on_beat: Callable[[], None]) -> None:
-        self.mesh.start(self._on_lost, self.fail)
-        self._watcher = threads.start("heartbeats", lambda: self._watch(on_beat), self.fail)
+        """`on_beat` runs on the event loop, and must not block.
+
+        It runs every BEAT_SECONDS while a local rank has posted a collective and for a while
+        after any activity, and rarely in an idle group.
+        """
+        loop.call(lambda: self._start(on_beat))
 
     def check(self) -> None:
         """Raise if the current collective cannot finish."""
@@ -90,8 +110,7 @@ class FailureDetector:
             end = End(self._requests.answered if at is None else at, cause, text)
             if self.end is None or self._requests.number < self.end.at > end.at:
                 self.end = end
-            if self._alarm is not None:
-                os.eventfd_write(self._alarm, 1)
+        self._loop.call_soon_threadsafe(self._look_now)
         self._requests.interrupt()
 
     def fail(self, error: Exception) -> None:
@@ -99,62 +118,93 @@ class FailureDetector:
 
     def close(self) -> None:
         """After `stop`: stay until no other host can need a result from this one."""
-        if self._watcher is not None:
-            self._watcher.join()
-        self.mesh.close(patience=1.0)
-        with self._lock:
-            if self._alarm is not None:
-                os.close(self._alarm)
-            self._alarm = None
+        if self._started:
+            self._loop.call_soon_threadsafe(self._look_now)
+            self._done.wait()
+        self.mesh.close(patience=1.0 if self._started else 0)
 
     def _absent_here(self) -> list[int]:
         given = self._requests.contributions()
         return [rank for rank in given if given[rank] != Contribution.WHOLE]
 
-    def _watch(self, on_beat: Callable[[], None]) -> None:
-        awake = last = time.monotonic()
-        requests, peers, told = self._requests, self.mesh.peers, False
-        while not told or self._unended:
-            now = time.monotonic()
-            if now - last > SILENCE_SECONDS / 2:
-                awake = now  # it was this process that stood still
-            last, called = now, False
-            if (end := self.ended) is None:
-                called = self._check_timeout(now)
-            elif not told:
-                body = memoryview(json.dumps([end.cause, end.text]).encode())
-                for peer in peers.values():
-                    peer.send(Tag(Kind.END, end.at), body, wait=False)
-                told = True
-            tag, summed = Tag(Kind.BEAT, requests.number), requests.summed_at
-            body = memoryview(json.dumps(self._absent_here()).encode())
-            # A sum from the switch shows that every host is alive, and stands in for heartbeats.
-            for host, peer in peers.items() if told or now > summed + BEAT_SECONDS else ():
-                if now - max(peer.heard, awake, summed) > SILENCE_SECONDS:
-                    self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
-                peer.pulse(tag, body)
-            requests.pulse(min([tag.collective, *(number for number, _ in self._beats.values())]))
-            on_beat()
-            if not told or self._unended:
-                self._sleep(BEAT_SECONDS if called else 2 * BEAT_SECONDS)
+    def _start(self, on_beat: Callable[[], None]) -> None:
+        self._on_tick, self._started = on_beat, True
+        self._active_until = time.monotonic() + _LINGER_SECONDS
+        _CLOCK.add(self._look, BEAT_SECONDS)
+        self.mesh.start(self._on_lost, self._on_garbled, self._requests.interrupt, self.fail)
+        for rank, connection in self._ranks.items():
+            self._loop.add_reader(connection.fileno(), self._hear_last, rank)
+            self._present[rank] = connection.fileno()
 
-    def _sleep(self, seconds: float) -> None:
-        """Until the group is stopped, a rank hangs up, or that time has passed."""
-        assert self._alarm is not None
-        poll, by_socket = select.poll(), {c.fileno(): rank for rank, c in self._present.items()}
-        for descriptor in self._alarm, *by_socket:
-            poll.register(descriptor, select.POLLIN)
-        for descriptor, _ in poll.poll(1000 * seconds):
-            if descriptor == self._alarm:
-                os.eventfd_read(descriptor)
-            else:
-                self._hear_last(by_socket[descriptor])
+    def _finish(self) -> None:
+        _CLOCK.remove(self._look)
+        while self._present:
+            self._loop.remove_reader(self._present.popitem()[1])
+        self._on_tick = None
+        self._done.set()
+        self._requests.interrupt()
+
+    def _look_now(self) -> None:
+        self._look(_CLOCK.read())
+
+    def _look(self, tick: Tick) -> None:
+        if (on_tick := self._on_tick) is None or not (tick.major or tick.now < self._active_until):
+            return
+        try:
+            self._watch(tick)
+            if tick.turn or tick.now < self._active_until:
+                on_tick()
+        except Exception as error:
+            threads.report(error, self.fail)
+            self._tell_end()
+            self._finish()
+        else:
+            if self._told and not self._unended:
+                self._finish()
+
+    def _watch(self, tick: Tick) -> None:
+        """It runs twice a second for each idle group, so it has to be cheap for those."""
+        requests, mesh, number = self._requests, self.mesh, self._requests.number
+        called = self.ended is None and self._check_timeout(tick.now)
+        released = min(number, self._released) if self._beats else number
+        waits = called or self.end is not None or released < number
+        needed = waits or mesh.in_use or tick.now < self._wanted_until
+        if needed or number != self._seen:
+            self._seen, self._active_until = number, tick.now + _LINGER_SECONDS
+        if self.end is not None:
+            self._tell_end()
+        if called or tick.major:
+            if self._beaten:
+                self._beaten = any(peer.asked is not None for peer in mesh.peers.values())
+            if needed or self._beaten or tick.turn:
+                mesh.in_use = False
+                self._beat(tick, Tag(Kind.BEAT, number, waits))
+        requests.pulse(released)
+
+    def _beat(self, tick: Tick, tag: Tag) -> None:
+        """The tag's `attempt` says whether this host waits to hear where the others are."""
+        # A sum from the switch shows that every host is alive, and stands in for heartbeats.
+        summed = self._requests.summed_at
+        if not self._told and tick.now <= summed + BEAT_SECONDS:
+            return
+        body, self._beaten = json.dumps(self._absent_here()).encode(), True
+        for host, peer in self.mesh.peers.items():
+            if tick.now - max(peer.asked or tick.now, tick.awake, summed) > SILENCE_SECONDS:
+                self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
+            peer.pulse(tag, body)
+
+    def _tell_end(self) -> None:
+        if not self._told and (end := self.ended) is not None:
+            self._told, body = True, json.dumps([end.cause, end.text]).encode()
+            for peer in self.mesh.peers.values():
+                peer.send(Tag(Kind.END, end.at), body)
 
     def _hear_last(self, rank: int) -> None:
         """Once the group has formed, a rank has nothing to say on its socket but goodbye."""
         name = self._layout.name([rank])
+        self._loop.remove_reader(self._present.pop(rank))
         try:
-            self._present.pop(rank).receive_any()
+            self._ranks[rank].receive_any()
             raise ValueError("a message came out of turn")
         except ValueError as error:
             self.stop(f"the agent refused {name}: {error}")
@@ -184,8 +234,12 @@ class FailureDetector:
         return True
 
     def _on_beat(self, host: int, tag: Tag, body: Bytes) -> bool:
-        if tag.collective >= self._beats[host][0]:  # a route that comes back brings old ones
+        if tag.collective >= (before := self._beats[host][0]):  # a route may bring old ones
             self._beats[host] = tag.collective, json.loads(body.tobytes())
+            if before == self._released < tag.collective:
+                self._released = min(number for number, _ in self._beats.values())
+        if tag.attempt:
+            self._wanted_until = time.monotonic() + _WANTED_SECONDS
         return True
 
     def _on_end(self, host: int, tag: Tag, body: Bytes) -> bool:
@@ -199,4 +253,13 @@ class FailureDetector:
             self._unended.discard(host)
             name = self._layout.name(self._layout.ranks[host])
             self.stop(f"the agent of {name} {how}", Cause.DEATH, at=self._requests.number)
-        self.mesh.peers[host].cut()
+        self.mesh.peers[host].close()
+
+    def _on_garbled(self, host: int) -> None:
+        self._unended.discard(host)
+        self.stop(
+            f"messages between the agents on {self._layout.here} and "
+            f"{self._layout.hosts[host].name} keep arriving damaged; check the network cards, "
+            "cables and switches between them",
+            at=self._requests.number,
+        )

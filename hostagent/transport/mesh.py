@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import enum
 import functools
 import queue
 import socket
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from hostagent import threads
-from hostagent.transport.connection import HEADER_BYTES, Bytes, PeerConnection, Tag
+from hostagent.transport import loop
+from hostagent.transport.connection import Bytes, Events, PeerConnection, Tag
 
 Body = bytes | NDArray[Any]
 Streams = Mapping[int, Sequence[socket.socket]]  # for each other host, the best route first
+Check = Callable[[], None]  # raises when waiting has become pointless
 
 _CHECK_SECONDS = 0.1
 
@@ -44,49 +45,73 @@ GOSSIP_KINDS = Kind.OFFER, Kind.ANSWER, Kind.INVITE, Kind.PROGRESS, Kind.DECISIO
 
 
 class Mesh:
-    """Messages from one host with one tag stay in order."""
+    """Messages arrive intact and once, and those from one host with one tag stay in order.
 
-    def __init__(self, streams: Streams, check: Callable[[], None]) -> None:
-        """`check` raises when waiting has become pointless."""
+    Any thread may send. Handlers run on the event loop: they may send too, but never receive.
+    """
+
+    def __init__(self, streams: Streams, check: Check) -> None:
         self.peers = {host: PeerConnection(routes) for host, routes in streams.items()}
         self._check = check
         self._counting = threading.Lock()
         self.sent = self.gossiped = 0  # bytes, for collectives and for gossip
+        self.in_use = False  # set by whoever depends on the peers; the failure detector clears it
         self._mail: dict[tuple[int, Tag], queue.SimpleQueue[Bytes]] = {}
-        # Called on a reading thread. A message that one returns True for is not delivered.
+        # They must not block. A message that one returns True for is not delivered.
         self.handlers: dict[int, Callable[[int, Tag, Bytes], bool]] = {}
 
-    def start(self, lost: Callable[[int], None], failed: threads.Failed) -> None:
+    @property
+    def damaged(self) -> int:
+        """Frames that arrived here damaged, and were dropped."""
+        return sum(peer.damaged for peer in self.peers.values())
+
+    def detoured(self) -> list[int]:
+        """The hosts that this one now reaches by the spare route."""
+        return [host for host, peer in self.peers.items() if peer.detoured]
+
+    def start(
+        self,
+        lost: Callable[[int], None],
+        garbled: Callable[[int], None],
+        rerouted: Callable[[], None],
+        failed: threads.Failed,
+    ) -> None:
+        """Call it on the event loop. `Events` describes the arguments."""
         for host, peer in self.peers.items():
-            peer.start(
-                functools.partial(self._deliver, host), functools.partial(lost, host), failed
+            deliver, on_lost, on_garbled = (
+                functools.partial(each, host) for each in (self._deliver, lost, garbled)
             )
+            peer.start(Events(deliver, on_lost, on_garbled, rerouted, failed))
 
     def send(self, host: int, tag: Tag, body: Body = b"") -> None:
-        """The body must not change afterwards."""
-        flat = body if isinstance(body, bytes) else body.reshape(-1).view(np.uint8).data
+        """The body is copied. It waits only while a whole window is unacknowledged."""
+        self.in_use = True
+        size = self.peers[host].send(tag, _flatten(body))
         with self._counting:
-            self.sent += HEADER_BYTES + len(flat)
-        self.peers[host].send(tag, memoryview(flat))
+            self.sent += size
 
     def gossip(self, host: int, tag: Tag, body: Bytes, wait: bool) -> None:
         """The same for gossip, which is counted apart."""
+        self.in_use = True
+        size = self.peers[host].send(tag, _flatten(body), wait)
         with self._counting:
-            self.gossiped += HEADER_BYTES + len(body)
-        self.peers[host].send(tag, body.data, wait)
+            self.gossiped += size
 
-    def receive(self, host: int, tag: Tag) -> Bytes:
+    def receive(self, host: int, tag: Tag, check: Check | None = None) -> Bytes:
+        """`check`, or else the mesh's own, is called first and then ten times a second."""
         box = self._box(host, tag)
         while True:
-            self._check()
+            self.in_use = True
+            (check or self._check)()
             with contextlib.suppress(queue.Empty):
                 return box.get(timeout=_CHECK_SECONDS)
 
-    def exchange(self, tag: Tag, body: Body) -> dict[int, Bytes]:
+    def exchange(self, tag: Tag, body: Body, check: Check | None = None) -> dict[int, Bytes]:
         """Send `body` to every other host, and return what each of them sent."""
+        flat = _flatten(body)
         for host in self.peers:
-            self.send(host, tag, body)
-        return {host: self.receive(host, tag) for host in self.peers}
+            self.send(host, tag, flat)
+        return {host: self.receive(host, tag, check) for host in self.peers}
 
     def forget(self, before: int) -> None:
         """Drop the mailboxes of earlier collectives."""
@@ -94,11 +119,14 @@ class Mesh:
             del self._mail[key]
 
     def close(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
+        """Wait so long at most for the others to acknowledge what was sent."""
+        loop.wait_for(self._close(patience))
+
+    async def _close(self, patience: float) -> None:
+        if drained := [peer.drained() for peer in self.peers.values()]:
+            await asyncio.wait(drained, timeout=patience)
         for peer in self.peers.values():
-            peer.finish()
-        for peer in self.peers.values():
-            peer.close(deadline)
+            peer.close()
         self._mail.clear()
         self.handlers.clear()
 
@@ -109,3 +137,7 @@ class Mesh:
         handler = self.handlers.get(tag.kind)
         if handler is None or not handler(host, tag, body):
             self._box(host, tag).put(body)
+
+
+def _flatten(body: Body) -> bytes:
+    return body if isinstance(body, bytes) else body.tobytes()
