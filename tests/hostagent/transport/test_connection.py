@@ -114,7 +114,8 @@ def test_routes_fail_and_come_back_while_any_frame_may_be_damaged(stack, seed):
     assert all(mesh.damaged and set(mesh.events) == {"rerouted"} for mesh in pair)
 
 
-def test_a_route_that_damages_every_body_is_left_for_the_spare(stack):
+def test_a_route_that_damages_every_body_is_left_for_the_spare(stack, monkeypatch):
+    monkeypatch.setattr(connection, "DETOUR_SECONDS", 60)
     draw = random.Random(1)
     fabric = Cable(stack, lambda side, header, frame: header.length and flip(draw, frame, "body"))
     pair = meshes(stack, fabric, Cable(stack))
