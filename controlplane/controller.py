@@ -6,6 +6,7 @@ scheduler, a pure function, runs on a thread beside it.
 
 import asyncio
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import finsy as fy
 import grpc
 
-from controlplane import entries, lease_ids
+from controlplane import demand, entries, lease_ids
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.credentials import Credentials
 from controlplane.driver.switch import Driver, Health
@@ -24,6 +25,7 @@ from controlplane.groups import Attendant, GroupState, Registry, version
 from controlplane.learning import Learning
 from controlplane.probes import Probes
 from controlplane.rules import Rules
+from controlplane.scheduling.candidates import ONE_HOST
 from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member
 from controlplane.scheduling.schedule import schedule
 from controlplane.scheduling.tables import missing_routes
@@ -109,14 +111,17 @@ class Controller:
 
     # What agents ask.
 
-    def attend(self, key: GroupKey, host: int, size: int, member: Member, seen: int) -> Attendant:
+    def attend(
+        self, key: GroupKey, host: int, size: int, member: Member, seen: int, insists: bool
+    ) -> Attendant:
         """Add a host that has `seen` plans up to that version. Raises Refusal."""
         group = self.groups.get(key)
         if group and group.size != size and not group.attendants:
             self._disband(group, "it came back with another size")
             group = None
-        group = group or self.groups.add(key, size)
+        group = group or self._add(key, size, insists)
         group.check_fits(host, size, member)
+        group.insists = insists
         if self.sharing.arrive(key.job):
             self.note(key.job, f"job {key.job} arrived")
         self._ids.pass_over(seen, time.time())
@@ -125,6 +130,8 @@ class Controller:
         known, fresh = group.members.get(host), not group.members
         attendant = group.attendants[host] = Attendant(group, host)
         group.members[host] = member
+        if group.stands_by:
+            return attendant
         if fresh:
             self._wait(group, "")
         elif known and (known.address, known.udp_port) != (member.address, member.udp_port):
@@ -142,7 +149,7 @@ class Controller:
         member = group.members.pop(attendant.host)
         if not group.attendants:
             self._disband(group, "its last host left")
-        elif was_complete:
+        elif was_complete and not group.stands_by:
             self._wait(group, f"{member.name} left")
 
     def decline(self, group: GroupState, reason: str) -> None:
@@ -157,7 +164,24 @@ class Controller:
                 self.decline(group, "it cannot return from gossip, and gave its leases back")
         elif before is not None and before.declines:
             group.declines = ""
-            self._replan(group.key.job, f"job {group.key.job} wants leases again")
+            self._compete(group, f"job {group.key.job} wants leases again")
+
+    def set_activity(self, group: GroupState, activity: pb.Activity) -> None:
+        """A busy group competes for leases, and takes the place of its job's idle ones."""
+        group.activity, now = activity, self._loop.time()
+        sent = activity.switch_bytes + activity.peer_bytes + activity.gossip_bytes
+        busy = group.demand.observe(sent, activity.collectives, now) and activity.rate > 0
+        if not busy or group.declines or group.size < 2:
+            return
+        job = group.key.job
+        if group.stands_by:
+            self._compete(group, f"a group of job {job} is busy")
+        rivals = [each for each in self.groups.of(job) if not (each.stands_by or each.declines)]
+        if len(rivals) > demand.FIRST_GROUPS or demand.could_use_more(group.grant):
+            for rival in rivals:
+                if rival.demand.idle(now) and not (rival.insists or rival.recovering):
+                    self._revoke(rival, "it is idle, and another group of its job is busy")
+                    self._stand_by(rival)
 
     def abandon(self, key: GroupKey, plan: int, reason: str, silent: set[str]) -> None:
         group = self.groups.get(key)
@@ -166,6 +190,26 @@ class Controller:
                 self.drivers[name].audit()
             self.learning.silence(group, silent)
             self._fail(group, f"the hosts abandoned it ({reason or 'no reason given'})")
+
+    # Which groups compete.
+
+    def _add(self, key: GroupKey, size: int, insists: bool) -> GroupState:
+        earlier = (group for group in self.groups.of(key.job) if group.size > 1)
+        late = any(itertools.islice(earlier, demand.FIRST_GROUPS - 1, None))
+        group = self.groups.add(key, size)
+        if size < 2 or (late and not insists):
+            self._stand_by(group)
+        return group
+
+    def _stand_by(self, group: GroupState) -> None:
+        """The group must hold no leases."""
+        group.stands_by = True
+        group.grant = Grant((), ONE_HOST if group.size < 2 else demand.STANDS_BY)
+        group.announce(group.grant)
+
+    def _compete(self, group: GroupState, cause: str) -> None:
+        group.stands_by = False
+        self._replan(group.key.job, cause)
 
     # Servers that join and leave.
 
@@ -259,11 +303,11 @@ class Controller:
         self._revoke(group, cause)
         self.groups.remove(group)
         job = group.key.job
-        if self.groups.of(job):
-            self._replan(job, f"a group of job {job} ended")
-        else:
+        if not self.groups.of(job):
             del self.sharing.arrivals[job]
             self.note(job, f"job {job} left")
+        elif not group.stands_by:
+            self._replan(job, f"a group of job {job} ended")
 
     def _fail(self, group: GroupState, cause: str) -> None:
         """Revoke the group's leases, and from the second failure in a row pause before the next."""
@@ -295,6 +339,7 @@ class Controller:
             ):
                 group = self.groups.add(key, len(record.members))
                 group.members, group.grant = dict(enumerate(record.members)), record.grant
+                group.demand.presume_busy(self._loop.time())
                 self.sharing.arrive(key.job)
                 self.learning.resume(group)
                 self.events.record(key.job, f"{group}: plan {version(group.grant)} recovered")
@@ -368,8 +413,8 @@ class Controller:
                 self._revoke(group, f"switch {min(drained)} is drained")
             if group.recovering and not group.grant.trees:
                 (self._wait if group.attendants else self._disband)(group, group.grant.reason)
-        complete = (group for group in self.groups if group.complete and not group.declines)
-        return sorted(complete, key=lambda group: self.sharing.arrivals[group.key.job])
+        competing = (g for g in self.groups if g.complete and not (g.stands_by or g.declines))
+        return sorted(competing, key=lambda group: self.sharing.arrivals[group.key.job])
 
     def _save(self, grants: dict[GroupState, Grant]) -> dict[GroupState, Grant]:
         """Make the grants durable. If that fails, return them without the new trees."""

@@ -8,6 +8,7 @@ import grpc
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
+from controlplane.demand import Demand
 from controlplane.scheduling.model import Grant, GroupKey, Member
 
 
@@ -55,6 +56,9 @@ class GroupState:
     """Why it wants no leases, if so."""
     insists: bool = False
     """Whether it cannot take the peer path."""
+    stands_by: bool = False
+    """Whether scheduling passes leave it out."""
+    demand: Demand = field(default_factory=Demand)
     nominal_rates: dict[str, float] = field(default_factory=dict)
     """By address, what its hosts' network cards say."""
     gossip: pb.Gossip | None = None

@@ -40,10 +40,10 @@ class Service(ControllerServicer):
         async with _refusing(context):
             _check_protocol(request.protocol)
             key = self._authorize(context, request.job, request.group)
+            member = _member(request)
             attendant = self._controller.attend(
-                key, request.host, request.hosts, _member(request), request.last_version
+                key, request.host, request.hosts, member, request.last_version, request.insists
             )
-        attendant.group.insists = request.insists
         if 0 < request.nominal_rate < 1e13:
             attendant.group.nominal_rates[request.address] = request.nominal_rate
         if request.declines:
@@ -99,10 +99,10 @@ class Service(ControllerServicer):
                 news = f"gossips: {gossip.reason}" if gossip else "has stopped gossiping"
                 self._controller.events.record(key.job, f"{group} {news}")
             self._controller.set_gossip(group, gossip)
-            group.activity = request.activity
-            group.activity.path = _printable(group.activity.path)
-            group.activity.reason = _printable(group.activity.reason)
-            group.activity.rate = request.activity.rate if 0 <= request.activity.rate < 1e30 else 0
+            activity = request.activity
+            activity.path, activity.reason = _printable(activity.path), _printable(activity.reason)
+            activity.rate = activity.rate if 0 <= activity.rate < 1e30 else 0
+            self._controller.set_activity(group, activity)
         return pb.PublishReply()
 
     async def Probe(

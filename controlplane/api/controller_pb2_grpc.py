@@ -151,7 +151,8 @@ class ControllerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Publish(self, request, context):
-        """A group's first agent tells what it is doing, at most every second. That is only shown.
+        """A group's first agent tells what it is doing, at most every second. That is shown, and tells
+        a job's busy groups, which get leases, from its idle ones.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -51,7 +51,9 @@ class ControllerStub:
     and so is a value that makes no sense.
     """
     Publish: _grpc.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]
-    """A group's first agent tells what it is doing, at most every second. That is only shown."""
+    """A group's first agent tells what it is doing, at most every second. That is shown, and tells
+    a job's busy groups, which get leases, from its idle ones.
+    """
     Measure: _grpc.UnaryUnaryMultiCallable[_controller_pb2.MeasureRequest, _controller_pb2.MeasureReply]
     """A group's first agent tells the rates that it has seen under a plan on servers."""
     Join: _grpc.UnaryStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinReply]
@@ -94,7 +96,9 @@ class ControllerAsyncStub(ControllerStub):
     and so is a value that makes no sense.
     """
     Publish: _aio.UnaryUnaryMultiCallable[_controller_pb2.PublishRequest, _controller_pb2.PublishReply]  # type: ignore[assignment]
-    """A group's first agent tells what it is doing, at most every second. That is only shown."""
+    """A group's first agent tells what it is doing, at most every second. That is shown, and tells
+    a job's busy groups, which get leases, from its idle ones.
+    """
     Measure: _aio.UnaryUnaryMultiCallable[_controller_pb2.MeasureRequest, _controller_pb2.MeasureReply]  # type: ignore[assignment]
     """A group's first agent tells the rates that it has seen under a plan on servers."""
     Join: _aio.UnaryStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinReply]  # type: ignore[assignment]
@@ -176,7 +180,9 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
         request: _controller_pb2.PublishRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.PublishReply, _abc.Awaitable[_controller_pb2.PublishReply]]:
-        """A group's first agent tells what it is doing, at most every second. That is only shown."""
+        """A group's first agent tells what it is doing, at most every second. That is shown, and tells
+        a job's busy groups, which get leases, from its idle ones.
+        """
 
     @_abc_1.abstractmethod
     def Measure(

@@ -14,6 +14,8 @@ from controlplane.scheduling.trees import NoTree, build_shape, leaves
 _ROOTS, _MOST_ROOTS = 6, 16  # past the first number, only while the roots have too little memory
 _LONGEST_DETOUR = 2  # times the best tree's round trip. A group's trees advance together.
 
+ONE_HOST = "the group has one host, so there is nothing for a switch to sum"
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
@@ -88,7 +90,7 @@ def _shapes(
     fabric: Fabric, group: Group, healthy: Set[str], capacity: Mapping[str, int]
 ) -> list[Shape]:
     if len(group.members) < 2:
-        raise NoTree("the group has one host, so there is nothing for a switch to sum")
+        raise NoTree(ONE_HOST)
     switches = fabric.switches.values()
     aggregators = [s for s in switches if s.aggregates and not fabric.is_server(s.name)]
     if not aggregators:

@@ -52,7 +52,7 @@ def test_sizes(text):
         ("{name: b, hosts: h3-h1}", "runs backwards"),
         ("{name: b, hosts: []}", "a group has 1 to 1024 hosts, not 0"),
         ("{name: b, hosts: [[h1]]}", "expected hosts"),
-        ("{name: b, groups: h1}", "groups takes 1 to 256 items"),
+        ("{name: b, groups: h1}", "groups takes 1 to 4096 items"),
         ("{name: a, hosts: all}", "duplicate job 'a', first on line 2"),
         ('{name: "b\\nc", hosts: all}', "a job's name is one line"),
         ("{name: b}", "needs either the key 'hosts' or 'groups'"),

@@ -68,7 +68,7 @@ def test_hosts_that_contradict_their_group(client):
 def test_groups_and_jobs_are_limited():
     registry = Registry()
     groups = [registry.add(GroupKey("0", str(n)), 2) for n in range(limits.MAX_GROUPS)]
-    with pytest.raises(Refusal, match="has 256 groups already"):
+    with pytest.raises(Refusal, match="has 4096 groups already"):
         registry.add(GroupKey("0", "more"), 2)
     for job in range(1, limits.MAX_JOBS):
         registry.add(GroupKey(str(job), "g"), 2)

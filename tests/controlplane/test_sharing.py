@@ -10,6 +10,7 @@ import pytest
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import credentials
 from controlplane.api.client import ControllerError
+from controlplane.demand import FIRST_GROUPS, STANDS_BY, Demand
 from controlplane.rules import Rules, parse_interval
 from controlplane.topology import Switch, Topology
 from tests.support.control_plane import check_sum, granted, until
@@ -195,3 +196,59 @@ def test_an_interval_is_read_as_people_write_it(text, seconds):
 def test_a_wrong_rule_names_its_flag(wrong):
     with pytest.raises(ValueError, match=f"--{next(iter(wrong))} "):
         Rules(**wrong)
+
+
+def work(client, group: str, megabytes: int) -> None:
+    """Publish a group's counter, as its first agent does."""
+    activity = pb.Activity(peer_bytes=megabytes << 20, rate=1e6)
+    client.publish(pb.PublishRequest(job="a", group=group, activity=activity))
+
+
+def test_a_jobs_late_groups_cost_no_pass_until_they_are_busy(plane, tmp_path):
+    plane.switch()
+    watched(plane, tmp_path)
+    client = plane.client()
+    for number in range(FIRST_GROUPS):
+        granted(plane.group(client, group=f"first {number}"))
+    until(lambda: all(lease.installed for lease in client.status().leases))
+    client.set_priority("a", 1)  # returns after a pass
+    passes, leases = (tmp_path / "passes").read_text(), client.status().leases
+
+    late = [plane.group(client, group=str(number)) for number in range(20)]
+    assert {host.next().reason for hosts in late for host in hosts} == {STANDS_BY}
+    work(client, "0", 0)
+    for host in late.pop():
+        host.leave()
+    until(lambda: len(client.status().jobs[0].groups) == FIRST_GROUPS + len(late))
+    assert (tmp_path / "passes").read_text() == passes
+    assert client.status().leases == leases
+
+    granted(plane.group(client, group="insisting", insists=True))
+    work(client, "7", 2)
+    check_sum(late[7], granted(late[7]))
+    assert {lease.group for lease in client.status().leases} == {"insisting", "7"}
+
+
+def test_idle_groups_give_way_to_their_jobs_busy_one_and_return(plane):
+    plane.describe(plane.topology, slots=32)
+    plane.switch()
+    plane.controller("--saturation", "1")
+    client = plane.client()
+    first = plane.group(client, group="first")
+    plan = granted(first)
+    second = plane.group(client, group="second")
+    second[0].next(lambda plan: "the job's other groups hold the room" in plan.reason)
+    work(client, "second", 2)
+    check_sum(second, granted(second))
+    assert first[0].next().reason == STANDS_BY
+    for host in second:
+        host.leave()
+    work(client, "first", 2)
+    granted(first, above=plan.version)
+
+
+def test_a_group_that_works_in_bursts_does_not_count_as_idle_between_them():
+    demand = Demand()
+    assert demand.idle(0) and not demand.observe(8000, 2, 0)
+    assert demand.observe(2 << 20, 3, 100) and not demand.idle(101) and demand.idle(129)
+    assert demand.observe(4 << 20, 4, 130) and not demand.idle(161) and demand.idle(200)
