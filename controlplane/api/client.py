@@ -1,7 +1,7 @@
-"""A blocking, thread-safe client of the controller."""
+"""Clients of the controller: a blocking, thread-safe one, and one for an agent's event loop."""
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -117,28 +117,7 @@ class Client:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        try:
-            split_address(endpoint.address)
-        except ValueError as error:
-            raise ControllerError(f"the controller's address {error}", refused=True) from None
-        self._metadata: tuple[tuple[str, str], ...] = ()
-        target = f"dns:///{endpoint.address}"
-        if endpoint.ca is None:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
-        else:
-            if "BEGIN CERTIFICATE" not in endpoint.ca:
-                raise ControllerError(
-                    "the CA file holds no certificate; use ca.pem", True, "credentials"
-                )
-            if token := (endpoint.token or "").strip():
-                if not re.fullmatch(r"[!-~]{1,4096}", token):
-                    raise ControllerError(
-                        "the token is malformed; copy it again", True, "credentials"
-                    )
-                self._metadata = (("authorization", f"Bearer {token}"),)
-            trust = grpc.ssl_channel_credentials(endpoint.ca.encode())
-            named = [("grpc.ssl_target_name_override", endpoint.name)] if endpoint.name else []
-            self._channel = grpc.secure_channel(target, trust, [*_OPTIONS, *named])
+        self._channel, self._metadata = _open(endpoint, grpc)
         self._stub = ControllerStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -158,9 +137,6 @@ class Client:
     def abandon(self, request: pb.AbandonRequest, timeout: float = _TIMEOUT) -> None:
         self._call(self._stub.Abandon, request, timeout)
 
-    def measure(self, request: pb.MeasureRequest, timeout: float = _TIMEOUT) -> None:
-        self._call(self._stub.Measure, request, timeout)
-
     def join(self, request: pb.JoinRequest) -> Iterator[pb.JoinReply]:
         """Be an aggregation server until the client is closed, or the call fails."""
         try:
@@ -169,7 +145,7 @@ class Client:
             raise _explain(error, self.endpoint) from None
         raise ControllerError(f"the controller at {self.endpoint.address} hung up")
 
-    def publish(self, request: pb.PublishRequest, timeout: float = 1.0) -> None:
+    def publish(self, request: pb.PublishRequest, timeout: float = _TIMEOUT) -> None:
         self._call(self._stub.Publish, request, timeout)
 
     def probe(self, request: pb.ProbeRequest) -> Generator[pb.ProbeReply, None, None]:
@@ -236,6 +212,72 @@ class Client:
             raise _explain(error, self.endpoint) from None
         except ValueError:
             raise ControllerError("the connection to the controller is closed") from None
+
+
+class AsyncClient:
+    """The calls of an agent, any number at once on one connection. They raise ControllerError."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        """It belongs to the running event loop."""
+        self._endpoint = endpoint
+        self._channel, self._metadata = _open(endpoint, grpc.aio)
+        self._stub = ControllerStub(self._channel)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def attend(self, request: pb.AttendRequest) -> AsyncGenerator[pb.Plan, None]:
+        """A group's plans, until the task that reads them is cancelled."""
+        call: Any = self._stub.Attend(request, metadata=self._metadata)
+        try:
+            while (plan := await call.read()) is not grpc.aio.EOF:
+                yield plan
+        except grpc.RpcError as error:
+            raise _explain(error, self._endpoint) from None
+        finally:
+            call.cancel()
+        raise ControllerError(f"the controller at {self._endpoint.address} hung up")
+
+    async def ping(self) -> None:
+        await self._call(self._stub.Ping, pb.PingRequest(protocol=VERSION))
+
+    async def abandon(self, request: pb.AbandonRequest) -> None:
+        await self._call(self._stub.Abandon, request)
+
+    async def measure(self, request: pb.MeasureRequest) -> None:
+        await self._call(self._stub.Measure, request)
+
+    async def publish(self, request: pb.PublishRequest) -> None:
+        await self._call(self._stub.Publish, request)
+
+    async def report(self, request: pb.ReportRequest) -> pb.ReportReply:
+        reply: pb.ReportReply = await self._call(self._stub.Report, request)
+        return reply
+
+    async def _call(self, method: Any, request: object) -> Any:
+        try:
+            return await method(request, timeout=_TIMEOUT, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise _explain(error, self._endpoint) from None
+
+
+def _open(endpoint: Endpoint, api: Any) -> tuple[Any, tuple[tuple[str, str], ...]]:
+    """A channel of `grpc` or `grpc.aio`, and the metadata for its calls."""
+    try:
+        split_address(endpoint.address)
+    except ValueError as error:
+        raise ControllerError(f"the controller's address {error}", refused=True) from None
+    target = f"dns:///{endpoint.address}"
+    if endpoint.ca is None:
+        return api.insecure_channel(target, _OPTIONS), ()
+    if "BEGIN CERTIFICATE" not in endpoint.ca:
+        raise ControllerError("the CA file holds no certificate; use ca.pem", True, "credentials")
+    if (token := (endpoint.token or "").strip()) and not re.fullmatch(r"[!-~]{1,4096}", token):
+        raise ControllerError("the token is malformed; copy it again", True, "credentials")
+    trust = grpc.ssl_channel_credentials(endpoint.ca.encode())
+    named = [("grpc.ssl_target_name_override", endpoint.name)] if endpoint.name else []
+    metadata = (("authorization", f"Bearer {token}"),) if token else ()
+    return api.secure_channel(target, trust, [*_OPTIONS, *named]), metadata
 
 
 def _explain(error: Any, endpoint: Endpoint) -> ControllerError:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 
 from controlplane.api import controller_pb2 as pb
-from controlplane.api.client import Client, ControllerError, Endpoint, Plans
+from controlplane.api.client import ControllerError, Endpoint
 from hostagent import threads
+from hostagent.control.link import Connection, link
 
-_RETRY_SECONDS = 0.25
 _REFUSED_RETRY_SECONDS = 10.0
+
+_Call = Callable[[Connection], Awaitable[None]]
 
 
 class PlanWatcher:
-    """`plan` is the controller's last word. It outlives the controller, as its leases do."""
+    """`plan` is the controller's last word. It outlives the controller, as its leases do.
+
+    Any thread may call its methods, and only `wait` waits. Its coroutines run on the link's thread.
+    """
 
     def __init__(
         self,
@@ -26,25 +31,24 @@ class PlanWatcher:
         changed: Callable[[], None],
         failed: threads.Failed,
     ) -> None:
-        """`changed` is called, on the watcher's thread, after each new plan."""
+        """`changed` is called after each new plan, on the link's thread, so it must not block."""
         self._changed, self._failed = changed, failed
         self.plan = pb.Plan(reason="the controller has not answered")
         self._request = request
         self._abandoned = pb.AbandonRequest()
-        self._settled, self._closed = threading.Event(), threading.Event()
-        self._client: Client | None = None
-        self._plans: Plans | None = None
+        self._settled = threading.Event()
+        self._lock = threading.Lock()  # guards `_closed`, so that no callback follows `close`
+        self._closed = False
+        self._connection: Connection | None = None
         self._gossip: pb.Gossip | None = None
         self._activity: pb.Activity | None = None
-        self._publisher = ThreadPoolExecutor(1, "status")
-        try:
-            if endpoint is None:
-                raise ControllerError("no controller is set (SWITCHSUM_CONTROLLER)")
-            self._client = Client(endpoint)
-        except ControllerError as error:
-            self._miss(error)
+        self._published = self._status()  # what the controller is known to have
+        self._publishing = asyncio.Lock()
+        self._watching: Future[None] | None = None
+        if endpoint is None:
+            self._miss(ControllerError("no controller is set (SWITCHSUM_CONTROLLER)"))
         else:
-            threads.start("plans", functools.partial(self._attend, self._client), failed)
+            self._watching = link.submit(self._watch(endpoint))
 
     def wait(self, timeout: float) -> None:
         """Wait for leases, or for a reason to expect none soon."""
@@ -60,74 +64,108 @@ class PlanWatcher:
             job=job, group=group, version=version, reason=reason[:200], silent=silent
         )
         if self.plan.version == version:
-            threads.start("abandon", self._report, self._failed)
+            self._soon(self._abandon)
 
     def publish(self, gossip: pb.Gossip | None) -> None:
-        """Have the controller show that the group gossips, or no longer does. It never waits."""
+        """Have the controller show that the group gossips, or no longer does."""
         self._gossip = gossip
-        self._publish_soon()
+        self._soon(self._publish)
 
     def publish_activity(self, activity: pb.Activity) -> None:
-        self._activity = activity
-        self._publish_soon()
+        """The controller also tells from this whether the group is busy enough for leases."""
+        if activity != self._published.activity or activity != self._activity:
+            self._activity = activity
+            self._soon(self._publish)
 
     def report_rates(self, rates: pb.MeasureRequest) -> None:
-        """It never waits."""
         rates.job, rates.group = self._request.job, self._request.group
-        with contextlib.suppress(RuntimeError):  # closed
-            self._publisher.submit(self._measure, rates)
-
-    def _measure(self, rates: pb.MeasureRequest) -> None:
-        if self._client is not None:
-            with contextlib.suppress(ControllerError):
-                self._client.measure(rates)
-
-    def _publish_soon(self) -> None:
-        with contextlib.suppress(RuntimeError):  # closed
-            self._publisher.submit(self._publish)
+        self._soon(lambda connection: connection.measure(rates))
 
     def close(self) -> None:
         """Give the leases back."""
-        self._closed.set()
-        self._publisher.shutdown(wait=False, cancel_futures=True)
-        if self._plans is not None:
-            self._plans.cancel()
-        if self._client is not None:
-            self._client.close()
+        with self._lock:
+            self._closed = True
+        if self._watching is not None:
+            self._watching.cancel()
+            self._watching = None  # it refers to the call, and that keeps the connection open
 
-    def _report(self) -> None:
+    def _soon(self, call: _Call) -> None:
+        if self._watching is not None:
+            link.submit(self._try(call))
+
+    async def _try(self, call: _Call) -> None:
+        with threads.reporting(self._fail), contextlib.suppress(ControllerError):
+            if self._connection is not None:
+                await call(self._connection)
+
+    async def _abandon(self, connection: Connection) -> None:
         # A controller that misses this sends the plan again when it is back, and hears it then.
-        if self._client is not None:
-            with contextlib.suppress(ControllerError):
-                self._client.abandon(self._abandoned)
+        await connection.abandon(self._abandoned)
 
-    def _publish(self) -> None:
+    async def _publish(self, connection: Connection) -> None:
+        async with self._publishing:
+            if self._connection is not None and (status := self._status()) != self._published:
+                self._published = pb.PublishRequest()  # a call that fails may have arrived
+                await connection.publish(status)
+                self._published = status
+
+    def _status(self) -> pb.PublishRequest:
         job, group = self._request.job, self._request.group
-        if self._client is not None:
-            with contextlib.suppress(ControllerError):
-                self._client.publish(
-                    pb.PublishRequest(
-                        job=job, group=group, gossip=self._gossip, activity=self._activity
-                    )
-                )
+        return pb.PublishRequest(job=job, group=group, gossip=self._gossip, activity=self._activity)
+
+    async def _watch(self, endpoint: Endpoint) -> None:
+        with threads.reporting(self._fail):
+            try:
+                async with link.connected(endpoint) as connection:
+                    await self._keep_attending(connection)
+            except ControllerError as error:
+                self._miss(error)
+
+    async def _keep_attending(self, connection: Connection) -> None:
+        while True:
+            try:
+                await self._attend(connection)
+            except ControllerError as error:
+                self._miss(error)
+                if error.refused:
+                    await asyncio.sleep(_REFUSED_RETRY_SECONDS)
+                else:
+                    await connection.outlast(error)
+
+    async def _attend(self, connection: Connection) -> None:
+        try:
+            async with contextlib.aclosing(connection.attend(self._request)) as plans:
+                async for plan in plans:
+                    if self._connection is None:
+                        self._connection = connection
+                        self._publish_again()
+                    self._take(plan)
+        finally:
+            self._connection = None
+
+    def _publish_again(self) -> None:
+        """A controller that has restarted knows nothing."""
+        if self._gossip is not None or self._activity is not None:
+            self._published = pb.PublishRequest()
+            self._soon(self._publish)
+
+    def _take(self, plan: pb.Plan) -> None:
+        self.plan = plan
+        with self._lock:
+            if not self._closed:
+                self._changed()
+        self._request.last_version = max(self._request.last_version, plan.version)
+        if not plan.waiting:
+            self._settled.set()
+        if plan.trees and plan.version == self._abandoned.version:
+            self._soon(self._abandon)
 
     def _miss(self, error: ControllerError) -> None:
         if not self.plan.trees:
             self.plan = pb.Plan(reason=self._request.declines or str(error))
         self._settled.set()
 
-    def _attend(self, client: Client) -> None:
-        while not self._closed.is_set():
-            try:
-                self._plans = client.attend(self._request)
-                for plan in self._plans:
-                    self.plan = plan
-                    self._changed()
-                    self._request.last_version = max(self._request.last_version, plan.version)
-                    if not plan.waiting:
-                        self._settled.set()
-                    if plan.trees and plan.version == self._abandoned.version:
-                        self._report()
-            except ControllerError as error:
-                self._miss(error)
-                self._closed.wait(_REFUSED_RETRY_SECONDS if error.refused else _RETRY_SECONDS)
+    def _fail(self, error: Exception) -> None:
+        with self._lock:
+            if not self._closed:
+                self._failed(error)

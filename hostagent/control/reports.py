@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterator
 
 from controlplane.api import controller_pb2 as pb
-from controlplane.api.client import Client, ControllerError, Endpoint
+from controlplane.api.client import ControllerError, Endpoint
 from hostagent import threads
+from hostagent.control.link import link
 from hostagent.cpu.limits import Cpus, Limit
 from hostagent.ipc.messages import Losses
 
@@ -24,7 +25,10 @@ _MOST_MISSES = 3  # then the limit is lifted
 
 
 class _Job:
-    """One job's reports. Its thread sleeps while there is neither a loss nor a limit to ask for."""
+    """One job's reports. Its thread sleeps while there is neither a loss nor a limit to ask for.
+
+    It has a thread because writing a cgroup blocks, which the link's thread must not.
+    """
 
     def __init__(self, name: str, host: str, endpoint: Endpoint, cpus: Cpus | None) -> None:
         self._name, self._host, self._endpoint = name, host, endpoint
@@ -77,35 +81,36 @@ class _Job:
         if losses.steps:
             request.loss, request.count = losses.mean, losses.steps
         if self._limit is not None and request.limits_cpu:
-            ranks = [pid for pids in list(self.ranks.values()) for pid in pids]
+            ranks = {pid for pids in list(self.ranks.values()) for pid in pids}
             request.cpu_seconds = self._limit.measure(ranks)
         return request, hurried
 
     def _run(self) -> None:
         due, misses, interval = 0.0, 0, _SOON_SECONDS
-        with contextlib.ExitStack() as stack:
-            client = None
-            while (report := self._next(due)) is not None:
-                request, hurried = report
-                try:
-                    client = client or stack.enter_context(Client(self._endpoint))
-                    reply = client.report(request)
-                except ControllerError as error:
-                    misses += 1
-                    pause = min(interval, _SOON_SECONDS)
-                    if misses >= _MOST_MISSES:
-                        self._set(0.0)
-                        pause = _REFUSED_RETRY_SECONDS if error.refused else interval
-                    if misses == _MOST_MISSES:
-                        log.info("job %s: its reports are dropped: %s", self._name, error)
-                else:
-                    self._set(reply.cpu_share)
-                    if math.isfinite(reply.interval) and reply.interval > 0:
-                        interval = min(max(reply.interval, _INTERVALS[0]), _INTERVALS[1])
-                    # The other jobs here report at the same moment, and that changes the answer.
-                    again = hurried and self._limits()
-                    misses, pause = 0, min(interval / 4, _SOON_SECONDS) if again else interval
-                due = time.monotonic() + pause
+        while (report := self._next(due)) is not None:
+            request, hurried = report
+            try:
+                reply = link.submit(self._send(request)).result()
+            except ControllerError as error:
+                misses += 1
+                pause = min(interval, _SOON_SECONDS)
+                if misses >= _MOST_MISSES:
+                    self._set(0.0)
+                    pause = _REFUSED_RETRY_SECONDS if error.refused else interval
+                if misses == _MOST_MISSES:
+                    log.info("job %s: its reports are dropped: %s", self._name, error)
+            else:
+                self._set(reply.cpu_share)
+                if math.isfinite(reply.interval) and reply.interval > 0:
+                    interval = min(max(reply.interval, _INTERVALS[0]), _INTERVALS[1])
+                # The other jobs here report at the same moment, and that changes the answer.
+                again = hurried and self._limits()
+                misses, pause = 0, min(interval / 4, _SOON_SECONDS) if again else interval
+            due = time.monotonic() + pause
+
+    async def _send(self, request: pb.ReportRequest) -> pb.ReportReply:
+        async with link.connected(self._endpoint) as connection:
+            return await connection.report(request)
 
     def _set(self, share: float) -> None:
         if self._limit is not None:
