@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import gc
 import json
 import logging
@@ -12,6 +13,7 @@ import secrets
 import signal
 import socket
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +28,7 @@ from hostagent.cpu import affinity
 from hostagent.cpu.limits import Cpus
 from hostagent.group.layout import GroupError
 from hostagent.group.lobby import Lobby
-from hostagent.ipc import address, messages
+from hostagent.ipc import address, descriptors, messages
 from hostagent.ipc.acceptor import Acceptor, refuse
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection, RankGone
 from hostagent.ipc.messages import VERSION, Cause
@@ -37,8 +39,11 @@ from hostagent.service import GroupService
 
 log = logging.getLogger(__name__)
 
-MOST_GROUPS = 256
+MOST_GROUPS = 4096
 _IDLE_SECONDS = 2.0
+_COLLECT_SECONDS = 0.5
+
+_endpoint = functools.lru_cache(64)(Endpoint.of)  # reading an invitation builds a certificate
 
 
 class AgentError(Exception):
@@ -73,7 +78,7 @@ class _Agent:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._id = secrets.token_hex(8)
-        self._lock = threading.Lock()  # guards `_lobbies`
+        self._lock = threading.Lock()  # guards `_lobbies` and `threads`
         self._lobbies: dict[str, Lobby] = {}
         self._groups: dict[str, GroupService] = {}
         try:
@@ -81,14 +86,15 @@ class _Agent:
         except ValueError as error:
             raise AgentError(str(error)) from None
         self.reports = Reports(self._name(), cpus)
-        self.threads: list[threading.Thread] = []
+        self.threads: set[threading.Thread] = set()
+        self._collecting = threading.Lock()  # held by the thread that is about to collect garbage
 
     def accept(self, connection: socket.socket) -> None:
         try:
-            thread = threads.start("rank", lambda: self._serve(connection), None)
-        except RuntimeError:
-            return refuse(connection, "the agent cannot start another thread (ulimit -u)")
-        self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
+            with self._lock:
+                self.threads.add(threads.start("rank", lambda: self._run(connection), None))
+        except threads.OutOfThreads as error:
+            refuse(connection, str(error))
 
     def groups(self) -> list[GroupService]:
         return list(self._groups.values())
@@ -97,11 +103,19 @@ class _Agent:
         self.reports.close()
         for group in self.groups():
             group.stop(f"the agent on {self._name()} was stopped")
-        for thread in self.threads:
-            thread.join(1.0 / len(self.threads))
+        deadline = time.monotonic() + 1.0
+        for thread in list(self.threads):
+            thread.join(max(deadline - time.monotonic(), 0.0))
 
     def _name(self) -> str:
         return self._options.name or socket.gethostname()
+
+    def _run(self, connection: socket.socket) -> None:
+        try:
+            self._serve(connection)
+        finally:
+            with self._lock:
+                self.threads.discard(threading.current_thread())
 
     def _serve(self, connection: socket.socket) -> None:
         rank, lobby = RankConnection(connection), None
@@ -145,12 +159,20 @@ class _Agent:
             with self._lock:
                 self._lobbies.pop(lobby.name, None)
             lobby.close(None if failure is None else str(failure))
-            gc.collect()  # the group's threads and handlers refer to each other, and to its memory
         rank.close()
+        if lobby is not None:
+            self._collect_soon()
+
+    def _collect_soon(self) -> None:
+        """A group's parts refer to each other, and to its memory. One pass frees many groups."""
+        if self._collecting.acquire(blocking=False):
+            time.sleep(_COLLECT_SECONDS)
+            self._collecting.release()
+            gc.collect()
 
     def _run_group(self, lobby: Lobby, join: messages.Join) -> None:
         where = join.controller or self._options.controller
-        controller = Endpoint.of(where, join.token, join.ca) if where else None
+        controller = _endpoint(where, join.token, join.ca) if where else None
         pids = [rank.pid() for rank in lobby.ranks.values()]
         with self.reports.following(join.job, lobby.name, pids, controller):
             self._groups[lobby.name] = group = GroupService(lobby, join, controller)
@@ -233,6 +255,8 @@ def _keep_freed_memory() -> None:
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. Raises AgentError."""
     _keep_freed_memory()
+    descriptors.lift_limit()
+    gc.freeze()  # the modules are most of what a collection would look at
     agent = _Agent(options)
     if options.metrics:
         from prometheus_client import REGISTRY
@@ -247,7 +271,7 @@ def serve(options: Options) -> None:
         try:
             while True:
                 if not acceptor.wait(_IDLE_SECONDS if options.transient else None):
-                    if not any(map(threading.Thread.is_alive, agent.threads)):
+                    if not agent.threads:
                         return
                 elif (connection := acceptor.accept()) is not None:
                     agent.accept(connection)

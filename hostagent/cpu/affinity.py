@@ -12,7 +12,9 @@ _lock = threading.Lock()
 def include(pid: int) -> None:
     """Let every thread of this process also run wherever that process may."""
     with _lock, contextlib.suppress(OSError):  # the rank may have gone
-        cores = os.sched_getaffinity(os.getpid()) | os.sched_getaffinity(pid)
+        own = os.sched_getaffinity(os.getpid())
+        if (cores := own | os.sched_getaffinity(pid)) == own:
+            return
         done: set[str] = set()
         # A thread that starts meanwhile may inherit the old cores.
         while threads := set(os.listdir("/proc/self/task")) - done:
