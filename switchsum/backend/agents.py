@@ -23,6 +23,7 @@ from switchsum.backend import agent_logs
 
 _START_SECONDS = 60.0
 _IMPORTED_FROM = str(Path(__file__).parents[2])
+_OUT_OF_PROCESSES = "the limit on processes is reached; raise ulimit -u, or the cgroup's pids.max"
 
 
 class StartError(Exception):
@@ -52,11 +53,16 @@ def connect(job: str) -> tuple[Agent, socket.socket]:
     """Raises StartError."""
     name = own_name(job)
     log = agent_logs.path_of(job, name)
-    # A job that has its own agent stays with it, even if one that runs for good has come since.
-    for agent in Agent(name, log), Agent(settings.agent()):
-        if (connection := address.connect(agent.name)) is not None:
-            return agent, connection
-    return Agent(name, log), _start(name, log)
+    try:
+        # A job that has its own agent stays with it, even if one that runs for good has come since.
+        for agent in Agent(name, log), Agent(settings.agent()):
+            if (connection := address.connect(agent.name)) is not None:
+                return agent, connection
+        return Agent(name, log), _start(name, log)
+    except BlockingIOError:  # from fork
+        raise StartError(_OUT_OF_PROCESSES) from None
+    except OSError as error:
+        raise StartError(str(error)) from None
 
 
 def _start(name: str, path: Path) -> socket.socket:
@@ -73,7 +79,12 @@ def _start(name: str, path: Path) -> socket.socket:
             start_new_session=True,  # a launcher that ends this rank must not end the others' agent
             env=_environment(),
         )
-        threading.Thread(target=process.wait, name="switchsum-reap", daemon=True).start()
+        try:
+            threading.Thread(target=process.wait, name="switchsum-reap", daemon=True).start()
+        except RuntimeError:
+            process.kill()
+            process.wait()
+            raise StartError(_OUT_OF_PROCESSES) from None
         deadline = time.monotonic() + _START_SECONDS
         while True:
             over = process.returncode is not None or time.monotonic() > deadline

@@ -13,25 +13,44 @@ import pydantic
 import torch.distributed as dist
 
 from hostagent.ipc import messages
+from hostagent.ipc.ports import Ports
 from hostagent.ipc.queue import Queue
 from hostagent.ipc.request import CODECS, MOST_RANKS, Codec
 from switchsum import settings
+from switchsum.backend import headroom
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Connection, Failure
 from switchsum.compat import Store, c10d
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _FIRST_COLLECTIVE_SECONDS = 30.0
-_NO_AGENT = "!"  # in place of a rank's host, before the reason
 _default_job: list[str] = []  # named after the first group of this world
 
 
-def fresh_store(store: Store, rank: int, labels: list[int], timeout: timedelta) -> Store:
+class _Arrival(pydantic.BaseModel):
+    """All that a rank tells the others, so that one round through the store forms a group."""
+
+    job: str
+    path: str
+    precision: int
+    fallback: str
+    host: messages.Host | None = None
+    failure: str = ""
+
+
+def fresh_store(
+    store: Store, rank: int, labels: list[int], timeout: timedelta, in_world: bool = False
+) -> Store:
     """A part of the store that no earlier group of the same name has written to.
 
     Torchrun keeps its store over restarts, with whatever the ranks that died have left there. So
     rank 0 names the part, and tells each rank under a key which that rank has just made up.
+    Ranks that are all `in_world` need not wait for that, if the default group is ours: its random
+    name is new to the store.
     """
+    if in_world and (world := getattr(dist.group.WORLD, "connection", None)) is not None:
+        visit = store.add(f"visits/{world.group}/{rank}", 1)  # torch may use a name again
+        return _part(store, f"switchsum/{world.group}/{visit}")
     if rank > 0:
         store.set(f"asks/{rank}", key := secrets.token_hex(8))
         (part,) = gather(store, key, labels[:1], timeout)
@@ -78,42 +97,34 @@ def join(
         _default_job.append(f"job-{group[:6]}")
     address, authority, shared = settings.address(), settings.authority(), settings.secret()
     ports = settings.ports()
-
-    # Wait for all ranks first, so that the agents need not wait long for each other.
-    store.set(f"path/{rank}", (forced := settings.forced_path()) or "unset")
-    store.set(f"precision/{rank}", str(codec.precision))
-    store.set(f"fallback/{rank}", settings.fallback())
-    store.set(f"job/{rank}", job := settings.job() or job or _default_job[0])
-    if len(jobs := set(gather(store, "job", labels, timeout))) > 1:
-        names = ", ".join(sorted(name.decode() for name in jobs))
-        raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
-    for setting in "path", "precision", "fallback":
-        _require_same(store, setting, labels, timeout)
-
-    try:
-        with _refusing():
-            hello = messages.Hello(
-                protocol=messages.VERSION,
-                group=group,
-                address=address,
-                spare=settings.spare_address(),
-                ports=ports,
-            )
-        connection, welcome = _greet(job, hello)
-    except Failure as error:
-        # Or the other hosts would wait for this rank until the group's timeout.
-        store.set(f"host/{rank}", f"{_NO_AGENT}rank {labels[rank]} cannot join the group: {error}")
-        raise
+    job, forced = settings.job() or job or _default_job[0], settings.forced_path()
+    own = _Arrival(
+        job=job, path=forced or "unset", precision=codec.precision, fallback=settings.fallback()
+    )
     with contextlib.ExitStack() as undo, _refusing():
-        undo.callback(connection.close)
-        store.set(f"host/{rank}", welcome.decode())
-        of_rank = list(map(_read_host, gather(store, "host", labels, timeout)))
-        hosts = list(dict.fromkeys(of_rank))
+        with contextlib.ExitStack() as reserve:
+            failure = None
+            try:
+                headroom.require_descriptors(len(labels))
+                connection, own.host = _greet(job, _hello(group, address, ports))
+                undo.callback(connection.close)
+                reserve.enter_context(headroom.threads_held())
+            except Failure as error:
+                # It still meets the others, who would otherwise wait until the group's timeout.
+                failure, own.failure = error, f"rank {labels[rank]} cannot join the group: {error}"
+            store.set(f"arrival/{rank}", own.model_dump_json())
+            told = gather(store, "arrival", labels, timeout)
+        arrivals = list(map(_Arrival.model_validate_json, told))
+        _require_agreement(arrivals, labels)
+        if failure is not None:
+            raise failure
+        of_rank = list(map(_host_of, arrivals))
+        hosts = {host: index for index, host in enumerate(dict.fromkeys(of_rank))}
         request = messages.Join(
             job=job,
             rank=rank,
-            hosts=hosts,
-            placement=[hosts.index(host) for host in of_rank],
+            hosts=list(hosts),
+            placement=[hosts[host] for host in of_rank],
             labels=labels,
             # Anybody who reaches the store can read it; the token keeps the key from them.
             key=hmac.digest(secret, b"key" + shared.encode(), "sha256").hex(),
@@ -138,17 +149,26 @@ def _refusing() -> Iterator[None]:
         raise Failure(f"the {first['loc'][0]} is refused: {first['msg']}") from None
 
 
-def _read_host(value: bytes) -> messages.Host:
-    if (text := value.decode()).startswith(_NO_AGENT):
-        raise Failure(text.removeprefix(_NO_AGENT))
-    return messages.Host.model_validate_json(text)
+def _host_of(arrival: _Arrival) -> messages.Host:
+    if arrival.failure or arrival.host is None:
+        raise Failure(arrival.failure)
+    return arrival.host
 
 
-def _greet(job: str, hello: messages.Hello, tries: int = 3) -> tuple[Connection, bytes]:
+def _hello(group: str, address: str, ports: Ports | None) -> messages.Hello:
+    spare = settings.spare_address()
+    with _refusing():
+        return messages.Hello(
+            protocol=messages.VERSION, group=group, address=address, spare=spare, ports=ports
+        )
+
+
+def _greet(job: str, hello: messages.Hello, tries: int = 3) -> tuple[Connection, messages.Host]:
     connection = Connection(job, hello.group)
     try:
         greeting = messages.HELLO + hello.model_dump_json().encode()
-        return connection, connection.ask(greeting, _FORMING_SECONDS)
+        welcome = connection.ask(greeting, _FORMING_SECONDS)
+        return connection, messages.Host.model_validate_json(welcome)
     except BaseException as error:
         connection.close()
         if not (isinstance(error, Failure) and connection.death and tries > 1):
@@ -173,11 +193,17 @@ def _open_channel(connection: Connection, request: messages.Join, codec: Codec) 
     return channel
 
 
-def _require_same(store: Store, setting: str, labels: list[int], timeout: timedelta) -> None:
-    values = gather(store, setting, labels, timeout)
-    if len(set(values)) > 1:
-        sides = (f"{v.decode()} on rank {labels[values.index(v)]}" for v in dict.fromkeys(values))
-        raise Failure(f"SWITCHSUM_{setting.upper()} is {' and '.join(sides)}; give all the same")
+def _require_agreement(arrivals: list[_Arrival], labels: list[int]) -> None:
+    if len(jobs := {arrival.job for arrival in arrivals}) > 1:
+        names = ", ".join(sorted(jobs))
+        raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
+    for setting in "path", "precision", "fallback":
+        values = [getattr(arrival, setting) for arrival in arrivals]
+        if len(set(values)) > 1:
+            sides = " and ".join(
+                f"{value} on rank {labels[values.index(value)]}" for value in dict.fromkeys(values)
+            )
+            raise Failure(f"SWITCHSUM_{setting.upper()} is {sides}; give all the same")
 
 
 def gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> list[bytes]:
@@ -187,7 +213,7 @@ def gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> l
     except dist.DistStoreError:
         late = [label for label, key in zip(labels, keys, strict=True) if not store.check([key])]
         raise _absent(late, timeout) from None
-    return [store.get(key) for key in keys]
+    return list(store.multi_get(keys))
 
 
 def _absent(labels: list[int], timeout: timedelta) -> Failure:
