@@ -5,7 +5,6 @@ tests/switchsum/test_compat.py has a test for each item, and keeps such names ou
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import inspect
 import sys
@@ -16,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch._C import _distributed_c10d
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d
@@ -180,29 +179,6 @@ def wrapped_count(tensor: Any) -> int:
 
 def sparse_bytes(tensor: Tensor) -> int:
     return tensor._indices().nbytes + tensor._values().nbytes
-
-
-class _ReturnedStorage(ctypes.Structure):
-    # C++ returns a c10::Storage through a hidden pointer, as C returns a structure of this size.
-    _fields_ = [("implementation", ctypes.c_void_p), ("padding", ctypes.c_void_p * 3)]
-
-
-@functools.cache
-def _storage_functions() -> tuple[Any, Any]:
-    """c10::newStorageImplFromRefcountedDataPtr and THPStorage_Wrap. Python has neither."""
-    library = ctypes.PyDLL(torch._C.__file__)
-    share = library["_ZN3c1035newStorageImplFromRefcountedDataPtrERKNS_7StorageE"]
-    wrap = library["_Z15THPStorage_WrapN3c107StorageE"]
-    share.restype, wrap.restype = _ReturnedStorage, ctypes.py_object
-    return share, wrap
-
-
-def co_owner(storage: UntypedStorage) -> UntypedStorage:
-    """A second storage on the same main memory, which keeps that when the first is resized."""
-    share, wrap = _storage_functions()
-    second = share(ctypes.byref(ctypes.c_void_p(storage._cdata)))
-    wrapped: UntypedStorage = wrap(ctypes.byref(second))
-    return wrapped
 
 
 # Modules

@@ -55,7 +55,8 @@ class Buffer:
 
     def __init__(self, call: Call) -> None:
         self.safe_part: float = call.native.buffer.safe_part
-        self._native, self._stretch = ffi.addressof(call.native, "buffer"), call.native.stretch
+        self._native, self.stretch = ffi.addressof(call.native, "buffer"), call.native.stretch
+        self.address = _address(self.stretch.start)
         self._count = call.request.values
         self.block_values: int = self._native.block_values
         self.enough_zeros: int = lib.buffer_enough_zeros(self._native)
@@ -77,12 +78,9 @@ class Buffer:
         source = self._native.values + start
         lib.buffer_fill(self._native, start // self.block_values, source, end - start, ceiling)
 
-    def pin(self) -> tuple[int, int] | None:
-        """Mark the memory as pinned. Returns its address and size, unless it already was."""
-        if self._stretch.pinned:
-            return None
-        self._stretch.pinned = True
-        return _address(self._stretch.start), self._stretch.bytes
+    def hold(self, call: Call, release: Callable[[Any], None]) -> None:
+        """Have `release(call.native)` run once nothing refers to this buffer any more."""
+        self._hold = ffi.gc(call.native, release)
 
 
 class Queue:
@@ -115,7 +113,7 @@ class Queue:
     def discard_idle(self, idle: float) -> None:
         """Give back the buffers that have not been used for that many seconds.
 
-        Pinned ones stay: unpinning waits for the GPU, and would spoil the capture of a CUDA graph.
+        Those whose `stretch` is marked as `pinned` stay.
         """
         while stretch := lib.client_take_idle(self._client, idle):
             lib.client_discard(self._client, stretch)

@@ -11,9 +11,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import queue
-import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch.futures import Future
 
 from switchsum import compat
 from switchsum.backend import gpus
+from switchsum.backend.threads import OnDemand
 
 # Their callbacks start no collective, so the next bucket need not wait for them.
 _PLAIN_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
@@ -37,29 +38,32 @@ class Sequencer:
     """
 
     def __init__(self) -> None:
-        self.pending: list[None] = []  # an entry for each step that has not ended
-        self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="switchsum-order", daemon=True)
-        self._thread.start()
+        self.pending: deque[Callable[[], None]] = deque()  # the steps that have not ended
+        self._begun = 0  # of those; more than one if a step waits for a later one
+        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the thread
+        self._thread = OnDemand("switchsum-order")
 
     def busy(self) -> bool:
         """Whether a collective that this thread calls now has to wait for its turn."""
         return bool(self.pending) and not self.is_current()
 
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        return self._thread.is_current()
 
     def put(self, step: Callable[[], None]) -> None:
-        """`step` must not raise."""
-        self.pending.append(None)
-        self._steps.put(step)
+        """`step` must not raise. Raises Failure if there is no thread for it."""
+        self._thread.start(self._serve)
+        try:
+            self.pending.append(step)
+            self._bell.put(True)
+        except BaseException:  # from a signal handler, perhaps between the two
+            self._bell.put(True)
+            raise
 
     def hurry(self, done: Callable[[], bool]) -> None:
         """For a callback that waits for a collective behind it: take steps until `done`."""
-        while self.is_current() and not done() and not self._steps.empty():
-            if not self._take_step():
-                return self.close()
-        return None
+        while self.is_current() and not done() and self._take_step():
+            pass
 
     def drain(self, patience: float | None) -> None:
         start = time.monotonic()
@@ -67,24 +71,25 @@ class Sequencer:
             time.sleep(0.002)
 
     def close(self) -> None:
-        self._steps.put(None)
+        self._bell.put(False)
 
     def join(self) -> None:
         """After `close`. A thread still in torch when Python exits would abort the process."""
-        if not self.is_current():
-            self._thread.join(1.0)
+        self._thread.join(1.0)
 
     def _serve(self) -> None:
-        while self._take_step():
-            pass
+        while self._bell.get():
+            self._take_step()
 
     def _take_step(self) -> bool:
-        if (step := self._steps.get()) is None:
+        if (index := self._begun) == len(self.pending):
             return False
+        self._begun = index + 1
         try:
-            step()
+            self.pending[index]()
         finally:
-            self.pending.pop()
+            self._begun = index
+            del self.pending[index]
         return True
 
 

@@ -3,10 +3,14 @@
 A collective may be called in the middle of another: by a signal handler, a finalizer, a future's
 callback or a second thread. So nothing here holds a lock. What calls share is in the queue's C,
 which Python never interrupts, and each call waits for the answer that bears its own number.
+
+A signal handler may also raise, before any line. C has then either taken the call or not. If it
+has, the call keeps its place, and the channel's thread finishes it ahead of the next one.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -16,18 +20,22 @@ from typing import Any
 
 import torch
 
-from hostagent.ipc.queue import Buffer, Call, Outcome, Places, Queue
+from hostagent.ipc.queue import Buffer, Call, Outcome, Queue
 from hostagent.ipc.request import MOST_TENSORS, Request
 from switchsum._stats import Counters
-from switchsum.backend import gpus
 from switchsum.backend.calls import timeout_of
 from switchsum.backend.carriers import unmarked
 from switchsum.backend.connection import Connection, Failure, Silence
+from switchsum.backend.pins import Pins
+from switchsum.backend.tensors import RESIZED
+from switchsum.backend.threads import HelperThread as HelperThread
+from switchsum.backend.threads import OnDemand
 from switchsum.backend.work import Work
 
 IDLE_SECONDS = 5.0  # after which a buffer's memory is given back
 _GRACE_SECONDS = 2.0  # for Gloo to finish without a rank that had already done its part
-_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+_channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
+_sweeper = OnDemand("switchsum-sweep", HelperThread)  # one for all groups
 
 
 class Operation:
@@ -41,6 +49,11 @@ class Operation:
     def __init__(self, description: str, outputs: list[torch.Tensor]) -> None:
         self.description = description
         self.work = Work(outputs)
+        self.call: Call | None = None
+
+    @property
+    def submitted(self) -> bool:
+        return self.call is not None and self.call.native.submitted
 
     def prepare(self, channel: Channel, timeout: float) -> Call:
         """Called when its turn has come, perhaps on another thread than the caller's."""
@@ -50,13 +63,10 @@ class Operation:
         """That many leading blocks of its buffer have their result."""
 
     def finish(self, channel: Channel) -> None:
-        """Every rank has called the same collective, and the agent's part is done."""
+        """Every rank has called the same collective, and the agent's part is done.
 
-
-class HelperThread(threading.Thread):
-    """Collectives wait for it, so a finalizer that runs on it must not wait for them."""
-
-    in_callbacks = False  # of a future, which may: the thread is then between two operations
+        Unless it runs `in_background`, a signal handler may cut it short, and it then runs again.
+        """
 
 
 class Channel:
@@ -65,73 +75,110 @@ class Channel:
     """
 
     def __init__(self, connection: Connection, queue: Queue) -> None:
-        self._connection, self._queue = connection, queue
+        """Raises Failure."""
+        _sweeper.start(_sweep)
+        self._connection, self._queue, self._run = connection, queue, queue.run
         self.counters = Counters(queue.totals)
         # C points to the calls under way, and to their values, so these keep them alive.
-        self._direct: list[Call] = []
-        self._spare: list[Call] = []  # those of them that are free for another collective
+        self._direct: dict[Call, None] = {}
+        self._interrupted: dict[Call, Operation | None] = {}  # direct ones that lost their callers
         self._background: dict[Any, tuple[Call, Operation]] = {}
-        self._pinned: dict[int, torch.device] = {}
+        self._spare: Call | None = None
+        self._pins = Pins()
         self._broken: str | None = None
         self._died_at: float | None = None
-        self._closed = False
-        self._thread = HelperThread(target=self._serve, name="switchsum", daemon=True)
-        self._thread.start()
-        _channels.add(self)
+        self._closed = self._left = False
+        self._sweeping = threading.RLock()  # the sweeper's, while it uses the queue's descriptor
+        self._thread = OnDemand("switchsum", HelperThread)
+        _channels[id(self)] = self
 
     @property
     def cause(self) -> str | None:
         """Why a collective has failed, if one has. No other can follow it."""
         return self._broken
 
-    def run(self, request: Request, packed: Any, places: Places, owner: object, opts: Any) -> bool:
-        """Carry a collective on this thread. False if it has to be submitted, behind others.
+    def run(
+        self,
+        request: Request,
+        packed: Any,
+        values: int,
+        result: int,
+        first: int,
+        end: int,
+        owner: object,
+        opts: Any,
+    ) -> bool:
+        """Carry a collective on this thread. False if it has to go by `submit` instead.
 
-        The memory at `places` belongs to `owner`. Small collectives spend
+        The four numbers are its `Places`, whose memory belongs to `owner`. Small collectives spend
         most of their time in Python, so this reads torch's `opts` only in a long wait.
         """
-        if self._closed or self._broken:
-            raise self._gone(request.description)
+        if self._closed or self._broken or self._interrupted:
+            return False
+        call, self._spare = self._spare or Call(request), None
         try:
-            call = self._spare.pop()
-        except IndexError:
-            self._direct.append(call := Call(request))
-        call.request, call.packed, call.owner = request, packed, owner
-        try:
-            outcome = self._queue.run(call.native, packed, *places)
-            if outcome and call.native.submitted:
-                if seconds := timeout_of(opts):
+            self._direct[call] = None
+            if outcome := self._run(call.native, packed, values, result, first, end):
+                call.request = request
+                if call.native.submitted and (seconds := timeout_of(opts)):
                     self._queue.set_timeout(call, seconds)
-                self._await(call, outcome, None)
-                outcome = Outcome.DONE
-            refusal = outcome and outcome != Outcome.BUSY and self._refusal(call, outcome)
-        except BaseException as error:
-            raise self._break(call, error) from None
-        finally:
-            call.owner = None
-        self._spare.append(call)
-        if refusal:
-            raise refusal
+                outcome = not self._conclude(call, outcome)
+            del self._direct[call]
+        except BaseException:
+            # No function is called here, so that no second handler can run.
+            call.request, call.packed, call.owner = request, packed, owner
+            self._interrupted[call] = None
+            raise
+        self._spare = call
         return not outcome
 
     def submit(self, operation: Operation, timeout: float, wait: bool) -> Work:
         """With `wait`, the collective has ended on return, or raises."""
         work = operation.work
         self.require_open(operation.description, wait)
-        call = operation.prepare(self, timeout)
-        direct = wait and not operation.in_background
-        if direct and self.run(call.request, call.packed, call.places, operation, None):
-            operation.finish(self)
-            work.finish()
+        direct = wait and not (operation.in_background or self._interrupted)
+        if not direct:
+            self._thread.start(self._serve)
+        operation.call = call = operation.prepare(self, timeout)
+        if direct and self._run_operation(call, operation):
             return work
+        self._thread.start(self._serve)
         work.hurry = self.finish_up_to
-        self._background[call.native] = call, operation
-        if (outcome := self._queue.submit(call.native)) != Outcome.DONE:
-            del self._background[call.native]
-            raise self._refusal(call, outcome)
+        try:
+            self._background[call.native] = call, operation
+            if (outcome := self._queue.submit(call.native)) != Outcome.DONE:
+                raise self._refusal(call, outcome)
+        except BaseException:
+            if not call.native.submitted:
+                self._background.pop(call.native, None)
+            raise
         if wait:
             work.wait()
         return work
+
+    def _run_operation(self, call: Call, operation: Operation) -> bool:
+        """As `run`."""
+        try:
+            self._direct[call] = None
+            outcome = self._run(call.native, call.packed, *call.places)
+            if done := self._conclude(call, outcome):
+                operation.finish(self)
+                operation.work.finish()
+            del self._direct[call]
+        except BaseException:
+            self._interrupted[call] = operation
+            raise
+        return done
+
+    def _conclude(self, call: Call, outcome: int) -> bool:
+        """Wait for a direct call's answer. False if background calls have kept it out."""
+        if outcome == Outcome.BUSY:
+            return False
+        if outcome and not call.native.submitted:
+            raise self._refusal(call, outcome)
+        if outcome and not self._await(call, outcome, None):
+            raise self._break(call, self._why_stopped())
+        return True
 
     def require_open(self, description: str, wait: bool) -> None:
         if self._closed or self._broken:
@@ -141,16 +188,18 @@ class Channel:
 
     def reserve(self, call: Call, gpu: torch.device | None, fill: Callable[[Buffer], None]) -> None:
         """Give a call its shared memory, pinned for that GPU, and have it start to `fill` that."""
-        if (outcome := self._queue.reserve(call.native)) != Outcome.DONE:
-            raise self._refusal(call, outcome)
         try:
-            buffer = Buffer(call)
-            if gpu is not None and (memory := buffer.pin()) and gpus.pin(gpu, *memory):
-                self._pinned[memory[0]] = gpu
-            fill(buffer)
+            if (outcome := self._queue.reserve(call.native)) != Outcome.DONE:
+                raise self._refusal(call, outcome)
+            # If the call is never submitted, another thread may be filling the buffer all the same.
+            (buffer := Buffer(call)).hold(call, self._queue.release)
         except BaseException:
             self._queue.release(call.native)
             raise
+        if gpu is not None:
+            self._pins.use(buffer, gpu)
+            self._pins.unpin_unused(IDLE_SECONDS)
+        fill(buffer)
 
     def interrupt(self, cause: str) -> None:
         """This rank cannot go on: hang up, and fail the collectives that have no answer yet."""
@@ -176,29 +225,40 @@ class Channel:
         return error if ended is None else Failure(f"{ended} (Gloo says: {error})")
 
     def close(self, patience: float | None) -> None:
-        """Wait that long for pending collectives, then leave the group."""
-        if self._closed:
+        """Wait that long for pending collectives, then leave the group.
+
+        If a signal handler cuts the wait short, it may be called again.
+        """
+        if self._left:
             return
         self._closed = True
-        if not (idle := self.await_idle(patience)):
-            self._connection.interrupt("this rank is exiting")
+        idle = self.await_idle(patience)
+        if self._left:  # a signal handler has closed it meanwhile
+            return
+        if not idle:
+            self._broken = self._broken or self._connection.ended or "this rank is exiting"
+            if not patience:
+                self._connection.interrupt(self._broken)
         self._queue.stop()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-        for address, gpu in self._pinned.items():
-            gpus.unpin(gpu, address)
-        self._queue.close()
-        if idle and not self._connection.death:
+        self._left = True
+        self._thread.join()
+        self._finish_interrupted(math.inf)
+        self._pins.unpin_all()
+        with self._sweeping:
+            self._queue.close()
+        if not self._connection.death:
             self._connection.say_goodbye()
         self._connection.close()
         self.counters.alive = False
 
-    def _await(self, call: Call, outcome: int, operation: Operation | None) -> None:
-        """Until the agent has answered. Raises Failure."""
+    def _await(self, call: Call, outcome: int, operation: Operation | None) -> bool:
+        """Until the agent has answered, or the queue has stopped, which returns False."""
         connection, queue, silence = self._connection, self._queue, Silence()
         while outcome != Outcome.DONE:
             if outcome == Outcome.STOPPED:
-                raise Failure(connection.ended or "the process group was destroyed")
+                return False
+            if operation is not None:
+                operation.work.require_memory()
             if outcome == Outcome.PROGRESS and operation is not None:
                 operation.progress(call.native.finished)
             elif connection.listen() is not None:
@@ -206,78 +266,103 @@ class Channel:
             elif complaint := silence.complaint(queue.pulses()):
                 self.interrupt(complaint)
             outcome = queue.wait(call.native)
+        return True
 
     def await_idle(self, patience: float | None) -> bool:
-        me, start = threading.get_ident(), time.monotonic()
-        while True:
-            pending = [
-                call
-                for call in self._direct
-                if call.owner is not None
-                and call.native.submitted
-                and self._is_pending(call, mine=call.native.thread == me)
-            ]
-            pending += [
-                call for call, _ in list(self._background.values()) if call.native.submitted
-            ]
-            if not pending:
-                return True
+        start = time.monotonic()
+        while not self._left:
+            queued = any(call.native.submitted for call, _ in list(self._background.values()))
+            if not (queued or any(map(self._is_pending, list(self._direct)))):
+                break
             if patience is not None and time.monotonic() - start >= patience:
                 return False
             if self._connection.listen() is not None:
                 self._queue.stop()
-            if me != self._thread.ident:
+            if not self._thread.is_current():
                 time.sleep(0.002)
-            elif not (self._thread.in_callbacks and self._background and self._finish_next()):
+            elif not (self._in_callbacks() and self._background and self._finish_next()):
                 return False
+        return True
 
-    def _is_pending(self, call: Call, mine: bool) -> bool:
+    def _is_pending(self, call: Call) -> bool:
         """A signal handler may be closing the group above a call that its own thread must end."""
-        if mine:
+        if not call.native.submitted:
+            return False
+        if call in self._interrupted or call.native.thread == threading.get_ident():
             return self._queue.wait(call.native) == Outcome.WAITING
         return not call.native.answered or bool(call.native.stretch)
 
     def _serve(self) -> None:
         while self._finish_next() or not self._queue.stopped():
-            self._queue.discard_idle(IDLE_SECONDS)
+            pass
+
+    def _in_callbacks(self) -> bool:
+        return self._thread.is_current() and _helper().in_callbacks
 
     def _finish_next(self) -> bool:
         """Take the oldest background operation to its end. False if none came for a while."""
-        nested, self._thread.in_callbacks = self._thread.in_callbacks, False
+        thread = _helper()
+        nested, thread.in_callbacks = thread.in_callbacks, False
         try:
             if not (native := self._queue.next(IDLE_SECONDS)):
                 return False
             call, operation = self._background[native]
+            self._finish_interrupted(native.number)
             failure = self._carry(call, operation)
             self._queue.release(native)  # so that its place is free once its work has ended
             operation.work.settle(failure)
             self._queue.finish(native)
             del self._background[native]
-            self._thread.in_callbacks = True
+            thread.in_callbacks = True
             operation.work.announce()
             return True
         finally:
-            self._thread.in_callbacks = nested
+            thread.in_callbacks = nested
 
-    def _carry(self, call: Call, operation: Operation) -> BaseException | None:
+    def _finish_interrupted(self, before: float) -> None:
+        """Take the place of the callers that have left calls with a lower number."""
+        for call in sorted(self._interrupted.copy(), key=lambda call: call.native.number):
+            operation, failure = self._interrupted[call], None
+            if call.native.submitted and not (operation and operation.work.settled):
+                if call.native.number >= before:
+                    continue
+                failure = self._carry(call, operation)
+            if operation and not operation.work.settled:
+                operation.work.finish(failure)
+            self._direct.pop(call, None)
+            del self._interrupted[call]
+
+    def _carry(self, call: Call, operation: Operation | None) -> BaseException | None:
+        """Returns what the collective's work is to raise."""
         try:
-            if self._broken is not None:
-                raise Failure(self._broken)
-            self._await(call, self._queue.wait(call.native), operation)
-            operation.finish(self)
+            if operation is not None:
+                operation.work.require_memory()
+            if self._broken or not self._await(call, self._queue.wait(call.native), operation):
+                return self._break(call, self._why_stopped())
+            if operation is not None:
+                operation.work.require_memory()
+                operation.finish(self)
+                operation.work.require_memory()
+        except Failure as failure:
+            if not (self._broken or self._connection.ended):
+                self.interrupt(str(failure))
+            return self._break(call, str(failure))
         except BaseException as error:
-            # Any other exception after the answer is Gloo refusing the call, on every rank alike.
-            harmless = call.native.answered and not isinstance(error, Failure)
-            return error if harmless else self._break(call, error)
+            # After the answer, it is Gloo refusing the call, on every rank alike.
+            if not call.native.answered:
+                self.interrupt(f"this rank could not take its result: {error!r}")
+                self._broken = self._why_stopped()
+            return error
         return None
 
     def finish_up_to(self, work: Work, must: bool) -> None:
         """A future's callback runs on the channel's thread, and may wait for a later operation."""
         if must:
             self._require_free_thread("a collective's work")
-        if threading.current_thread() is self._thread and self._thread.in_callbacks:
-            while not work.settled:
-                self._finish_next()
+        if work.was_resized():
+            self.interrupt(RESIZED)  # so that C lets go of the memory
+        while self._in_callbacks() and not work.settled:
+            self._finish_next()
 
     def _require_free_thread(self, description: str) -> None:
         thread = threading.current_thread()
@@ -287,9 +372,11 @@ class Channel:
                 "threads that carry collectives; pass async_op=True, and wait elsewhere"
             )
 
+    def _why_stopped(self) -> str:
+        return self._broken or self._connection.ended or "the process group was destroyed"
+
     def _gone(self, description: str) -> Failure:
-        cause = self._broken or self._connection.ended or "the process group was destroyed"
-        return Failure(f"{unmarked(description)} failed: {cause}")
+        return Failure(f"{unmarked(description)} failed: {self._why_stopped()}")
 
     def _refusal(self, call: Call, outcome: int) -> Failure:
         """For a call that was not submitted. Unless the group has ended, it may be repeated."""
@@ -304,28 +391,56 @@ class Channel:
             "which go on, and call it again"
         )
 
-    def _break(self, call: Call, error: BaseException) -> BaseException:
+    def _break(self, call: Call, cause: str) -> Failure:
         """No collective can follow this one. Return what to raise."""
-        # A Failure while this group has not ended is another's, raised by a signal handler.
-        if not isinstance(error, Failure) or self._connection.ended is None:
-            self.interrupt("this rank was interrupted")  # so that C lets go of the tensor
-            self._broken = self._connection.ended
-            return error
         self._queue.stop()
-        self._broken = self._broken or str(error)
+        self._broken = self._broken or cause
         description, number = unmarked(call.request.description), call.native.number
-        return Failure(f"{description}, collective #{number}, failed: {error}")
+        return Failure(f"{description}, collective #{number}, failed: {cause}")
+
+    def discard_idle(self) -> None:
+        with self._sweeping:
+            if not self._left:
+                self._queue.discard_idle(IDLE_SECONDS)
+
+
+def _helper() -> HelperThread:
+    thread = threading.current_thread()
+    assert isinstance(thread, HelperThread)
+    return thread
+
+
+def _sweep() -> None:
+    while True:
+        time.sleep(IDLE_SECONDS)
+        _discard_idle()
+
+
+def _discard_idle() -> None:
+    for channel in _all_channels():
+        channel.discard_idle()
+
+
+def _all_channels() -> list[Channel]:
+    """Another thread may be adding one."""
+    return [channel for reference in _channels.valuerefs() if (channel := reference())]
 
 
 def causes() -> list[str]:
     """Why this process's groups have failed."""
-    return [channel.cause for channel in list(_channels) if channel.cause]
+    return [channel.cause for channel in _all_channels() if channel.cause]
+
+
+def any_open() -> bool:
+    return any(channel.counters.alive for channel in _all_channels())
 
 
 def _forget_after_fork() -> None:
     """A child that kept the socket open would hide its parent's death from the agent."""
-    for channel in _channels:
-        channel._closed = True
+    _sweeper.forget()
+    for channel in _all_channels():
+        channel._closed = channel._left = True
+        channel._sweeping = threading.RLock()
         channel._connection.ended = "a forked process cannot use its parent's process group"
         channel._connection.close()
         channel._queue.abandon()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -21,9 +22,10 @@ from switchsum.backend.carriers import DELEGATES, Carrier, Place, choose
 from switchsum.backend.channel import Operation
 from switchsum.backend.connection import Failure
 from switchsum.backend.gloo import Gloo
-from switchsum.backend.nccl import GpuMap, Nccl
+from switchsum.backend.interruptions import is_interruption
+from switchsum.backend.nccl import GpuMap, Nccl, NcclWork
 from switchsum.backend.registration import Asked
-from switchsum.backend.tensors import Stage
+from switchsum.backend.tensors import Stage, memories_of
 from switchsum.backend.work import Unchanged, Work
 
 Arguments = Callable[[Stage], tuple[Any, ...]]
@@ -60,6 +62,7 @@ class Dispatcher:
         self.gpu = asked.device  # the one that this rank has named, or has last used
         self.on_shared_gpu: Callable[[], None] = lambda: None
         self.sequencer = Sequencer()
+        self._meeting = Operation("its first collective on a GPU", [])
         advice.tally.speaks |= labels[rank] == 0
         self.two_orders = nccl is not None and asked.backends == {"gloo", "nccl"}
         self._for_cpu: Dispatcher | None = None
@@ -113,17 +116,40 @@ class Dispatcher:
             advice.tally.carried += values * dtype.itemsize
             if alone:
                 return Unchanged(operation.work.outputs)
-            return self.submit(operation, timeout_of(opts), is_blocking(opts))
+            # An average of integers is divided in place, which must not be cut short and repeated.
+            operation.in_background |= op == "AVG" and not dtype.is_floating_point
+            return self._submit_call(operation, sides.inputs, opts)
         stage = Stage(on_host=carrier == Carrier.GLOO)
         given, description = (*arguments(stage), opts), carrier.mark(description)
         self._count(carrier, advice.reason_for(offered, sample, values, op, place), stage)
         if carrier == Carrier.GLOO or self.nccl is None:
             operation = self.gloo.operation(description, stage, method, *given)
-            return self.submit(operation, timeout_of(opts), is_blocking(opts))
-        # Callbacks that have yet to take their turns may have calls for NCCL, which come first.
-        wait = is_blocking(opts) or self.sequencer.busy()
-        compared = self.submit(Operation(description, []), timeout_of(opts), wait)
-        return self.nccl.start(compared, stage, method, *given)
+            return self._submit_call(operation, [taken.tensor for taken in stage.taken], opts)
+        comparison = Operation(description, [])
+        return self._submit_beside(
+            comparison, self.nccl.prepare(comparison.work, stage, method, *given), opts
+        )
+
+    def _submit_call(self, operation: Operation, inputs: list[Tensor], opts: Any) -> Work:
+        if not (wait := is_blocking(opts)):
+            tensors = {id(tensor): tensor for tensor in (*inputs, *operation.work.outputs)}
+            operation.work.memories = memories_of(t for t in tensors.values() if not t.is_sparse)
+        return self.submit(operation, timeout_of(opts), wait)
+
+    def _submit_beside(self, comparison: Operation, work: NcclWork, opts: Any) -> NcclWork:
+        """NCCL gets every call that the ranks compare, since the others' kernels wait for it."""
+        try:
+            # Callbacks that have yet to take their turns may have calls for NCCL, which come first.
+            self.submit(comparison, timeout_of(opts), is_blocking(opts) or self.sequencer.busy())
+            work.start()
+        except BaseException as error:
+            if is_interruption(error):
+                self.sequencer.drain(None)
+                if comparison.submitted:
+                    with contextlib.suppress(Failure):  # the next call raises it
+                        work.start()
+            raise
+        return work
 
     def transfer(self, method: str, tensors: list[Tensor], peer: int | None, tag: int) -> dist.Work:
         """A send, or a receive from that peer or from any."""
@@ -139,7 +165,9 @@ class Dispatcher:
         staged = stage.reads(tensors) if method == "send" else stage.updates(tensors)
         self._count(Carrier.GLOO if nccl is None else Carrier.NCCL, advice.Reason.COLLECTIVE, stage)
         if nccl is not None:
-            return nccl.start(None, stage, method, staged, peer, tag)
+            work = nccl.prepare(None, stage, method, staged, peer, tag)
+            work.start()
+            return work
         return self.gloo.transfer(stage, method, staged, *([] if peer is None else [peer]), tag)
 
     def submit(self, operation: Operation, timeout: float, wait: bool) -> Work:
@@ -159,10 +187,11 @@ class Dispatcher:
             work.wait()
         return work
 
-    def settle(self) -> bool:
-        """Wait for pending collectives. Return whether the group is still whole."""
-        self.sequencer.drain(None)
-        self.channel.await_idle(None)
+    def settle(self, patience: float | None) -> bool:
+        """Wait that long for pending collectives. Return whether they have all ended well."""
+        self.sequencer.drain(patience)
+        if not self.channel.await_idle(patience):
+            return False
         return self.channel.cause is None and not (self.nccl and self.nccl.aborted)
 
     def close(self, patience: float | None) -> None:
@@ -182,6 +211,7 @@ class Dispatcher:
 
     def _submit_held(self, operation: Operation, timeout: float, started: list[bool]) -> None:
         try:
+            operation.work.require_memory()
             self.channel.submit(operation, timeout, wait=False)
         except Exception as error:
             # The caller has gone on, and its later collectives must not take this one's place.
@@ -203,7 +233,12 @@ class Dispatcher:
         return place
 
     def _meet(self) -> None:
-        self.submit(Operation("its first collective on a GPU", []), 0.0, wait=True)
+        """Once for each rank, even if a signal handler raises during the wait."""
+        self.channel.require_open(self._meeting.description, wait=True)
+        self.sequencer.drain(None)
+        if not self._meeting.submitted:
+            self.submit(self._meeting, 0.0, wait=False)
+        self._meeting.work.wait()
 
     def _apart(self, device: torch.device, peer: int | None) -> bool:
         self.gpu, deadline = device, time.monotonic() + self.timeout

@@ -21,6 +21,7 @@ from switchsum import compat
 from switchsum.backend.calls import copy_options, duration, operation_name
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Failure
+from switchsum.backend.interruptions import held_back, is_interruption
 from switchsum.backend.tensors import OnHost, Stage, divide
 from switchsum.backend.work import Timeout
 
@@ -56,13 +57,18 @@ class Gloo:
         try:
             inner = getattr(self.backend, method)(*arguments)
         except RuntimeError as error:
+            if is_interruption(error):
+                raise
             raise self._channel.explain(error) from None
         return Transfer(inner, stage, self._channel.explain)
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
         """As Gloo's own, which cannot be used: it would take a number among Gloo's collectives, out
         of turn with those that still wait in the channel."""
+        with held_back():  # or the next one would take this one's tokens
+            self._exchange_tokens(timeout, wait_all_ranks)
 
+    def _exchange_tokens(self, timeout: timedelta, wait_all_ranks: bool) -> None:
         def start(method: str, peer: int) -> Transfer:
             token = torch.zeros(1, device="cpu")
             return self.transfer(Stage(on_host=True), method, [token], peer, _MONITOR_TAG)
@@ -196,20 +202,31 @@ class Transfer(dist.Work):
     ) -> None:
         super().__init__()
         self.inner, self._stage, self._explain = inner, stage, explain
-        self._done = False  # a second wait on Gloo's work would wait for a second message
+        self._waited: list[bool] = []  # a second wait on Gloo's work would be for a second message
+        self._done = False
         self._error: Exception | None = None
 
     def wait(self, timeout: Timeout = None) -> bool:
         if not self._done:
             try:
-                self.inner.wait(duration(timeout))
-                self._stage.finish()
-            except RuntimeError as error:
-                self._error = self._explain(error)
-            self._done = True
+                self._finish(timeout)
+            except BaseException as error:
+                if isinstance(error, RuntimeError) and not is_interruption(error):
+                    self._error, self._done = self._explain(error), True
+                else:
+                    # Handlers run only once Gloo's wait has returned, so the message has come.
+                    if self._waited:
+                        self._finish(timeout)
+                    raise
         if self._error is not None:
             raise self._error
         return True
+
+    def _finish(self, timeout: Timeout) -> None:
+        if not self._waited:
+            self._waited.extend(map(self.inner.wait, [duration(timeout)]))  # in one step
+        self._stage.finish()
+        self._done = True
 
     def is_completed(self) -> bool:
         return self._done

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from switchsum import compat
+from switchsum.backend.interruptions import is_interruption
 
 _warn_once = functools.cache(logging.getLogger("switchsum").warning)
 _THREADS = "switchsum"  # how the names of the backend's own threads begin
@@ -94,21 +95,27 @@ def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
-def pin(device: torch.device, address: int, size: int) -> bool:
+def pin(device: torch.device, address: int, size: int) -> None:
     """Where the system forbids it, copies still work, but more slowly."""
-    adopt(device)
-    with torch.cuda.device(device):
-        try:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 1))
-        except RuntimeError as error:
-            with contextlib.suppress(RuntimeError):
-                torch.zeros(1, device=device)  # or the script's next kernel would raise the error
-            _warn_once(f"switchsum: cannot pin memory, so copies from the GPU are slower: {error}")
-            return False
-    return True
+    if error := _call_runtime(device, "cudaHostRegister", address, size, 1):
+        _warn_once(f"switchsum: cannot pin memory, so copies from the GPU are slower: {error}")
 
 
 def unpin(device: torch.device, address: int) -> None:
+    """It waits for the GPU. The memory need not be pinned."""
+    _call_runtime(device, "cudaHostUnregister", address)
+
+
+def _call_runtime(device: torch.device, function: str, *arguments: int) -> str | None:
+    """Returns the error, if any."""
     adopt(device)
     with torch.cuda.device(device):
-        torch.cuda.cudart().cudaHostUnregister(address)
+        try:
+            torch.cuda.check_error(getattr(torch.cuda.cudart(), function)(*arguments))
+        except RuntimeError as error:
+            if is_interruption(error):
+                raise
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=device)  # or the script's next kernel would raise the error
+            return str(error)
+    return None

@@ -9,7 +9,7 @@ import atexit
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -41,6 +41,7 @@ from switchsum.backend.carriers import Carrier
 from switchsum.backend.channel import Operation
 from switchsum.backend.connection import Failure
 from switchsum.backend.dispatch import Arguments, Dispatcher
+from switchsum.backend.interruptions import held_back, is_interruption
 from switchsum.backend.reductions import SmallReduction
 from switchsum.backend.registration import NAME, Asked
 from switchsum.backend.short_way import ShortWay
@@ -48,7 +49,8 @@ from switchsum.backend.tensors import Stage
 from switchsum.backend.work import Several, Timeout, Work
 from switchsum.compat import c10d
 
-_AllreduceOptions = c10d.AllreduceOptions
+_AllreduceOptions, _BroadcastOptions = c10d.AllreduceOptions, c10d.BroadcastOptions
+_BarrierOptions = c10d.BarrierOptions
 _EXIT_SECONDS = 2.0  # for collectives that are still pending when the script ends
 
 
@@ -66,7 +68,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         asked: Asked,
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._store = store = rendezvous.fresh_store(store, rank, labels, timeout)
+        self._store = store = rendezvous.fresh_store(store, rank, labels, timeout, not asked.job)
         self._carriers = carriers = Dispatcher(store, rank, labels, timeout, asked)
         self._channel = carriers.channel
         self.connection, self.counters = carriers.connection, self._channel.counters
@@ -121,12 +123,14 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
                 finish()
 
     def shutdown(self) -> None:
-        if sys.exc_info()[0] is None:
+        if (error := sys.exception()) is None:
             self.finish_models()
+        # After Ctrl-C, the other ranks may never come to the collective that it has left pending.
+        patience = _EXIT_SECONDS if is_interruption(error) else None
         # NCCL first: it waits for its kernels, and is aborted if a rank dies meanwhile.
-        if (nccl := self._carriers.nccl) is not None and self._carriers.settle():
+        if (nccl := self._carriers.nccl) is not None and self._carriers.settle(patience):
             nccl.shutdown()
-        self._leave(None)
+        self._leave(patience)
 
     def abort(self) -> None:
         if self._carriers.nccl is not None:
@@ -134,8 +138,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self._leave(0.0)
 
     def _leave(self, patience: float | None = _EXIT_SECONDS) -> None:
-        atexit.unregister(self._leave)
         self._carriers.close(patience)
+        atexit.unregister(self._leave)
         if self._first and self._channel.cause is None:
             tally.advise()
 
@@ -236,11 +240,12 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     # Collectives that only move values
 
     def broadcast(self, tensors: Any = None, opts: Any = None, **named: Any) -> dist.Work:
-        tensors = listed(given_or_named(tensors, named, "tensor"))
-        opts = options_of(c10d.BroadcastOptions, opts, "rootRank", **named)
-        given = self._rooted(tensors, opts.rootRank, takes=opts.rootRank != self.rank())
-        if given and (work := self._short.broadcast(tensors[0], opts)):
+        usual = type(opts) is _BroadcastOptions and type(tensors) is list and len(tensors) == 1
+        if usual and (work := self._short.broadcast(tensors[0], opts)):
             return work
+        tensors = listed(given_or_named(tensors, named, "tensor"))
+        opts = options_of(_BroadcastOptions, opts, "rootRank", **named)
+        given = self._rooted(tensors, opts.rootRank, takes=opts.rootRank != self.rank())
 
         def arguments(stage: Stage) -> tuple[list[Tensor]]:
             if opts.rootRank != self.rank() or len(tensors) > 1:
@@ -346,8 +351,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     # Barriers
 
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
-        if not isinstance(opts, c10d.BarrierOptions):
-            opts = options_of(c10d.BarrierOptions, opts, "timeout", **named)
+        if not isinstance(opts, _BarrierOptions):
+            opts = options_of(_BarrierOptions, opts, "timeout", **named)
         carriers = self._carriers
         if carriers.nccl is not None:  # NCCL's barrier also waits for the caller's stream
             if opts.device_ids:
@@ -368,31 +373,45 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     # enter Gloo with the GIL held, which Gloo's threads take while they hold their queue's lock.
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
-        options = copy_options(_AllreduceOptions, opts)
-        options.asyncOp = True  # so that the tensors follow each other without a pause
-        work = self._several([self.allreduce([tensor], options) for tensor in tensors], tensors)
-        if is_blocking(opts):
-            work.wait()
-        return work
+        calls = [([tensor],) for tensor in tensors]
+        return self._each(self.allreduce, calls, _AllreduceOptions, opts, tensors)
 
     def allgather_coalesced(
         self, by_rank: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
-        pairs = list(zip(zip(*by_rank, strict=True), inputs, strict=True))
-        works = [self.allgather([list(outputs)], [input], opts) for outputs, input in pairs]
-        return self._several(works, [tensor for outputs in by_rank for tensor in outputs])
+        pairs = zip(zip(*by_rank, strict=True), inputs, strict=True)
+        calls = [([list(outputs)], [input]) for outputs, input in pairs]
+        outputs = [tensor for outputs in by_rank for tensor in outputs]
+        return self._each(self.allgather, calls, c10d.AllgatherOptions, opts, outputs)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
-        pairs = list(zip(outputs, inputs, strict=True))
-        return self._several([self.all_gather_single(*pair, opts) for pair in pairs], outputs)
+        calls = list(zip(outputs, inputs, strict=True))
+        return self._each(self.all_gather_single, calls, c10d.AllgatherOptions, opts, outputs)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
-        pairs = list(zip(outputs, inputs, strict=True))
-        return self._several([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs)
+        calls, kind = list(zip(outputs, inputs, strict=True)), c10d.ReduceScatterOptions
+        return self._each(self.reduce_scatter_single, calls, kind, opts, outputs)
+
+    def _each(
+        self,
+        method: Callable[..., dist.Work],
+        calls: Sequence[tuple[Any, ...]],
+        kind: Any,
+        opts: Any,
+        outputs: list[Tensor],
+    ) -> dist.Work:
+        """Submit all the calls, with options of that kind, before any wait or Ctrl-C."""
+        options = copy_options(kind, opts)
+        options.asyncOp = True
+        with held_back() if len(calls) > 1 else contextlib.nullcontext():
+            work = self._several([method(*call, options) for call in calls], outputs)
+        if is_blocking(opts):
+            work.wait()
+        return work
 
     def start_batch(self, device: torch.device | None = None) -> None:
         """NCCL gets the calls from here to `end_batch` as one."""

@@ -7,10 +7,11 @@ alone, its kernels would wait for the other ranks until the timeout.
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ from switchsum.backend.calls import duration
 from switchsum.backend.carriers import Place
 from switchsum.backend.channel import Channel
 from switchsum.backend.connection import Failure
+from switchsum.backend.interruptions import is_interruption
 from switchsum.backend.tensors import Dense, Stage
+from switchsum.backend.threads import OnDemand
 from switchsum.backend.work import Timeout, Work, devices_of
 
 log = logging.getLogger("switchsum")
@@ -79,31 +82,28 @@ class Nccl:
         self._batch: list[NcclWork] | None = None
         self._connected = self._shut_down = False
         self._closed = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="switchsum-nccl", daemon=True)
+        self._watcher = OnDemand("switchsum-nccl")
 
     def connect(self, device: torch.device) -> None:
         self._connected = True
         self.backend.eager_connect_single_device(device)
 
-    def start(self, compared: Work | None, stage: Stage, method: str, *arguments: Any) -> NcclWork:
-        """Call the backend itself: the process group's base class would call us again."""
-        self.check()
-        if self._watcher.ident is None:
-            self._connected = True
-            self._watcher.start()
+    def prepare(
+        self, compared: Work | None, stage: Stage, method: str, *arguments: Any
+    ) -> NcclWork:
+        """For the backend itself: the process group's base class would call us again."""
+        self._connected = True
+        self._watcher.start(self._watch)
+        call = itertools.starmap(getattr(self.backend, method), [arguments])
+        return NcclWork(self, compared, stage, call)
+
+    def join_batch(self, work: NcclWork) -> bool:
+        """False if there is none."""
         if self._batch == []:
             compat.start_coalescing(self.backend)
-        work = NcclWork(self, compared, stage)
-        if self._batch is not None:
+        if self._batch is not None and work not in self._batch[-1:]:
             self._batch.append(work)
-        try:
-            inner = getattr(self.backend, method)(*arguments)
-        except RuntimeError:
-            self.check()
-            raise
-        if self._batch is None:
-            work.follow(inner)
-        return work
+        return self._batch is not None
 
     def start_batch(self) -> None:
         self._batch = []
@@ -134,8 +134,7 @@ class Nccl:
         if not self._connected:
             self.shutdown()  # or torch would warn a script that has never used NCCL
         self._closed.set()
-        if self._watcher.is_alive():
-            self._watcher.join()
+        self._watcher.join()
 
     def _watch(self) -> None:
         while not self._closed.wait(_WATCH_SECONDS):
@@ -152,12 +151,30 @@ class Nccl:
 class NcclWork(dist.Work):
     """As with NCCL's own, `wait` orders the caller's stream, and does not wait for the GPU."""
 
-    def __init__(self, nccl: Nccl, compared: Work | None, stage: Stage) -> None:
+    def __init__(
+        self, nccl: Nccl, compared: Work | None, stage: Stage, call: Iterator[Any]
+    ) -> None:
+        """`call` hands the call to NCCL, and yields NCCL's work."""
         super().__init__()
+        self._call = call
+        self._returned: list[Any] = []
         self._nccl, self._compared, self._stage = nccl, compared, stage
         self.outputs = stage.outputs
         self._inner: Any = None  # NCCL returns none for a blocking call
         self._copied: Future[Any] | None = None
+
+    def start(self) -> None:
+        """If a signal handler cuts it short, it may be repeated. NCCL gets the call once."""
+        self._nccl.check()
+        batched = self._nccl.join_batch(self)
+        try:
+            self._returned.extend(self._call)  # no handler runs between the call and the record
+        except RuntimeError as error:
+            if not is_interruption(error):
+                self._nccl.check()
+            raise
+        if self._returned and not batched:
+            self.follow(self._returned[0])
 
     def follow(self, inner: Any) -> None:
         """NCCL has taken the call."""

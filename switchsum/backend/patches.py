@@ -5,6 +5,7 @@ They are installed with the first of our groups, and pass every other group's ca
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from datetime import timedelta
@@ -18,6 +19,7 @@ from switchsum.backend import callbacks, channel
 from switchsum.backend.calls import duration
 from switchsum.backend.connection import Failure
 from switchsum.backend.group import ProcessGroupSwitchsum
+from switchsum.backend.interruptions import held_back
 
 _Original = Callable[..., Any]
 
@@ -103,9 +105,14 @@ def _register_builtin_hook(original: _Original, ddp: Any, comm_hook_type: Any) -
 
 def _run_backward(original: _Original, *arguments: Any, **keywords: Any) -> Any:
     """A failure that reaches DDP through a future has become a RuntimeError, whose text is the
-    traceback of a callback. Raise the failure itself."""
+    traceback of a callback. Raise the failure itself.
+
+    Ctrl-C would become one too, and would leave this rank without the sums of its later buckets. So
+    it comes after the pass, as on a backend that runs no Python.
+    """
     try:
-        return original(*arguments, **keywords)
+        with held_back() if channel.any_open() else contextlib.nullcontext():
+            return original(*arguments, **keywords)
     except RuntimeError as error:
         if isinstance(error, dist.DistBackendError):
             raise

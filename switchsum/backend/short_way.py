@@ -4,86 +4,93 @@ so they go to the agent with as little of it as can be."""
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from hostagent.ipc import request
-from hostagent.ipc.request import DEFAULT_CODEC, Kind, Request
+from hostagent.ipc.request import DEFAULT_CODEC, SMALL_BYTES, Kind, Request
 from switchsum.backend import broadcasts
 from switchsum.backend.advice import tally
 from switchsum.backend.calls import describe, describe_parts
 from switchsum.backend.carriers import DELEGATES, TYPES, Carrier, Place, choose
 from switchsum.backend.dispatch import Dispatcher
 from switchsum.backend.tensors import lend
-from switchsum.backend.work import Work
+from switchsum.backend.work import Finished
 from switchsum.compat import profiling
 
 _NAMES = {hash(ReduceOp(getattr(ReduceOp, name))): name for name in request.Operation.__members__}
-
-
-class _Asked(NamedTuple):
-    request: Request
-    packed: Any
-    bytes: int
+_QUANTIZED = torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4
 
 
 class ShortWay:
-    """Each method returns None for a call that has to take the long way."""
+    """Each method returns None for a call that has to take the long way.
+
+    They repeat a few lines, since a call of a function would cost more than those do.
+    """
 
     def __init__(self, carriers: Dispatcher, rank: int, size: int) -> None:
         self._carriers, self._rank, self._size = carriers, rank, size
         self._run, self._held = carriers.channel.run, carriers.sequencer.pending
-        self._open = size > 1 and not carriers.two_orders
-        self._finished = Work([]).finish()
+        self._shut = size == 1 or carriers.two_orders
+        self._finished = _finished([])
 
-    def all_reduce(self, tensor: Tensor, opts: Any) -> Work | None:
-        if not (self._takes(opts) and (memory := lend(tensor))):
+    def all_reduce(self, tensor: Tensor, opts: Any) -> Finished | None:
+        if opts.asyncOp or self._shut or self._held or profiling() or not (lent := lend(tensor)):
             return None
-        values, address = tensor.numel(), memory.address
-        asked = _reduction(tensor.dtype, values, 0, hash(opts.reduceOp), self._carriers.timeout)
-        if not asked or not self._run(*asked[:2], (address, address, 0, values), memory, opts):
+        storage, address, size = lent
+        known = _reduction(tensor.dtype, size, 0, hash(opts.reduceOp), self._carriers.timeout)
+        if not known:
             return None
-        memory.follow()
-        tally.carried += asked.bytes
-        return self._finished if asked.request.kind == Kind.EXACT else Work([tensor]).finish()
+        asked, packed, values = known
+        if not self._run(asked, packed, address, address, 0, values, storage, opts):
+            return None
+        tally.carried += size
+        return self._finished if size <= SMALL_BYTES else _finished([tensor])
 
-    def reduce_scatter(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
-        if not (self._takes(opts) and (source := lend(input)) and (target := lend(output))):
+    def reduce_scatter(self, output: Tensor, input: Tensor, opts: Any) -> Finished | None:
+        if opts.asyncOp or self._shut or self._held or profiling():
             return None
-        part, op = output.numel(), hash(opts.reduceOp)
-        asked = _reduction(input.dtype, part, self._size, op, self._carriers.timeout)
-        places = source.address, target.address, self._rank * part, (self._rank + 1) * part
-        if not asked or not self._run(*asked[:2], places, (source, target), opts):
+        if not ((source := lend(input)) and (target := lend(output))):
             return None
-        target.follow()
-        tally.carried += asked.bytes
-        return Work([output]).finish()
+        op, timeout = hash(opts.reduceOp), self._carriers.timeout
+        if not (known := _reduction(input.dtype, target[2], self._size, op, timeout)):
+            return None
+        asked, packed, part = known
+        first, owner = self._rank * part, (source, target)
+        if not self._run(asked, packed, source[1], target[1], first, first + part, owner, opts):
+            return None
+        tally.carried += source[2]
+        return _finished([output])
 
-    def broadcast(self, tensor: Tensor, opts: Any) -> Work | None:
-        plain = not (tensor.is_quantized or tensor.is_conj())
-        if not (self._takes(opts) and plain and (memory := lend(tensor))):
+    def broadcast(self, tensor: Tensor, opts: Any) -> Finished | None:
+        if opts.asyncOp or self._shut or self._held or profiling() or not (lent := lend(tensor)):
             return None
-        gives = (root := opts.rootRank) == self._rank
-        asked = _broadcast(tensor.dtype, tensor.numel(), root, self._carriers.timeout)
-        places = broadcasts.places_for(memory.address, asked.bytes, gives)
-        if not self._run(*asked[:2], places, memory, opts):
+        storage, address, size = lent
+        dtype, root = tensor.dtype, opts.rootRank
+        known = _broadcast(dtype, size, root, self._size, self._carriers.timeout)
+        if not known or (dtype.is_complex and tensor.is_conj()):
             return None
-        if not gives:
-            memory.follow()
-        tally.carried += asked.bytes
-        return Work([tensor]).finish()
+        asked, packed = known
+        values, result, first, end = broadcasts.places_for(address, size, root == self._rank)
+        if not self._run(asked, packed, values, result, first, end, storage, opts):
+            return None
+        tally.carried += size
+        return _finished([tensor])
 
-    def barrier(self, opts: Any) -> Work | None:
+    def barrier(self, opts: Any) -> Finished | None:
         if opts.asyncOp or self._held or profiling():
             return None
-        asked = _barrier(self._carriers.timeout)
-        return self._finished if self._run(*asked[:2], (0, 0, 0, 0), opts, opts) else None
+        asked, packed = _barrier(self._carriers.timeout)
+        return self._finished if self._run(asked, packed, 0, 0, 0, 0, None, opts) else None
 
-    def _takes(self, opts: Any) -> bool:
-        return self._open and not (opts.asyncOp or self._held or profiling())
+
+def _finished(outputs: list[Tensor]) -> Finished:
+    work = Finished()
+    work.outputs = outputs
+    return work
 
 
 def _like(values: int, dtype: torch.dtype) -> Tensor:
@@ -91,11 +98,15 @@ def _like(values: int, dtype: torch.dtype) -> Tensor:
 
 
 @functools.lru_cache(1024)
-def _reduction(dtype: torch.dtype, part: int, parts: int, op: int, timeout: float) -> _Asked | None:
-    """An all-reduce, or with `parts` a reduce-scatter, if the agent can do all of it.
+def _reduction(
+    dtype: torch.dtype, size: int, parts: int, op: int, timeout: float
+) -> tuple[Request, Any, int] | None:
+    """An all-reduce of `size` bytes, or a reduce-scatter of that many `parts`, if the agent can do
+    all of it: the request, its packed form, and the values in `size`.
 
     `op` is the hash of a ReduceOp, which is the cheapest way to tell them apart.
     """
+    part = size // dtype.itemsize
     name, values = _NAMES.get(op, ""), part * (parts or 1)
     # Codecs differ only for types that C cannot read.
     carrier = choose("all_reduce", dtype, values, name, False, Place.NO_NCCL, DEFAULT_CODEC)
@@ -112,20 +123,21 @@ def _reduction(dtype: torch.dtype, part: int, parts: int, op: int, timeout: floa
         kind, text = Kind.SUM, describe("all_reduce", [_like(part, dtype)], name)
     kind = Kind.EXACT if carrier == Carrier.EXACT else kind
     asked = Request(text, timeout, kind, reduction, TYPES[dtype], values)
-    return _Asked(asked, request.pack(asked), values * dtype.itemsize)
+    return asked, request.pack(asked), part
 
 
 @functools.lru_cache(1024)
-def _broadcast(dtype: torch.dtype, values: int, root: int, timeout: float) -> _Asked:
-    text, size = (
-        describe("broadcast", [_like(values, dtype)], f"from {root}"),
-        values * dtype.itemsize,
-    )
-    return _Asked(
-        asked := broadcasts.request_for(text, timeout, size, root), request.pack(asked), size
-    )
+def _broadcast(
+    dtype: torch.dtype, size: int, root: int, ranks: int, timeout: float
+) -> tuple[Request, Any] | None:
+    if dtype in _QUANTIZED or not 0 <= root < ranks:
+        return None
+    text = describe("broadcast", [_like(size // dtype.itemsize, dtype)], f"from {root}")
+    asked = broadcasts.request_for(text, timeout, size, root)
+    return asked, request.pack(asked)
 
 
 @functools.lru_cache(8)
-def _barrier(timeout: float) -> _Asked:
-    return _Asked(asked := Request("barrier()", timeout), request.pack(asked), 0)
+def _barrier(timeout: float) -> tuple[Request, Any]:
+    asked = Request("barrier()", timeout)
+    return asked, request.pack(asked)

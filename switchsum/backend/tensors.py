@@ -1,76 +1,73 @@
 """Reading and writing the tensors that a caller hands to a collective.
 
 C, Gloo and NCCL work on raw memory, long after the call has returned. Meanwhile the caller may
-give its tensor other data, or resize it. So they never get the caller's tensor, but a plain, dense
-alias of the memory that it had at the call, or a copy.
+give its tensor other data. So they never get the caller's tensor, but a plain, dense alias of the
+storage that it had at the call, or a copy. The caller must not resize that storage.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from switchsum import compat
 from switchsum.backend import gpus
+from switchsum.backend.connection import Failure
 from switchsum.backend.gpus import Copy
+from switchsum.backend.interruptions import is_interruption
 
 _PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
+RESIZED = (
+    "a tensor's storage was resized or freed while its collective was in flight; "
+    "wait for the collective first"
+)
 
 
 class Memory:
-    """Some bytes of a storage. In main memory they last as long as this, even after a resize."""
+    """Some bytes of a storage, which this keeps alive."""
 
-    __slots__ = ("_end", "_offset", "_start", "_storage", "address", "owner")
+    __slots__ = ("_end", "_start", "address", "storage")
 
-    def __init__(self, storage: UntypedStorage, offset: int, size: int, on_cpu: bool) -> None:
+    def __init__(self, storage: UntypedStorage, offset: int, size: int) -> None:
         """Raises RuntimeError if the storage lacks them."""
-        self._storage, self._offset, self._end = storage, offset, offset + size
+        self.storage, self._end = storage, offset + size if size else 0
         self._start = start = storage.data_ptr()
         if size and not (start and self._end <= storage.nbytes()):
             raise RuntimeError("its storage is smaller than its shape needs")
         self.address = start + offset
-        # Torch recognises shared memory by its owner, so that has to stay the only one.
-        movable = on_cpu and size and storage.resizable() and not storage.is_shared()
-        self.owner = compat.co_owner(storage) if movable else storage
 
     def exists(self) -> bool:
-        """Whether the caller's storage still has room for these bytes."""
-        return self._end <= self._storage.nbytes()
+        """Whether the storage still has these bytes, at that address."""
+        return self.storage.data_ptr() == self._start and self._end <= self.storage.nbytes()
 
-    def current(self) -> Memory | None:
-        """Where the caller's storage has these bytes now, if it still does."""
-        if self._storage.data_ptr() == self._start and self.exists():
-            return self
-        on_cpu = self._storage.device.type == "cpu"
-        size = self._end - self._offset
-        return Memory(self._storage, self._offset, size, on_cpu) if self.exists() else None
-
-    def follow(self) -> None:
-        """If a resize has moved the caller's storage in main memory, bring the result there."""
-        moved = self.owner is not self._storage and self._storage.data_ptr() != self._start
-        if moved and (new := self.current()):
-            ctypes.memmove(new.address, self.address, self._end - self._offset)
+    def require(self) -> None:
+        if not self.exists():
+            raise Failure(RESIZED)
 
 
-def lend(tensor: Tensor) -> Memory | None:
-    """The memory of an ordinary tensor on the CPU, if that holds exactly its values, in order."""
-    if not (
-        type(tensor) in _PLAIN
-        and tensor.is_cpu
-        and tensor.layout is _STRIDED
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-    ):
-        return None
+def memories_of(tensors: Iterable[Tensor]) -> list[Memory]:
+    """The whole storages of tensors that a collective has taken. A wrapper has none."""
+    plain = [tensor for tensor in map(compat.awaited, tensors) if not compat.is_wrapper(tensor)]
+    storages = [tensor.untyped_storage() for tensor in plain]
+    return [Memory(storage, 0, storage.nbytes()) for storage in storages]
+
+
+def lend(tensor: Tensor) -> tuple[UntypedStorage, int, int] | None:
+    """The storage, address and bytes of an ordinary tensor on the CPU, if those bytes are exactly
+    its values, in order."""
     try:
-        offset = int(tensor.storage_offset()) * tensor.itemsize
-        return Memory(tensor.untyped_storage(), offset, tensor.nbytes, True)
-    except RuntimeError:
-        return None
+        if type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous():
+            storage, address, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+            start = storage.data_ptr()
+            if start and address + size <= start + storage.nbytes() and not tensor.is_neg():
+                return storage, address, size
+    except RuntimeError as error:  # it is not strided
+        if is_interruption(error):
+            raise
+    return None
 
 
 class Dense:
@@ -95,9 +92,11 @@ class Dense:
                 self._shape, self._strides = tensor.shape, tensor.stride()
                 self._conjugated, self._negated = tensor.is_conj(), tensor.is_neg()
                 self._home = _memory_of(tensor)
-                alias = self._view(self._home)
+                alias = self._view()
                 self.values = self._signed(alias).contiguous()
         except (RuntimeError, AssertionError, TypeError) as error:
+            if is_interruption(error):
+                raise
             hint = "its `to_local()`" if hasattr(self.tensor, "to_local") else "an ordinary tensor"
             cause = str(error).strip().partition("\n")[0]
             name = type(self.tensor).__name__
@@ -107,20 +106,22 @@ class Dense:
         self.memory = self._home if self._aliased else _memory_of(self.values)
 
     def write_back(self) -> None:
-        """Bring `values` to the caller, as C++ backends do: unseen by autograd, on any thread."""
+        """Bring `values` to the caller, as C++ backends do: unseen by autograd, on any thread.
+
+        It may be repeated. Raises Failure if the caller has resized its storage.
+        """
+        self._home.require()
         if self._wrapper is not None:
             with torch.inference_mode(self._wrapper.is_inference()):
                 self._wrapper.copy_(self.values)
-        elif self._aliased:
-            self._home.follow()
-        elif home := self._home.current():
+        elif not self._aliased:
             once = tuple(slice(None if step else 1) for step in self._strides)  # if it is expanded
-            self._view(home)[once].copy_(self._signed(self.values)[once])
+            self._view()[once].copy_(self._signed(self.values)[once])
 
-    def _view(self, memory: Memory) -> Tensor:
+    def _view(self) -> Tensor:
         dtype, device, offset = self._layout
         view = torch.empty(0, dtype=dtype, device=device)
-        return view.set_(memory.owner, offset, self._shape, self._strides)
+        return view.set_(self._home.storage, offset, self._shape, self._strides)
 
     def _signed(self, values: Tensor) -> Tensor:
         values = values.conj_physical() if self._conjugated else values
@@ -143,7 +144,7 @@ def _memory_of(tensor: Tensor) -> Memory:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.itemsize if tensor.numel() else 0
     offset = int(tensor.storage_offset()) * tensor.itemsize
-    return Memory(tensor.untyped_storage(), offset, size, tensor.is_cpu)
+    return Memory(tensor.untyped_storage(), offset, size)
 
 
 def _unwrapped(wrapper: Tensor) -> Tensor:
@@ -178,10 +179,10 @@ class OnHost:
         """On return any stream may read the result."""
         if not self.on_gpu:
             return self._dense.write_back()
+        self._dense.memory.require()
         with gpus.beside(self._device, self._produced, Copy.RESULT) as stream:
-            if self._dense.memory.exists():
-                self._dense.values.copy_(self.values, non_blocking=True)
-                self._dense.write_back()
+            self._dense.values.copy_(self.values, non_blocking=True)
+            self._dense.write_back()
         stream.synchronize()
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from switchsum.backend import callbacks
 from switchsum.backend.callbacks import Sequencer
 from switchsum.backend.calls import duration
 from switchsum.backend.connection import Failure
+from switchsum.backend.tensors import RESIZED, Memory
 
 Timeout = timedelta | float | None  # None and zero mean no limit
 _SLICE_SECONDS = 0.1
@@ -43,15 +46,27 @@ class Work(dist.Work):
         self.hurry: Callable[[Work, bool], None] = lambda *_: None
         self.sequencer: Sequencer | None = None  # where its future's callbacks take their turns
         self.outputs = outputs
+        self.memories: list[Memory] = []  # of a caller that does not wait, until it has settled
+        self._results: list[list[torch.Tensor]] = []  # the outputs, once it has succeeded
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
         self.settled = False
-        self._promises: list[Future[Any]] = []
+        self._promises: list[Iterator[None]] = []
         self._future: Future[Any] | None = None
 
     def settle(self, error: BaseException | None) -> None:
-        self._error, self.settled = error, True
+        if error is None:
+            self._results.append(self.outputs)
+        self._error, self.settled, self.memories = error, True, []
+
+    def was_resized(self) -> bool:
+        """Whether the caller has resized a storage too early."""
+        return not all(memory.exists() for memory in self.memories) and not self.settled
+
+    def require_memory(self) -> None:
+        if self.was_resized():
+            raise Failure(RESIZED)
 
     def announce(self) -> None:
         """After `settle`: wake those that wait, and run the future's callbacks."""
@@ -67,7 +82,8 @@ class Work(dist.Work):
         if not self.settled:
             self._block(duration(timeout))
         self._await_future()
-        self._outcome()
+        if self._error is not None:
+            raise self._error
         return True
 
     def get_future(self) -> Future[Any]:
@@ -76,10 +92,12 @@ class Work(dist.Work):
         if self._future is None:
             promise: Future[Any] = Future(devices=(devices := devices_of(self.outputs)))
             # Only an exception out of a callback marks a future as failed for C++, where DDP waits.
-            future = promise.then(lambda _: self._outcome())
+            # A success runs no Python code there, or the future would swallow a Ctrl-C.
+            outcome = itertools.chain(self._results, iter(self._raise, None))
+            future: Future[Any] = promise.then(functools.partial(next, outcome))
             if self.sequencer is not None:
                 callbacks.adopt(future, self.sequencer, devices)
-            self._promises.append(promise)
+            self._promises.append(map(compat.NativeFuture.set_result, [promise], [None]))
             self._future = future
         if self.settled:
             self._keep_promises()
@@ -95,10 +113,9 @@ class Work(dist.Work):
             if self._running.acquire(timeout=min(left, _SLICE_SECONDS)):
                 self._running.release()
 
-    def _outcome(self) -> list[torch.Tensor]:
-        if self._error is not None:
-            raise self._error
-        return self.outputs
+    def _raise(self) -> NoReturn:
+        assert self._error is not None
+        raise self._error
 
     def _await_future(self) -> None:
         """A caller that has seen the work end may read its future's value at once."""
@@ -109,12 +126,8 @@ class Work(dist.Work):
                 time.sleep(0)
 
     def _keep_promises(self) -> None:
-        while self._promises:
-            try:
-                promise = self._promises.pop()
-            except IndexError:  # another thread was quicker
-                return
-            promise.set_result(None)
+        for promise in self._promises:
+            next(promise, None)  # once, whichever threads try, and whatever interrupts them
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -132,6 +145,33 @@ class Work(dist.Work):
 
     def exception(self) -> BaseException | None:
         return self._error
+
+
+@compat.called_by_torch
+class Finished(dist.Work):
+    """A blocking call's, in main memory. It is quicker to make than a `Work`."""
+
+    outputs: list[torch.Tensor]
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        return True
+
+    def get_future(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(self.outputs)
+        return future
+
+    def result(self) -> list[torch.Tensor]:
+        return self.outputs
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return True
+
+    def exception(self) -> None:
+        return None
 
 
 @compat.called_by_torch

@@ -98,6 +98,7 @@ class Machine:
         self.drained = []  # the devices whose current stream the caller has waited for
         self.strays = set()  # helper threads that have used CUDA without picking their device
         self.pinned = set()
+        self.unpinnings = 0  # each waits for the GPU
         self.fault = None  # raised where a helper thread uses a stream
         self.capturing, self.may_pin = False, True
         self._picked = set()
@@ -105,7 +106,7 @@ class Machine:
         gpus.new_nccl, gpus.pinned_like = self._new_nccl, lambda t: torch.full_like(t, 99)
         runtime = SimpleNamespace(
             cudaHostRegister=self._register,
-            cudaHostUnregister=lambda address: self._use() or self.pinned.remove(address) or 0,
+            cudaHostUnregister=self._unregister,
         )
         vars(torch.cuda).update(
             get_device_properties=lambda device: SimpleNamespace(uuid=gpu),
@@ -139,6 +140,15 @@ class Machine:
         if self.may_pin:
             self.pinned.add(address)
         return int(not self.may_pin)
+
+    def _unregister(self, address):
+        self._use()
+        assert not self.capturing, "this would spoil the graph"
+        if address not in self.pinned:
+            return 1
+        self.pinned.remove(address)
+        self.unpinnings += 1
+        return 0
 
     def _check(self, code):
         if code:

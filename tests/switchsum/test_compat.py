@@ -182,20 +182,6 @@ def test_sizes():
     assert compat.sparse_bytes(torch.eye(3).to_sparse()) == 3 * (2 * 8 + 4)
 
 
-def test_a_co_owner_keeps_the_memory_and_then_frees_it():
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-
-    tensor = torch.full((50_000_000,), 7, dtype=torch.uint8)
-    address, second = tensor.data_ptr(), compat.co_owner(tensor.untyped_storage())
-    tensor.untyped_storage().resize_(0)
-    del tensor
-    assert (second.data_ptr(), second[0], second[49_999_999]) == (address, 7, 7)
-    held = resident()
-    del second
-    assert held - resident() > 40_000_000
-
-
 def test_modules():
     layer = nn.Linear(2, 2)
     layer.register_buffer("saved", torch.ones(1))

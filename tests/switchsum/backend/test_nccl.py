@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _coalescing_manager
 
 import switchsum
-from switchsum.backend import gpus
+from switchsum.backend import channel, gpus
 from tests.support.collectives import calls
-from tests.support.labs import needs_mininet
+from tests.support.labs import eventually, needs_mininet
 from tests.support.mock_gpu import Machine
 from tests.support.ranks import errors, results
 from tests.support.sums import assert_sum, values
@@ -108,6 +108,38 @@ def large_sums(rank):
 
 def test_sums_take_the_switch_and_leave_the_compute_stream_alone(crew):
     run(crew, large_sums)
+
+
+def rebuilds_buckets(rank):
+    def shared_bytes():
+        return os.fstat(dist.group.WORLD._channel._queue.descriptor).st_blocks * 512
+
+    def steps(count, sizes):
+        for size in sizes * count:
+            dist.all_reduce(tensor := torch.ones(size))
+            assert tensor.eq(2).all()
+
+    channel.IDLE_SECONDS = 0.001  # so every step is a long one
+    machine = start(rank, "the only one")  # without NCCL, a sum in a capture comes to us
+    steps(1, [4 << 20])
+    first = set(machine.pinned)
+    machine.capturing = True
+    steps(40, [5000])
+    assert first <= machine.pinned
+    machine.capturing = False
+    steps(1, [5000])
+    assert not first & machine.pinned
+    eventually(lambda: shared_bytes() < 8 << 20)
+
+    step = [4 << 20, *[5000] * 100]
+    steps(3, step)
+    before = machine.unpinnings
+    steps(2, step)
+    assert machine.unpinnings == before
+
+
+def test_unused_buffers_are_unpinned_but_not_in_a_capture_or_in_every_step(crew):
+    run(crew, rebuilds_buckets)
 
 
 def unpinned(rank):

@@ -49,8 +49,7 @@ def interrupted(rank, how):
 
     def intrude_once_waiting(channel=dist.group.WORLD._channel):
         def calls():
-            direct = [call for call in channel._direct if call.owner is not None]
-            return direct + [call for call, _ in list(channel._background.values())]
+            return [*channel._direct, *(call for call, _ in list(channel._background.values()))]
 
         while not any(call.native.submitted for call in calls()):
             time.sleep(0.01)
@@ -254,31 +253,3 @@ def test_a_finalizer_sums_or_raises_and_the_group_goes_on(crew):
         assert on_caller == "summed"
         assert "a finalizer has called it" in on_channel
         assert "a finalizer has called it" in on_feeder
-
-
-def abandons(rank):
-    def fail_elsewhere(*_):
-        side.abort()
-        dist.barrier(side)
-
-    side = dist.new_group()
-    if rank == 0:
-        signal.signal(signal.SIGALRM, fail_elsewhere)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
-        with pytest.raises(dist.DistBackendError):
-            dist.barrier()
-        tell()
-        return hear()  # it stays alive
-    hear()
-    with pytest.raises(dist.DistBackendError, match="rank 0"):
-        for _ in range(2):
-            dist.barrier()
-
-
-def test_a_handler_that_raises_through_a_collective_ends_its_group_for_all(crew):
-    first, second = ranks = crew.start(abandons, [1, 1], destroy=False, timeout=600)
-    assert first.hear() is None
-    second.tell()
-    results([second])
-    first.tell()
-    results(ranks[:1])

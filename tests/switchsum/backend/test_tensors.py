@@ -1,5 +1,6 @@
-"""Whatever a script passes as a tensor, or does to it in flight, the process's memory is safe."""
+"""Whatever a script passes as a tensor, and whatever data it gives it in flight, memory is safe."""
 
+import threading
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from tests.support.collectives import calls
 from tests.support.labs import needs_mininet
+from tests.support.ranks import errors, hear
 
 pytestmark = needs_mininet
 SIZES = 6, 5000  # summed exactly, and in lanes
@@ -132,24 +134,10 @@ def reset(tensor):
     return [canary]
 
 
-def free(tensor):
-    """The allocator hands the freed memory to the next tensors of that size."""
-    count = tensor.numel()
-    tensor.untyped_storage().resize_(0)
-    return [torch.full((count,), 77.0) for _ in range(20)]
-
-
-def grow(tensor):
-    count = tensor.numel()
-    tensor.resize_(40 * count)[count:] = 77.0
-    return [tensor[count:], *(torch.full((count,), 77.0) for _ in range(20))]
-
-
 def meddled(rank, meddle, count):
     """Rank 1 joins each collective only after rank 0 has meddled with its tensors."""
     side = dist.new_group(backend="gloo")
     for call in calls(count):
-        sizes = [tensor.numel() for tensor in call.outputs]
         if rank == 1:
             dist.barrier(side)
         work, canaries = call.start(async_op=True), []
@@ -159,13 +147,49 @@ def meddled(rank, meddle, count):
             dist.barrier(side)
         work.wait()
         assert all(canary.eq(77).all() for canary in canaries), call.name
-        if meddle == "grow":
-            call.outputs = [t[:size] for t, size in zip(call.outputs, sizes, strict=True)]
-        if rank == 1 or meddle == "grow":
+        if rank == 1:
             call.check()
 
 
 @pytest.mark.parametrize("count", [*SIZES, 300_000])
-@pytest.mark.parametrize("meddle", ["replace", "reset", "free", "grow"])
+@pytest.mark.parametrize("meddle", ["replace", "reset"])
 def test_a_tensor_changed_in_flight_is_never_written_outside(crew, meddle, count):
     crew.run(meddled, [1, 1], meddle, count)
+
+
+def resizes(rank, size, dtype, held):
+    """Rank 1 never comes, so nothing is written to the memory that rank 0 has let go of."""
+    if rank == 1:
+        return hear()
+    resized = threading.Event()
+    if held:  # as behind a callback, so that it has yet to start
+        dist.group.WORLD._carriers.sequencer.put(resized.wait)
+    work = dist.all_reduce(tensor := torch.ones(5000, dtype=dtype), async_op=True)
+    tensor.untyped_storage().resize_(size)
+    resized.set()
+    return work.wait()
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "held"),
+    [(0, torch.float32, False), (10**6, torch.float64, False), (0, torch.float32, True)],
+    ids=["freed", "grown", "before-its-start"],
+)
+def test_a_storage_resized_in_flight_raises(crew, size, dtype, held):
+    (text,) = errors(crew.start(resizes, [1, 1], size, dtype, held)[:1])
+    assert "storage was resized or freed while its collective was in flight" in text
+
+
+def frees_after_waiting(rank):
+    """As FSDP and DeepSpeed do, which may also wait for a work twice."""
+    for count in SIZES:
+        for call in calls(count):
+            (work := call.start(async_op=True)).wait()
+            call.check()
+            for tensor in call.inputs + call.outputs:
+                freed(tensor)
+            work.wait()
+
+
+def test_a_storage_may_be_freed_after_the_wait(crew):
+    crew.run(frees_after_waiting, [1, 1])
