@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar
@@ -29,6 +31,9 @@ _Code = TypeVar("_Code", bound=Callable[..., Any])
 c10d: Any = _distributed_c10d  # has the options of every collective, and Gloo's and NCCL's classes
 Store: TypeAlias = _distributed_c10d.Store
 ALL_GATHER_SINGLE, REDUCE_SCATTER_SINGLE = "_allgather_base", "_reduce_scatter_base"  # of backends
+
+_gloos: weakref.WeakValueDictionary[str | None, Any] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_gloos.clear)
 
 _OTHER_NAMES = {
     "all_gather_single": [ALL_GATHER_SINGLE],
@@ -55,13 +60,19 @@ def called_by_torch(cls: _Code) -> _Code:
 
 
 def new_gloo(store: Store, rank: int, size: int, timeout: timedelta, address: str | None) -> Any:
-    """Without an address, Gloo finds its own."""
-    if address is None:
-        return c10d.ProcessGroupGloo(store, rank, size, timeout)
-    options = c10d.ProcessGroupGloo._Options()
+    """Without an address, Gloo finds its own.
+
+    Backends share their devices, since each device has a thread that wakes 100 times a second.
+    """
+    options, key = c10d.ProcessGroupGloo._Options(), address or os.getenv("GLOO_SOCKET_IFNAME")
     options._timeout = timeout
-    options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
-    return c10d.ProcessGroupGloo(store, rank, size, options)
+    if (earlier := _gloos.get(key)) is not None:
+        options._devices, options._threads = earlier.options._devices, earlier.options._threads
+    elif address is not None:
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
+    backend = c10d.ProcessGroupGloo(store, rank, size, options if options._devices else timeout)
+    _gloos.setdefault(key, backend)
+    return backend
 
 
 def nccl_options(given: object, timeout: timedelta, ranks: list[int]) -> Any:

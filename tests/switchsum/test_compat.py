@@ -73,7 +73,9 @@ def test_gloo_is_made_and_attached(address, monkeypatch):
     store = dist.HashStore()
     assert isinstance(store, compat.Store)
     gloo, group = compat.new_gloo(store, 0, 1, MINUTE, address), dist.ProcessGroup(store, 0, 1)
-    assert gloo.options._timeout == MINUTE
+    second = compat.new_gloo(dist.HashStore(), 0, 1, MINUTE, address)
+    assert gloo.options._timeout == second.options._timeout == MINUTE
+    assert second.options._devices == gloo.options._devices
     compat.attach_backend(group, "cpu", gloo, "gloo")
     group.allgather([[gathered := torch.zeros(1)]], [torch.ones(1)]).wait()
     assert gathered == 1
