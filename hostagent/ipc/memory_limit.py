@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 from pathlib import Path
 
 _MEMBERSHIP, _MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -14,12 +16,20 @@ _UNLIMITED = 1 << 62  # cgroup v1 writes a larger number for that
 def tightest() -> tuple[int, Path] | None:
     """The lowest limit, in bytes, of the cgroups above this process, and that one's statistics."""
     limits = []
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+    for file in _limit_files(_MEMBERSHIP.read_text() if _MEMBERSHIP.exists() else "", _MOUNTS):
+        with contextlib.suppress(OSError, ValueError):  # "max"
+            if (limit := int(file.read_bytes())) < _UNLIMITED:
+                limits.append((limit, file.with_name("memory.stat")))
+    return min(limits, default=None)
+
+
+@functools.lru_cache(1)
+def _limit_files(membership: str, mounts: Path) -> list[Path]:
+    """Those that are visible from here. Each process group asks."""
+    files = []
+    for line in membership.splitlines():
         _, controller, path = line.split(":", 2)
         own = Path(path.lstrip("/"))
         for cgroup in (own, *own.parents) if controller in _LIMIT_FILES else ():
-            folder = _MOUNTS / controller / cgroup
-            with contextlib.suppress(OSError, ValueError):  # not visible from here, or "max"
-                limit = int((folder / _LIMIT_FILES[controller]).read_text())
-                limits.append((limit, folder / "memory.stat"))
-    return min((each for each in limits if each[0] < _UNLIMITED), default=None)
+            files.append(mounts / controller / cgroup / _LIMIT_FILES[controller])
+    return list(filter(os.path.exists, files))

@@ -6,15 +6,19 @@ Gloo aborts the process that runs out of either halfway, and leaves the other ra
 from __future__ import annotations
 
 import contextlib
-import threading
+import ctypes
 from collections.abc import Iterator
 
 from hostagent.ipc import descriptors
 from switchsum.backend.connection import Failure
 
-_THREADS = 6  # for the new group, and for what the earlier ones start on demand
+_THREADS = 4  # for the new group's Gloo, and for what the earlier ones start on demand
 _DESCRIPTORS = 24  # the same, beside one for each rank
 _SCRIPTS_DESCRIPTORS = 256  # that the script should have left for its own files
+_SEMAPHORE_BYTES = 128  # no sem_t has more
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = ctypes.c_void_p
 
 
 def require_descriptors(ranks: int) -> None:
@@ -32,20 +36,23 @@ def require_descriptors(ranks: int) -> None:
 @contextlib.contextmanager
 def threads_held() -> Iterator[None]:
     """Hold threads in reserve, as ranks that share a cap must do at once. Raises Failure."""
-    over, held = threading.Event(), []
+    # Not Python's memory, which Ctrl-C could free while the threads still wait on it.
+    gate, held = ctypes.c_void_p(_libc.malloc(_SEMAPHORE_BYTES)), []
+    _libc.sem_init(gate, 0, 0)
     try:
-        try:
-            for _ in range(_THREADS):
-                thread = threading.Thread(target=over.wait, name="switchsum-reserve", daemon=True)
-                thread.start()
-                held.append(thread)
-        except RuntimeError:
-            raise Failure(
-                "the rank cannot start another thread; raise the limit on processes (ulimit -u, "
-                "or the cgroup's pids.max), or destroy the groups that are no longer used"
-            ) from None
+        for _ in range(_THREADS):
+            thread = ctypes.c_ulong()
+            # Python's own threads take ten times as long to start and to join.
+            if _libc.pthread_create(ctypes.byref(thread), None, _libc.sem_wait, gate):
+                raise Failure(
+                    "the rank cannot start another thread; raise the limit on processes (ulimit "
+                    "-u, or the cgroup's pids.max), or destroy the groups that are no longer used"
+                )
+            held.append(thread)
         yield
     finally:
-        over.set()
+        for _ in range(_THREADS):
+            _libc.sem_post(gate)
         for thread in held:
-            thread.join()
+            _libc.pthread_join(thread, None)
+        _libc.free(gate)
