@@ -14,6 +14,7 @@ import itertools
 import os
 import secrets
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -84,6 +85,13 @@ class Rank:
     @property
     def output(self):
         return self._log.read_text()
+
+    @property
+    def outer_pid(self):
+        """Its id for the test, where `pid` is that in the lab's namespace."""
+        with socket.socket(fileno=os.dup(self._pipe.fileno())) as pipe:
+            credentials = pipe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)
+        return int.from_bytes(credentials, sys.byteorder)
 
     def _output_with_stacks(self):
         if self.pid is not None:
