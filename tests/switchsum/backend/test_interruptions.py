@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import signal
 import sys
 import threading
@@ -106,6 +107,23 @@ def test_ctrl_c_in_a_wait_leaves_the_result_to_a_later_collective(crew):
     crew.run(in_every_collective, [1, 1], env=HALVES)
 
 
+def note_submissions():
+    """Returns a list that gets, for each call that goes to C, whether C has taken it."""
+
+    def noting(function):
+        def note(native, *arguments):
+            try:
+                return function(native, *arguments)
+            finally:
+                submitted.append(native.submitted)
+
+        return note
+
+    submitted, queue = [], channel()._queue
+    channel()._run, queue.submit = noting(channel()._run), noting(queue.submit)
+    return submitted
+
+
 def before_each_line(rank, kind, async_op, on_gpus):
     """Raise before the backend's first line, in the next call before its second, and so on."""
 
@@ -125,21 +143,9 @@ def before_each_line(rank, kind, async_op, on_gpus):
             return dist.all_reduce(tensor.fill_(2), dist.ReduceOp.AVG, async_op=async_op)
         return dist.all_reduce(tensor, async_op=async_op)
 
-    def noting(function):
-        def note(native, *arguments):
-            outcome = function(native, *arguments)
-            submitted.append(native.submitted)
-            return outcome
-
-        return note
-
     if on_gpus:
         start_on_gpus(rank)
-    seen, submitted, outcomes, ended = set(), [], set(), torch.zeros(1)
-    channel()._run, channel()._queue.submit = (
-        noting(channel()._run),
-        noting(channel()._queue.submit),
-    )
+    seen, submitted, outcomes, ended = set(), note_submissions(), set(), torch.zeros(1)
     sequencer = dist.group.WORLD._carriers.sequencer
     make = TENSORS.get(kind, lambda: torch.ones(3, dtype=torch.int64))
     while not ended:
@@ -179,6 +185,41 @@ def test_a_call_is_submitted_whole_or_not_at_all(crew, kind, async_op):
 def test_so_is_one_on_a_gpu(crew, kind):
     options = {"timeout": None, "env": HALVES}
     assert crew.run(before_each_line, [1, 1], kind, True, True, **options)[0] == {0, 1}
+
+
+def under_a_storm(rank):
+    """Real signals also come between lines, and within torch's own Python."""
+
+    def stop_once(*_):
+        if armed:
+            armed.clear()
+            raise Stop
+
+    armed, stops, draw, submitted = [], 0, random.Random(rank), note_submissions()
+    signal.signal(signal.SIGALRM, stop_once)
+    for kind in ["small", "small strided", "large", "strided", "gloo"] * 100:
+        tensor, async_op = TENSORS[kind](), draw.random() < 0.5
+        submitted.clear()
+        try:
+            armed.append(True)
+            signal.setitimer(signal.ITIMER_REAL, 10 ** draw.uniform(-5.5, -3))
+            if work := dist.all_reduce(tensor, async_op=async_op):
+                work.get_future()
+                work.wait()
+            armed.clear()
+        except Stop:
+            stops += 1
+        if not any(submitted):
+            dist.all_reduce(tensor)
+        dist.barrier()
+        assert tensor.eq(2).all()
+        assert torch.is_grad_enabled()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return stops
+
+
+def test_exceptions_at_random_moments(crew):
+    assert all(crew.run(under_a_storm, [1, 1]))
 
 
 def in_backward(rank):
