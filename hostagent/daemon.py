@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import functools
 import gc
@@ -22,7 +21,6 @@ import pydantic
 
 from controlplane.api.client import Endpoint
 from hostagent import threads
-from hostagent.collectives.peer import PIECE_BYTES
 from hostagent.control.reports import Reports
 from hostagent.cpu import affinity
 from hostagent.cpu.limits import Cpus
@@ -244,17 +242,8 @@ def _listen(options: Options) -> socket.socket:
     return listener
 
 
-def _keep_freed_memory() -> None:
-    """Have malloc use the peer path's messages again: new pages cost more than sending them."""
-    trim_threshold, mmap_threshold = -1, -3
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(mmap_threshold, 2 * PIECE_BYTES)
-    mallopt(trim_threshold, 8 * PIECE_BYTES)
-
-
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. Raises AgentError."""
-    _keep_freed_memory()
     descriptors.lift_limit()
     gc.freeze()  # the modules are most of what a collection would look at
     agent = _Agent(options)

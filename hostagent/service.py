@@ -9,8 +9,8 @@ from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
 from controlplane.api.nic import nominal_rate
 from hostagent import threads
-from hostagent.collectives.collective import Group
 from hostagent.collectives.paths import Paths
+from hostagent.collectives.regroup import Group
 from hostagent.control.activity import Activity
 from hostagent.control.plans import PlanWatcher
 from hostagent.gossip.session import GossipSession
@@ -35,12 +35,13 @@ class GroupService:
         """Connect to the other hosts. Raises GroupError or OSError."""
         self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
+        self._udp, self._told = lobby.udp, False
         declines = join.forced in ("peer", "gossip")
         insists = join.forced == "switch" and len(layout.hosts) > 1
         with contextlib.ExitStack() as parts:
-            self._requests = requests = RequestQueue(layout, lobby.ranks)
+            self._requests = requests = RequestQueue(layout, lobby.ranks, join.key)
             parts.callback(requests.close)
-            streams, _ = lobby.connect(layout, join)
+            streams, self._links = lobby.connect(layout, join)
             self._detector = detector = FailureDetector(layout, lobby.ranks, requests, streams)
             address, port = lobby.udp.getsockname()
             request = pb.AttendRequest(
@@ -62,12 +63,15 @@ class GroupService:
             )
             parts.callback(plans.close)
             self._paths = paths = Paths(
-                Group(layout, requests, detector), plans, lobby.udp, self._announce, insists
+                Group(layout, requests, detector), plans, self._announce, self._tell_end, insists
             )
-            parts.callback(paths.close)
             parts.callback(detector.close)
             self.activity = Activity(
-                layout, requests, detector, lambda: paths.reason, plans.publish_activity
+                layout,
+                requests,
+                detector,
+                lambda: (paths.path, paths.reason),
+                plans.publish_activity,
             )
             self.sessions = GossipSessions(detector.mesh, self._form_session)
             self._parts = parts.pop_all()
@@ -79,22 +83,28 @@ class GroupService:
             with threads.reporting(detector.fail):
                 try:
                     detector.start(self._on_beat)
-                    for rank in self._ranks.values():
-                        rank.send(messages.READY)
+                    requests.start(self._udp, self._links)
                     self._plans.wait(_FIRST_PLAN_SECONDS)
                     self._paths.serve()
                 except GroupError as error:
                     detector.stop(str(error), at=requests.number)
-            end = detector.end
-            assert end is not None
-            log.info("job %s: a group has ended: %s", self.job, end.text)
-            for number in self._ranks:
-                requests.tell(number, end.cause.message(end.text))
+            self._tell_end()
+            with threads.reporting(None):
+                self._paths.linger()
 
     def stop(self, text: str) -> None:
         self._detector.stop(text, Cause.DEATH, at=self._requests.number)
 
+    def _tell_end(self) -> None:
+        end = self._detector.end
+        if end is not None and not self._told:
+            self._told = True
+            log.info("job %s: a group has ended: %s", self.job, end.text)
+            for number in self._ranks:
+                self._requests.tell(number, end.cause.message(end.text))
+
     def _on_beat(self) -> None:
+        self._paths.tick()
         if self._layout.index == 0:
             self.activity.tick()
 
@@ -102,8 +112,6 @@ class GroupService:
         return GossipSession(attach, self._layout, self._detector, self._paths, self._plans)
 
     def _announce(self, path: Path, reason: str) -> None:
-        if path == Path.SWITCH and self._requests.path == Path.NONE:
-            return
         if path == Path.SWITCH:
             text = f"job {self.job} is back on the switch path"
         else:

@@ -40,5 +40,6 @@ def snapshot() -> dict[str, Any]:
         },
         "delegated": sum(group.delegated for group in _groups),
         "retransmits": sum(group.totals.retransmits for group in _groups),
+        "damaged": sum(group.totals.damaged for group in _groups),
         "distance": max(distances, default=0.0),
     }

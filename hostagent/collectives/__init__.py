@@ -1,1 +1,1 @@
-"""The kinds of collective, the switch path, the peer path, and failover between them."""
+"""Decides how a group's collectives travel: through which switches, or among the hosts."""

@@ -22,27 +22,28 @@ class Activity:
         layout: Layout,
         requests: RequestQueue,
         detector: FailureDetector,
-        reason: Callable[[], str],
+        path: Callable[[], tuple[Path, str]],
         publish: Callable[[pb.Activity], None],
     ) -> None:
-        """`reason` says why the group is on its path."""
+        """`path` says which the group is on, and why."""
         self._layout, self._requests, self._detector = layout, requests, detector
-        self._reason, self._publish = reason, publish
+        self._path, self._publish = path, publish
         self._at, self._bytes = time.monotonic(), 0
         self._last, self._published = pb.Activity(), self._at
         self._absent: set[int] = set()
 
     def read(self) -> pb.Activity:
         """The counters, as they stand."""
-        stats, path, mesh = self._requests.native.stats, self._requests.path, self._detector.mesh
+        journal, (path, reason) = self._requests.journal, self._path()
+        stats, mesh = journal.statistics, self._detector.mesh
         return pb.Activity(
             path=path.name.lower() if path != Path.NONE else "",
             collectives=self._requests.number,
-            switch_bytes=stats.bytes,
-            peer_bytes=mesh.sent,
+            switch_bytes=stats.switch_bytes,
+            peer_bytes=stats.peer_bytes + journal.native.copied_bytes,
             gossip_bytes=mesh.gossiped,
             retransmits=stats.retransmits,
-            reason=self._reason() if path == Path.PEER else "",
+            reason=reason if path == Path.PEER else "",
         )
 
     def tick(self) -> None:

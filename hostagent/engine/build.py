@@ -11,8 +11,8 @@ FLAGS = ("-D_GNU_SOURCE=1", "-fno-math-errno", "-ffp-contract=off", "-fvisibilit
 
 # The headers that Python sees, each after those that it includes.
 _BOUND = (
-    *("queue.h", "codec.h", "buffer.h", "tensor.h", "reduce.h", "pool.h", "client.h"),
-    *("collective.h", "engine.h", "requests.h", "attempt.h"),
+    *("queue.h", "codec.h", "buffer.h", "reduce.h", "pool.h", "client.h"),
+    *("journal.h", "requests.h", "engine.h"),
 )
 
 

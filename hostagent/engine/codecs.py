@@ -19,13 +19,15 @@ class Codec:
     """Whether float16 and bfloat16 tensors gain by it."""
     rotates: bool
     """Whether a value's error depends on its neighbours' values, and not just on their largest."""
+    safe_part: float
+    """Of a type's range: rounding cannot make a sum within it overflow."""
     native: Any
 
 
 CODECS: dict[int, Codec] = {
     entry.precision: Codec(
         *(entry.precision, entry.block_values, entry.most_ranks, entry.carries_halves),
-        *(bool(entry.tally), entry),
+        *(bool(entry.tally), entry.safe_part, entry),
     )
     for entry in itertools.takewhile(bool, map(lib.codec_at, itertools.count()))
 }

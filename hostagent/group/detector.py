@@ -65,7 +65,6 @@ class FailureDetector:
         self._started, self._done = False, threading.Event()
         self._told = False  # the other hosts, of the end
         self._seen = 0  # the current collective at the last look
-        self._released = 0  # the least collective that another host is known to be at
         self._beaten = False  # and some host may not have answered yet
         self._active_until = self._wanted_until = 0.0
 
@@ -166,8 +165,7 @@ class FailureDetector:
         """It runs twice a second for each idle group, so it has to be cheap for those."""
         requests, mesh, number = self._requests, self.mesh, self._requests.number
         called = self.ended is None and self._check_timeout(tick.now)
-        released = min(number, self._released) if self._beats else number
-        waits = called or self.end is not None or released < number
+        waits = called or self.end is not None
         needed = waits or mesh.in_use or tick.now < self._wanted_until
         if needed or number != self._seen:
             self._seen, self._active_until = number, tick.now + _LINGER_SECONDS
@@ -179,7 +177,7 @@ class FailureDetector:
             if needed or self._beaten or tick.turn:
                 mesh.in_use = False
                 self._beat(tick, Tag(Kind.BEAT, number, waits))
-        requests.pulse(released)
+        requests.pulse()
 
     def _beat(self, tick: Tick, tag: Tag) -> None:
         """The tag's `attempt` says whether this host waits to hear where the others are."""
@@ -223,7 +221,7 @@ class FailureDetector:
             return False
         if self._waiting[0] != number:
             self._waiting = number, now
-        waited, timeout = now - max(self._waiting[1], requests.summed_at), min(timeouts)
+        waited, timeout = now - max(self._waiting[1], requests.moved_at), min(timeouts)
         absent = self.absent() if waited > max(timeout, 3 * BEAT_SECONDS) else []
         if absent and requests.number == number:
             self.stop(
@@ -234,10 +232,8 @@ class FailureDetector:
         return True
 
     def _on_beat(self, host: int, tag: Tag, body: Bytes) -> bool:
-        if tag.collective >= (before := self._beats[host][0]):  # a route may bring old ones
+        if tag.collective >= self._beats[host][0]:  # a route may bring old ones
             self._beats[host] = tag.collective, json.loads(body.tobytes())
-            if before == self._released < tag.collective:
-                self._released = min(number for number, _ in self._beats.values())
         if tag.attempt:
             self._wanted_until = time.monotonic() + _WANTED_SECONDS
         return True

@@ -54,14 +54,14 @@ class Layout:
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
         return f"rank{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
 
-    def require_agreement(self, descriptions: Iterable[tuple[Iterable[int], bytes]]) -> None:
+    def require_agreement(self, descriptions: Iterable[tuple[Iterable[int], str]]) -> None:
         """Raise, showing every side, unless all these ranks describe the same collective."""
-        sides: dict[bytes, list[int]] = {}
+        sides: dict[str, list[int]] = {}
         for ranks, description in descriptions:
             sides.setdefault(description, []).extend(ranks)
         if len(sides) > 1:
             shown = "; ".join(
-                f"{self.name(sorted(ranks))} called {description.decode(errors='replace')}"
+                f"{self.name(sorted(ranks))} called {description}"
                 for description, ranks in list(sides.items())[:8]
             )
             raise GroupError(f"the ranks disagree: {shown}")

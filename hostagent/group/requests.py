@@ -1,19 +1,20 @@
-"""Takes the local ranks' collectives in order, and answers them. The work is done in C."""
+"""The local ranks' queues, and the engine that answers them: here, or in a host's only rank."""
 
 from __future__ import annotations
 
 import enum
 import os
+import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hostagent.engine._native import ffi, lib
-from hostagent.engine.engine import Event
+from hostagent.group.journal import Journal, Trouble
 from hostagent.group.layout import GroupError, Layout
-from hostagent.ipc import shared
+from hostagent.ipc import messages, shared
 from hostagent.ipc.connection import RankConnection
-from hostagent.ipc.request import Path
+from hostagent.ipc.request import padded_links
 from p4src.protocol import BLOCK_BYTES
 
 _REFUSALS = {
@@ -32,23 +33,24 @@ class Contribution(enum.IntEnum):
     """How far a rank has come with its part in the current collective."""
 
     NONE = lib.CONTRIBUTION_NONE
-    COPYING = lib.CONTRIBUTION_COPYING
+    PARTIAL = lib.CONTRIBUTION_PARTIAL  # it is still copying, or its own engine stands still
     WHOLE = lib.CONTRIBUTION_WHOLE
 
 
 class RequestQueue:
-    """It belongs to the group's thread. Others may read it, and call the last five methods."""
+    """It belongs to the group's thread. Others may read it, and call the last four methods."""
 
-    def __init__(self, layout: Layout, ranks: Mapping[int, RankConnection]) -> None:
-        """It takes over the shared memory that each rank has sent. Raises GroupError."""
+    def __init__(self, layout: Layout, ranks: Mapping[int, RankConnection], key: str) -> None:
+        """It takes over the shared memory that each rank has sent. Raises GroupError or OSError."""
         self._layout, self._ranks = layout, ranks
-        self._closing = threading.Lock()
-        self.native = native = ffi.new("struct requests *")
-        native.codec, native.world = layout.codec.native, layout.world
-        native.host, native.hosts = layout.index, len(layout.hosts)
+        self._closing, self._closed = threading.Lock(), False
+        self._routes: list[int] = []  # how many lead to each host
+        self._engine: Any = None  # stays None if it is the rank's
+        self.journal = journal = Journal(layout, key)
+        self._native = ffi.new("struct requests *", [journal.native, layout.codec.native])
         for rank in layout.local:
             try:
-                self._add(rank, ranks[rank].take_memory())
+                self._add(ranks[rank].take_memory())
             except (ValueError, OSError) as error:
                 self.close()
                 raise GroupError(f"the agent refused {layout.name([rank])}: {error}") from None
@@ -56,72 +58,94 @@ class RequestQueue:
     @property
     def number(self) -> int:
         """Of the current collective. All before it have ended on this host."""
-        return int(self.native.number)
+        return int(self.journal.native.number)
 
     @property
     def answered(self) -> int:
-        """Collectives whose result the ranks have. Sums that have joined end one by one."""
-        return int(self.native.answered)
-
-    @property
-    def path(self) -> Path:
-        return Path(self.native.path)
+        """Collectives that can end on the other hosts even if a local rank dies now."""
+        with self._closing:
+            if self._engine is None:
+                return self.number  # those that have joined the current one need the rank's engine
+            return max(self.number, int(self._native.members[0].queue.answered))
 
     @property
     def summed_at(self) -> float:
         """When a switch last returned a sum, by `time.monotonic`."""
-        return float(self.native.stats.summed_at / 1e9)
+        return float(self.journal.statistics.summed_at / 1e9)
 
-    def take(self) -> Event:
-        """Wait until every local rank has posted its next collective."""
-        return Event(lib.requests_take(self.native))
+    @property
+    def moved_at(self) -> float:
+        """When the engine last got anything, or sent something to a peer."""
+        return float(self.journal.statistics.moved_at / 1e9)
 
-    def current(self, event: Event) -> Any:
-        """The `struct collective` that the event is about, or None. Raises GroupError."""
-        layout = self._layout
-        if event == Event.REFUSED:
-            name = layout.name([layout.local[self.native.refused]])
-            raise GroupError(f"the agent refused {name}: {_REFUSALS[self.native.refusal]}")
-        if event == Event.DISAGREEMENT:
-            layout.require_agreement(([rank], self._description(rank)) for rank in layout.local)
+    def start(self, udp: socket.socket, links: Mapping[int, Sequence[socket.socket]]) -> None:
+        """Start the engine on these sockets, and tell the ranks that the group has formed."""
+        by_host = [links.get(host, ()) for host in range(len(self._layout.hosts))]
+        routes, ready = list(map(len, by_host)), messages.Ready()
+        self._routes = routes
+        descriptors = [link.fileno() for each in by_host for link in each]
+        if len(self._ranks) == 1:
+            ready, (rank,) = messages.Ready(routes=routes), self._ranks.values()
+            rank.hand_over([self.journal.descriptor, udp.fileno(), self.journal.poke, *descriptors])
+        else:
+            padded = padded_links(routes, descriptors)
+            self._engine = lib.engine_new(self._native, udp.fileno(), self.journal.poke, padded)
+            if not self._engine:
+                self._engine = None
+                raise MemoryError
+        for rank in self._ranks.values():
+            rank.send(messages.READY + ready.model_dump_json().encode())
+
+    def has_spare(self, host: int) -> bool:
+        return self._routes[host] > 1
+
+    def serve(self, seconds: float | None) -> None:
+        """Let the engine work until something interrupts, or for that long."""
+        if self._engine is None:
+            self.journal.wait(seconds)
+        else:
+            lib.engine_serve(self._engine, -1.0 if seconds is None else seconds)
+
+    def require_sound(self) -> None:
+        """Raise GroupError or MemoryError if the engine has stopped for a cause on this host."""
+        layout, native, trouble = self._layout, self.journal.native, self.journal.trouble
+        if trouble == Trouble.REFUSED:
+            name = layout.name([layout.local[native.culprit]])
+            raise GroupError(f"the agent refused {name}: {_REFUSALS[native.refusal]}")
+        if trouble == Trouble.DISAGREEMENT:
+            layout.require_agreement(([rank], self.description(rank)) for rank in layout.local)
             raise GroupError("ranks on one host gave the same description of different requests")
-        if event == Event.NO_MEMORY:
+        if trouble == Trouble.NO_MEMORY:
             raise MemoryError
-        return self.native.current or None
 
-    def await_input(self, blocks: int) -> bool:
-        """Wait a short while at most. Return whether the ranks have written that many blocks."""
-        return bool(lib.requests_await_input(self.native, blocks))
-
-    def report(self) -> None:
-        """Let the ranks take the blocks that are done."""
-        lib.requests_report(self.native)
-
-    def finish(self) -> None:
-        lib.requests_finish(self.native)
+    def description(self, rank: int) -> str:
+        """Of the request that this rank has posted for the current collective."""
+        request = self._posted(rank)
+        return bytes(ffi.buffer(request.description)[: request.described]).decode(errors="replace")
 
     def tell(self, rank: int, message: bytes) -> None:
         """Send a message that the rank reads during its current or next collective."""
         self._ranks[rank].send(message, optional=True)
-        lib.requests_notify(self.native, self._layout.local.index(rank))
+        lib.requests_notify(self._native, self._layout.local.index(rank), self.journal.poke)
 
     def close(self) -> None:
-        """After the failure detector's threads have ended."""
+        """After the failure detector has ended."""
         with self._closing:
-            lib.requests_free(self.native)
+            if self._engine is not None:
+                lib.engine_free(self._engine)
+            self._engine, self._closed = None, True
+            lib.requests_free(self._native)
+            self.journal.close()
 
     def interrupt(self) -> None:
-        """Make the group's thread look around before it takes another collective."""
+        """Make the group's thread look around."""
         with self._closing:
-            lib.requests_interrupt(self.native)
-
-    def kept(self, number: int) -> Any:
-        """The last `struct collective` that ended here, if it has that number; else None."""
-        return lib.requests_kept(self.native, number) or None
+            if not self._closed:
+                lib.requests_interrupt(self._native, self.journal.poke)
 
     def contributions(self) -> dict[int, Contribution]:
         return {
-            rank: Contribution(lib.requests_contribution(self.native, member))
+            rank: Contribution(lib.requests_contribution(self._native, member))
             for member, rank in enumerate(self._layout.local)
         }
 
@@ -129,23 +153,19 @@ class RequestQueue:
         """Of the request that this rank has posted for the current collective."""
         return float(self._posted(rank).timeout)
 
-    def pulse(self, released: int) -> None:
-        """Show the ranks that the agent lives. Every host has the results before `released`."""
-        lib.requests_pulse(self.native, released)
+    def pulse(self) -> None:
+        """Show the ranks that the agent lives."""
+        lib.requests_pulse(self._native)
 
-    def _add(self, rank: int, memory: int) -> None:
+    def _add(self, memory: int) -> None:
         try:
             shared.require_seal(memory)
-            if error := lib.requests_add_rank(self.native, rank, memory):
+            if error := lib.requests_add_rank(self._native, memory):
                 raise ValueError(f"its queue cannot be mapped: {os.strerror(error)}")
         except BaseException:
             os.close(memory)
             raise
 
     def _posted(self, rank: int) -> Any:
-        queue = self.native.members[self._layout.local.index(rank)].queue
+        queue = self._native.members[self._layout.local.index(rank)].queue
         return queue.slots[self.number % lib.QUEUE_SLOTS].request
-
-    def _description(self, rank: int) -> bytes:
-        request = self._posted(rank)
-        return bytes(ffi.buffer(request.description)[: request.described])

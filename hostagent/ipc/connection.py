@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+from collections.abc import Sequence
 
 from hostagent.ipc import address, messages
 
@@ -34,6 +35,13 @@ class RankConnection:
         with contextlib.suppress(OSError):
             flags = socket.MSG_NOSIGNAL | (socket.MSG_DONTWAIT if optional else 0)
             self._connection.send(message, flags)
+
+    def hand_over(self, descriptors: Sequence[int]) -> None:
+        """Give the rank copies of these. Raises OSError, unless the rank has gone."""
+        for start in range(0, len(descriptors), messages.MOST_DESCRIPTORS):
+            some = descriptors[start : start + messages.MOST_DESCRIPTORS]
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(self._connection, [messages.SOCKETS], some)
 
     def receive_any(self) -> bytes:
         try:

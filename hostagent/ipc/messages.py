@@ -16,14 +16,15 @@ from pydantic import BaseModel, Field
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.request import DEFAULT_CODEC, MOST_RANKS
 
-VERSION = 4
+VERSION = 5
 """Of all that a rank shares with its agent, and that agents send each other."""
 
 # From the rank. JOIN brings the descriptor of its queue along.
 HELLO, JOIN, BYE = b"H", b"J", b"B"
 LOSSES, GOSSIP = b"L", b"G"  # each opens a connection that carries nothing else
-# From the agent, beside the messages of `Cause`.
-WELCOME, READY, NOTE = b"w", b"r", b"n"
+# From the agent, beside the messages of `Cause`. Each SOCKETS brings some descriptors along.
+WELCOME, SOCKETS, READY, NOTE = b"w", b"s", b"r", b"n"
+MOST_DESCRIPTORS = 250  # in one message
 
 MESSAGE_BYTES = 1 << 17
 
@@ -82,6 +83,13 @@ class Join(BaseModel, frozen=True):
     ca: str | None
     precision: int = DEFAULT_CODEC.precision  # of a codec
     forced: Literal["switch", "peer", "gossip"] | None = None  # the only path that it may take
+
+
+class Ready(BaseModel, frozen=True):
+    """The body of READY. A host's only rank runs the engine itself, with the descriptors that it
+    has just been sent: the journal, the UDP socket, the eventfd, and each host's links in turn."""
+
+    routes: list[int] | None = None  # for such a rank: how many links lead to each host
 
 
 _LOSSES = struct.Struct("<cdI")

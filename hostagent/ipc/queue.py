@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
+import errno
 import functools
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from hostagent.engine._native import ffi, lib
 from hostagent.ipc import memory_limit, shared
-from hostagent.ipc.request import Codec, Request, pack
+from hostagent.ipc.request import Request, pack, padded_links
 
 _CALL, _ADDRESS = ffi.typeof("struct call *"), ffi.typeof("void *")
+_HEADER = ffi.typeof("struct buffer_header *")
 
 
 class Outcome(enum.IntEnum):
@@ -54,29 +55,17 @@ class Buffer:
     """The shared memory of a call that has reserved some."""
 
     def __init__(self, call: Call) -> None:
-        self.safe_part: float = call.native.buffer.safe_part
-        self._native, self.stretch = ffi.addressof(call.native, "buffer"), call.native.stretch
-        self.address = _address(self.stretch.start)
-        self._count = call.request.values
-        self.block_values: int = self._native.block_values
-        self.enough_zeros: int = lib.buffer_enough_zeros(self._native)
-        memory = ffi.buffer(self._native.values, 4 * self._count)
+        self.stretch, self._header = (
+            call.native.stretch,
+            ffi.cast(_HEADER, call.native.stretch.start),
+        )
+        self.address = _address(self._header)
+        memory = ffi.buffer(lib.buffer_values(self._header), 4 * call.request.values)
         self.values: NDArray[np.float32] = np.frombuffer(memory, np.float32)
 
-    def look_for_zeros(self, address: int, size: int) -> None:
-        """In the tensor at that address, whose floats have `size` bytes."""
-        lib.buffer_look_for_zeros(self._native, ffi.cast(_ADDRESS, address), self._count, size)
-
-    def declare_zeros(self, blocks: int) -> None:
-        self._native.header.sparse = blocks >= self.enough_zeros
-
-    def publish(self, start: int, end: int, ceiling: float = math.inf) -> None:
-        """Let the agent have those `values`, from a block's start on.
-
-        A block with a magnitude of `ceiling` or more is summed exactly, between the hosts.
-        """
-        source = self._native.values + start
-        lib.buffer_fill(self._native, start // self.block_values, source, end - start, ceiling)
+    def publish(self, end: int) -> None:
+        """Let the engine have the `values` before that one."""
+        lib.buffer_publish(self._header, 4 * end)
 
     def hold(self, call: Call, release: Callable[[Any], None]) -> None:
         """Have `release(call.native)` run once nothing refers to this buffer any more."""
@@ -86,25 +75,36 @@ class Buffer:
 class Queue:
     """The functions that take a call's `native` return an `Outcome`'s value."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self) -> None:
         """Raises OSError."""
         self.totals = ffi.new("struct totals *")
         limit = ffi.new("struct memory_limit *")
         if found := memory_limit.tightest():
             limit.bytes, limit.statistics = found[0], bytes(found[1])[: len(limit.statistics) - 1]
         self.descriptor = shared.allocate(ffi.sizeof("struct queue"))
-        if not (client := lib.client_new(self.descriptor, limit, codec.native, self.totals)):
+        if not (client := lib.client_new(self.descriptor, limit, self.totals)):
             error = ffi.errno
             os.close(self.descriptor)
             raise OSError(error, os.strerror(error))
         self._client = client = ffi.gc(client, functools.partial(_free, self.totals))
         self._closed = False
+        self._engines: list[int] = []  # the descriptors of an engine that runs here
         self.run: Callable[..., int] = functools.partial(lib.client_run, client)
         self.wait: Callable[[Any], int] = functools.partial(lib.client_wait, client)
         self.reserve: Callable[[Any], int] = functools.partial(lib.client_reserve, client)
         self.submit: Callable[[Any], int] = functools.partial(lib.client_submit, client)
         self.release: Callable[[Any], None] = functools.partial(lib.client_release, client)
         self.finish: Callable[[Any], None] = functools.partial(lib.client_finish, client)
+
+    def adopt_engine(self, descriptors: Sequence[int], routes: Sequence[int]) -> None:
+        """Run the engine in this process. It takes the descriptors over. Raises OSError."""
+        self._engines = list(descriptors)
+        if len(descriptors) != 3 + sum(routes):  # the kernel drops those that find no room
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        links = padded_links(routes, descriptors[3:])
+        if error := lib.client_adopt_engine(self._client, *descriptors[:3], links, len(links)):
+            raise OSError(error, os.strerror(error))
+        os.close(self._engines.pop(0))  # the journal is mapped
 
     def next(self, idle: float) -> Any:
         """The `native` of the oldest background call; or a false value, as `client_next` says."""
@@ -134,6 +134,7 @@ class Queue:
     def close(self) -> None:
         self._closed = True
         lib.client_close(self._client)
+        self._close_engines()
 
     def abandon(self) -> None:
         """In a forked child, which has the descriptor but not the memory. No call may follow."""
@@ -141,6 +142,12 @@ class Queue:
         if not self._closed:
             self._closed = True
             os.close(self.descriptor)
+        self._close_engines()
+
+    def _close_engines(self) -> None:
+        descriptors, self._engines = self._engines, []
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def _address(pointer: Any) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hostagent.engine._native import ffi, lib
@@ -69,6 +70,7 @@ class Request(NamedTuple):
     type: Type = Type.FLOAT32
     values: int = 0
     root: int = 0
+    ceiling: float = 0.0  # unless 0, a block with a magnitude from here on is summed exactly
 
 
 @functools.lru_cache(1024)
@@ -76,4 +78,11 @@ def pack(request: Request) -> Any:
     """A `struct request`, which nobody may change."""
     text = request.description.encode()
     fields = request.kind, request.operation, request.type, 0, len(text), request.values
-    return ffi.new("struct request *", (*fields, request.root, request.timeout, text))
+    rest = request.root, request.ceiling, request.timeout, text
+    return ffi.new("struct request *", (*fields, *rest))
+
+
+def padded_links(routes: Iterable[int], descriptors: Iterable[int]) -> list[int]:
+    """As the engine takes them, given how many belong to each host."""
+    unused = iter(descriptors)
+    return [next(unused) if n < count else -1 for count in routes for n in range(lib.ROUTES)]

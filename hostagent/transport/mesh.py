@@ -28,17 +28,13 @@ _CHECK_SECONDS = 0.1
 class Kind(enum.IntEnum):
     BEAT = 1
     END = 2
-    OPEN = 3
-    FAILOVER = 4
-    FETCH = 5
-    COPY = 6
-    REST = 7  # the peer sum of whatever is left
-    SHARE = 8  # the peer sum of the part that no switch has room for
-    OFFER = 9  # a piece of a copy, to be averaged
-    ANSWER = 10
-    INVITE = 11
-    PROGRESS = 12
-    DECISION = 13
+    STATEMENT = 3  # in a regrouping
+    COPY = 4  # a total, for a host that lacks it
+    OFFER = 5  # a piece of a copy, to be averaged
+    ANSWER = 6
+    INVITE = 7
+    PROGRESS = 8
+    DECISION = 9
 
 
 GOSSIP_KINDS = Kind.OFFER, Kind.ANSWER, Kind.INVITE, Kind.PROGRESS, Kind.DECISION
@@ -54,7 +50,7 @@ class Mesh:
         self.peers = {host: PeerConnection(routes) for host, routes in streams.items()}
         self._check = check
         self._counting = threading.Lock()
-        self.sent = self.gossiped = 0  # bytes, for collectives and for gossip
+        self.gossiped = 0  # bytes
         self.in_use = False  # set by whoever depends on the peers; the failure detector clears it
         self._mail: dict[tuple[int, Tag], queue.SimpleQueue[Bytes]] = {}
         # They must not block. A message that one returns True for is not delivered.
@@ -86,12 +82,10 @@ class Mesh:
     def send(self, host: int, tag: Tag, body: Body = b"") -> None:
         """The body is copied. It waits only while a whole window is unacknowledged."""
         self.in_use = True
-        size = self.peers[host].send(tag, _flatten(body))
-        with self._counting:
-            self.sent += size
+        self.peers[host].send(tag, _flatten(body))
 
     def gossip(self, host: int, tag: Tag, body: Bytes, wait: bool) -> None:
-        """The same for gossip, which is counted apart."""
+        """The same for gossip, which is counted."""
         self.in_use = True
         size = self.peers[host].send(tag, _flatten(body), wait)
         with self._counting:
@@ -114,7 +108,7 @@ class Mesh:
         return {host: self.receive(host, tag, check) for host in self.peers}
 
     def forget(self, before: int) -> None:
-        """Drop the mailboxes of earlier collectives."""
+        """Drop the mailboxes of earlier epochs."""
         for key in [key for key in list(self._mail) if key[1].collective < before]:
             del self._mail[key]
 

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-
-from hostagent.ipc import request
 from hostagent.ipc.queue import Call, Places
-from hostagent.ipc.request import SMALL_BYTES, Kind, Request, Type
+from hostagent.ipc.request import Kind, Request
 from switchsum.backend.calls import Sides
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.tensors import OnHost
 
-_ZEROS = ctypes.create_string_buffer(SMALL_BYTES)
-
 
 def request_for(description: str, timeout: float, size: int, root: int) -> Request:
-    """A small one is the bitwise OR of the root's bytes and the others' zeros."""
-    if size <= SMALL_BYTES:
-        return Request(description, timeout, Kind.EXACT, request.Operation.BOR, Type.UINT8, size)
     return Request(description, timeout, Kind.BROADCAST, values=size, root=root)
 
 
 def places_for(address: int, size: int, gives: bool) -> Places:
-    return (address, 0, 0, 0) if gives else (ctypes.addressof(_ZEROS), address, 0, size)
+    return address, address, 0, 0 if gives else size
 
 
 class Broadcast(Operation):

@@ -28,8 +28,7 @@ from switchsum.backend.carriers import unmarked
 from switchsum.backend.connection import Connection, Failure, Silence
 from switchsum.backend.pins import Pins
 from switchsum.backend.tensors import RESIZED
-from switchsum.backend.threads import HelperThread as HelperThread
-from switchsum.backend.threads import OnDemand
+from switchsum.backend.threads import HelperThread, OnDemand
 from switchsum.backend.work import Work
 
 IDLE_SECONDS = 5.0  # after which a buffer's memory is given back
@@ -59,8 +58,8 @@ class Operation:
         """Called when its turn has come, perhaps on another thread than the caller's."""
         return Call(Request(self.description, timeout))
 
-    def progress(self, blocks: int) -> None:
-        """That many leading blocks of its buffer have their result."""
+    def progress(self, finished: int) -> None:
+        """That many leading bytes of its buffer have their result."""
 
     def finish(self, channel: Channel) -> None:
         """Every rank has called the same collective, and the agent's part is done.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import logging
 import math
+import os
 import select
 import socket
 import time
@@ -27,11 +29,21 @@ class Failure(dist.DistBackendError):
     """A collective failed. The text names the rank and the cause."""
 
 
-def receive_waiting(connection: socket.socket) -> bytes | None:
-    """The agent's next message, if one has come. It is empty once the agent has hung up."""
+def receive_waiting(
+    connection: socket.socket, descriptors: list[int] | None = None
+) -> bytes | None:
+    """The agent's next message, if one has come. It is empty once the agent has hung up.
+
+    The descriptors that come with it are added to the list.
+    """
+    room = 0 if descriptors is None else socket.CMSG_SPACE(4 * messages.MOST_DESCRIPTORS)
     while True:
         try:
-            return connection.recv(messages.MESSAGE_BYTES, socket.MSG_DONTWAIT)
+            flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
+            message, extras, _, _ = connection.recvmsg(messages.MESSAGE_BYTES, room, flags)
+            if descriptors is not None:
+                descriptors += (each for _, _, data in extras for each in array.array("i", data))
+            return message
         except BlockingIOError:
             return None
         except ConnectionResetError:
@@ -70,6 +82,7 @@ class Connection:
         self._socket.settimeout(None)
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
+        self._descriptors: list[int] = []
         self._losses = LossReporter(self.agent.name, group)
 
     def ask(self, message: bytes, patience: float, descriptor: int | None = None) -> bytes:
@@ -86,6 +99,11 @@ class Connection:
             if self.ended is not None:
                 raise Failure(self.ended)
         raise Failure(self.agent.blame(f"has not answered for {patience:g} s"))
+
+    def take_descriptors(self) -> list[int]:
+        """Those that the agent has handed over. The caller has to close them."""
+        descriptors, self._descriptors = self._descriptors, []
+        return descriptors
 
     def listen(self) -> str | None:
         """Take what the agent has said, without waiting. Returns `ended`."""
@@ -113,17 +131,21 @@ class Connection:
         self.ended = self.ended or "the process group was destroyed"
         self._losses.close()
         self._socket.close()
+        for descriptor in self.take_descriptors():
+            os.close(descriptor)
 
     def _read(self) -> bytes | None:
         """Log notes and note an end. Return any other message that has come."""
-        while self.ended is None and (message := receive_waiting(self._socket)) is not None:
+        while self.ended is None:
+            if (message := receive_waiting(self._socket, self._descriptors)) is None:
+                break
             if not message:
                 self.ended, self.death = self.ended or self.agent.blame("was killed"), True
             elif (cause := Cause.of(message)) is not None:
                 self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
             elif message[:1] == messages.NOTE:
                 _log_note(message[1:].decode())
-            else:
+            elif message != messages.SOCKETS:
                 return message
         return None
 

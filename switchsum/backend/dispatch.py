@@ -112,7 +112,9 @@ class Dispatcher:
         offered = name if sides and (name == "all_reduce" or not alone) else ""
         carrier = choose(offered, dtype, values, op, sample.is_sparse, place, self.codec)
         if sides and carrier not in DELEGATES:
-            operation = reductions.operation(carrier, description, sides, op, self._size)
+            operation = reductions.operation(
+                carrier, description, sides, op, self._size, self.codec
+            )
             advice.tally.carried += values * dtype.itemsize
             if alone:
                 return Unchanged(operation.work.outputs)

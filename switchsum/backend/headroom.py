@@ -13,7 +13,7 @@ from hostagent.ipc import descriptors
 from switchsum.backend.connection import Failure
 
 _THREADS = 4  # for the new group's Gloo, and for what the earlier ones start on demand
-_DESCRIPTORS = 24  # the same, beside one for each rank
+_DESCRIPTORS = 24  # the same, beside three for each rank: Gloo's, and two routes
 _SCRIPTS_DESCRIPTORS = 256  # that the script should have left for its own files
 _SEMAPHORE_BYTES = 128  # no sem_t has more
 
@@ -23,7 +23,7 @@ _libc.malloc.restype = ctypes.c_void_p
 
 def require_descriptors(ranks: int) -> None:
     """Raises Failure. The soft limit stays while it suffices: `select` fails above 1,024."""
-    needed = _DESCRIPTORS + ranks
+    needed = _DESCRIPTORS + 3 * ranks
     if descriptors.free() < needed + 2 * ranks + _SCRIPTS_DESCRIPTORS:
         descriptors.lift_limit()
         if descriptors.free() < needed:

@@ -6,7 +6,7 @@ import torch
 
 from hostagent.ipc import request
 from hostagent.ipc.queue import Call, in_place
-from hostagent.ipc.request import Kind, Request
+from hostagent.ipc.request import Codec, Kind, Request
 from switchsum.backend import gpus
 from switchsum.backend.broadcasts import Broadcast
 from switchsum.backend.calls import Sides
@@ -16,7 +16,9 @@ from switchsum.backend.sums import ConvertedSum, CudaSum, Sum
 from switchsum.backend.tensors import Dense, OnHost, divide, joined, reals
 
 
-def operation(carrier: Carrier, description: str, sides: Sides, op: str, world: int) -> Operation:
+def operation(
+    carrier: Carrier, description: str, sides: Sides, op: str, world: int, codec: Codec
+) -> Operation:
     if carrier == Carrier.WORDS:
         return Broadcast(description, sides)
     if carrier == Carrier.EXACT:
@@ -24,7 +26,7 @@ def operation(carrier: Carrier, description: str, sides: Sides, op: str, world: 
     sample = sides.inputs[0]
     halves = sample.dtype.to_real() in HALVES
     kind = CudaSum if gpus.holds(sample) else ConvertedSum if halves else Sum
-    return kind(description, sides, request.Operation[op], world)
+    return kind(description, sides, request.Operation[op], world, codec)
 
 
 class SmallReduction(Operation):

@@ -135,7 +135,7 @@ def join(
             precision=codec.precision,
             forced=forced,
         )
-        channel = _open_channel(connection, request, codec)
+        channel = _open_channel(connection, request)
         undo.pop_all()
     return connection, channel, len(hosts)
 
@@ -176,14 +176,16 @@ def _greet(job: str, hello: messages.Hello, tries: int = 3) -> tuple[Connection,
     return _greet(job, hello, tries - 1)  # an agent without ranks was just leaving
 
 
-def _open_channel(connection: Connection, request: messages.Join, codec: Codec) -> Channel:
+def _open_channel(connection: Connection, request: messages.Join) -> Channel:
     with contextlib.ExitStack() as undo:
         try:
-            undo.callback((queue := Queue(codec)).close)
+            undo.callback((queue := Queue()).close)
             message = messages.JOIN + request.model_dump_json().encode()
-            connection.ask(message, _FORMING_SECONDS, queue.descriptor)
+            answer = connection.ask(message, _FORMING_SECONDS, queue.descriptor)
+            if (routes := messages.Ready.model_validate_json(answer).routes) is not None:
+                queue.adopt_engine(connection.take_descriptors(), routes)
             undo.callback((channel := Channel(connection, queue)).close, 0.0)
-            # A first collective adopts the controller's plan, and shows whether it works.
+            # A first collective shows whether the controller's plan works.
             first = Operation("init_process_group()", [])
             channel.submit(first, _FIRST_COLLECTIVE_SECONDS, wait=True)
         except (Failure, OSError) as error:

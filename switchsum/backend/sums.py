@@ -1,9 +1,8 @@
-"""Large sums, which go to the agent through shared memory and on in lanes."""
+"""Large sums, which the engine carries in lanes."""
 
 from __future__ import annotations
 
 import functools
-import math
 import os
 import queue
 from collections.abc import Callable
@@ -13,31 +12,33 @@ from torch import Tensor
 
 from hostagent.ipc import request
 from hostagent.ipc.queue import Buffer, Call
-from hostagent.ipc.request import HEAD_BLOCKS, Kind, Request
+from hostagent.ipc.request import HEAD_BLOCKS, Codec, Kind, Request
 from switchsum.backend import gpus
 from switchsum.backend.calls import Sides
-from switchsum.backend.channel import Channel, HelperThread, Operation
+from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.gpus import Copy
 from switchsum.backend.tensors import Dense, joined, reals
+from switchsum.backend.threads import HelperThread, OnDemand
 
 _CHUNK_VALUES = 1 << 18
 
 
 class Sum(Operation):
-    """Of float32 in main memory, which C copies to and from the buffer while packets flow."""
+    """Of float32 in main memory, which C reads and writes by itself."""
 
     def __init__(
-        self, description: str, sides: Sides, operation: request.Operation, world: int
+        self, description: str, sides: Sides, operation: request.Operation, world: int, codec: Codec
     ) -> None:
         source = Dense(tensor := joined(sides.inputs))
         self._target: Dense | None = None
         if sides.output is not None:
             self._target = source if sides.output is tensor else Dense(sides.output)
             ahead = (self._target.memory.address - source.memory.address) / tensor.itemsize
-            if sides.first < ahead < tensor.numel():  # results would land on values not yet read
+            # Results may replace their own inputs, but no others, which may not have been read yet.
+            if ahead != sides.first and -sides.output.numel() < ahead < tensor.numel():
                 source = Dense(source.values.clone())
         super().__init__(description, [(self._target or source).tensor])
-        self._source, self._operation, self._world = source, operation, world
+        self._source, self._operation, self._world, self._codec = source, operation, world, codec
         self._flat = reals(source.values)
         self._result = reals(self._target.values) if self._target else self._flat[:0]
         self._count, first = len(self._flat), sides.first * (1 + tensor.is_complex())
@@ -57,19 +58,24 @@ class Sum(Operation):
         return Call(asked, (self._source.memory.address, result, *self._stretch))
 
 
-@functools.cache
-def _feeder() -> queue.SimpleQueue[Callable[[], None]]:
+class _Feeder:
     """A thread that copies into buffers. Unlike an executor's, its queue suits signal handlers."""
 
-    def feed() -> None:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._thread = OnDemand("switchsum-feed", HelperThread)
+
+    def put(self, job: Callable[[], None]) -> None:
+        """Raises Failure."""
+        self._thread.start(self._feed)
+        self._jobs.put(job)
+
+    def _feed(self) -> None:
         while True:
-            jobs.get()()
-
-    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-    HelperThread(target=feed, name="switchsum-feed", daemon=True).start()
-    return jobs
+            self._jobs.get()()
 
 
+_feeder = functools.cache(_Feeder)
 os.register_at_fork(after_in_child=_feeder.cache_clear)
 
 
@@ -82,8 +88,8 @@ class ConvertedSum(Sum):
     in_background = True
     _gpu: torch.device | None = None
 
-    def progress(self, blocks: int) -> None:
-        self._copy_out(min(blocks * self._buffer.block_values, self._count))
+    def progress(self, finished: int) -> None:
+        self._copy_out(finished // 4)
 
     def finish(self, channel: Channel) -> None:
         self._copy_out(self._count)
@@ -95,26 +101,25 @@ class ConvertedSum(Sum):
             if rest := self._start_copying():
                 _feeder().put(functools.partial(_feed, channel, rest))
 
+        if self._flat.itemsize < 4:
+            # Rounding in lanes must not decide whether a sum overflows its type.
+            terms = self._world if self._operation == request.Operation.SUM else 1
+            largest = torch.finfo(self._flat.dtype).max
+            asked = asked._replace(ceiling=self._codec.safe_part * largest / terms)
         channel.reserve(call := Call(asked, (0, 0, *self._stretch)), self._gpu, fill)
         return call
 
     def _start_copying(self) -> Callable[[], None] | None:
         """Return what copies the rest."""
-        head = min(self._count, HEAD_BLOCKS * self._buffer.block_values)
-        self._buffer.look_for_zeros(self._source.memory.address, self._flat.itemsize)
+        head = min(self._count, HEAD_BLOCKS * self._codec.block_values)
         self._copy_in(0, head)
         return functools.partial(self._copy_in, head, self._count) if head < self._count else None
 
     def _copy_in(self, start: int, end: int) -> None:
-        ceiling = math.inf
-        if self._flat.itemsize < 4:
-            # Rounding in lanes must not decide whether a sum overflows its type.
-            terms = self._world if self._operation == request.Operation.SUM else 1
-            ceiling = self._buffer.safe_part * torch.finfo(self._flat.dtype).max / terms
         for first in range(start, end, _CHUNK_VALUES):
             last = min(first + _CHUNK_VALUES, end)
             self._copy(self._values, self._flat, first, last, Copy.FEED)
-            self._buffer.publish(first, last, ceiling)
+            self._buffer.publish(last)
 
     def _copy_out(self, end: int) -> None:
         first, last = self._stretch
@@ -146,9 +151,9 @@ class CudaSum(ConvertedSum):
     _gpu: torch.device
 
     def __init__(
-        self, description: str, sides: Sides, operation: request.Operation, world: int
+        self, description: str, sides: Sides, operation: request.Operation, world: int, codec: Codec
     ) -> None:
-        super().__init__(description, sides, operation, world)
+        super().__init__(description, sides, operation, world, codec)
         self._gpu = self._flat.device
         self._produced = gpus.mark(self._gpu)
 
@@ -159,16 +164,7 @@ class CudaSum(ConvertedSum):
         stream.synchronize()
 
     def _start_copying(self) -> Callable[[], None]:
-        return self._copy_all
-
-    def _copy_all(self) -> None:
-        size = self._buffer.block_values
-        whole = self._count // size
-        self._require_memory()
-        with gpus.beside(self._gpu, self._produced, Copy.FEED):
-            blocks = self._flat[: whole * size].view(whole, size)
-            self._buffer.declare_zeros(whole - int(blocks.any(1).sum()))
-        self._copy_in(0, self._count)
+        return functools.partial(self._copy_in, 0, self._count)
 
     def _copy(self, target: Tensor, source: Tensor, start: int, end: int, copy: Copy) -> None:
         if copy == Copy.FEED:

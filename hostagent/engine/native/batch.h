@@ -8,7 +8,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "engine.h"
+#include "slots.h"
+#include "wait.h"
 
 enum {
     BATCH_SEGMENTS = 128, /* since Linux 6.9; 64 before */
@@ -42,17 +43,18 @@ static inline int outbox_send(struct outbox *o, uint32_t offset, uint32_t length
     return sendmsg(o->socket, &message, 0) < 0 ? errno : 0;
 }
 
-/* A datagram that cannot be sent counts as lost. */
+/* A batch that the kernel refuses goes in shorter ones, or as single packets. A packet that cannot
+ * be sent counts as lost. */
 static inline void outbox_flush(struct outbox *o) {
     for (uint32_t offset = 0; offset < o->used;) {
         uint32_t length = o->used - offset;
         if (length > o->segments * o->size) length = o->segments * o->size;
         int error = outbox_send(o, offset, length);
-        if ((error == EINVAL || error == EIO) && length > o->size) {
-            o->segments = length > 64 * o->size ? 64 : 1;
+        if ((error == EINVAL || error == EIO || error == EMSGSIZE) && length > o->size) {
+            o->segments = error == EINVAL && length > 64 * o->size ? 64 : 1;
             continue;
         }
-        *o->error = error;
+        PUBLISH(*o->error, error);
         offset += length;
     }
     o->used = 0;

@@ -1,19 +1,17 @@
 #include "client.h"
 
-#include <math.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#include "reduce.h"
+#include "runner.h"
 #include "wait.h"
 
 #define LOOK_AROUND (100 * MILLISECONDS)
-#define OPENING (20 * MILLISECONDS) /* at most, until the agent asks for the rest of a tensor */
 
 struct client {
-    const struct codec *codec;
     struct queue *queue;
+    struct runner *runner; /* NULL if the agent runs the engine */
     struct totals *totals;
     struct bell work; /* for the background thread */
     uint32_t notices; /* that callers have been told of */
@@ -37,41 +35,53 @@ static inline struct slot *slot_of(struct client *c, const struct call *call) {
     return &c->queue->slots[call->number % QUEUE_SLOTS];
 }
 
-static inline size_t payload_bytes(const struct request *r) {
-    return r->kind == KIND_EXACT ? least(r->count * reduced_size(r->type, r->operation),
-                                         PAYLOAD_BYTES) : 0;
+static inline uint64_t size_of(const struct call *call) {
+    return call->request->count * request_unit(call->request);
+}
+
+/* Of a broadcast, only the root's values count. */
+static inline bool gives(const struct call *call) {
+    return call->request->kind != KIND_BROADCAST || !call->end;
+}
+
+static void collect(struct client *c, struct call *call) {
+    const uint64_t unit = request_unit(call->request), start = call->first * unit;
+    const uint64_t end = request_in_slot(call->request) ? least(call->end * unit, PAYLOAD_BYTES) : 0;
+    if (start < end) memcpy(call->result, slot_of(c, call)->payload + start, end - start);
+    call->answered = true;
+}
+
+static void post(struct client *c, const struct call *call) {
+    struct slot *slot = slot_of(c, call);
+    slot->request = *call->request;
+    if (call->timeout) slot->request.timeout = call->timeout;
+    slot->buffer = call->stretch ? call->stretch->offset : 0;
+    slot->values = (uintptr_t)(call->stretch ? call->stretch->start : call->values);
+    slot->result = (uintptr_t)call->result;
+    slot->first = call->first;
+    slot->end = call->end;
+    slot->finished = 0;
+    if (request_in_slot(call->request) && gives(call) && size_of(call))
+        memcpy(slot->payload, call->values, least(size_of(call), PAYLOAD_BYTES));
 }
 
 /* Take the answers out of their slots, whoever waits for them, and fill the slots again. */
 static void exchange_slots(struct client *c) {
     if (c->stopped) return;
     const uint64_t answered = least(LOAD(c->queue->answered), c->posted), posted = c->posted;
-    if (c->collected < answered) *c->totals = c->queue->totals;
-    for (; c->collected < answered; c->collected++) {
-        struct call *call = c->oldest;
-        const size_t size = reduced_size(call->request->type, call->request->operation);
-        const size_t start = call->first * size;
-        const size_t end = least(call->end * size, payload_bytes(call->request));
-        if (start < end) memcpy(call->result, slot_of(c, call)->payload + start, end - start);
-        c->oldest = call->next;
-        call->answered = true;
-    }
+    const struct totals *totals = &c->queue->totals;
+    if (c->collected < answered)
+        *c->totals = (struct totals){LOAD(totals->switch_bytes), LOAD(totals->peer_bytes),
+                                     LOAD(totals->retransmits), LOAD(totals->damaged),
+                                     LOAD(totals->path)};
+    for (; c->collected < answered; c->collected++, c->oldest = c->oldest->next) collect(c, c->oldest);
     for (; c->unposted && c->posted < c->collected + QUEUE_SLOTS; c->posted++) {
-        const struct call *call = c->unposted;
-        const size_t bytes = payload_bytes(call->request);
-        struct slot *slot = slot_of(c, call);
-        slot->request = *call->request;
-        if (call->timeout) slot->request.timeout = call->timeout;
-        slot->buffer = call->stretch ? call->stretch->offset : 0;
-        slot->first = call->first;
-        slot->end = call->end;
-        slot->finished = slot->wanted = 0;
-        if (bytes) memcpy(slot->payload, call->values, bytes);
-        c->unposted = call->next;
+        post(c, c->unposted);
+        c->unposted = c->unposted->next;
     }
     if (c->posted != posted) {
         STORE(c->queue->posted, c->posted);
-        bell_ring(&c->queue->to_agent);
+        bell_ring(&c->queue->to_engine);
     }
 }
 
@@ -81,7 +91,7 @@ static bool discard_spare(struct client *c) {
         struct stretch *s;
         {
             LOCKED(c);
-            s = pool_take_unused(&c->pool, NEVER, LOAD(c->queue->released));
+            s = pool_take_unused(&c->pool, NEVER);
         }
         if (!s) return any;
         client_discard(c, s);
@@ -89,15 +99,14 @@ static bool discard_spare(struct client *c) {
 }
 
 static enum outcome take_stretch(struct client *c, struct call *call) {
-    const uint64_t bytes =
-        buffer_bytes(request_codec(call->request, c->codec), request_values(call->request));
+    const uint64_t bytes = buffer_bytes(call->request);
     struct stretch *s;
     {
         LOCKED(c);
         if (c->stopped) return OUTCOME_STOPPED;
         if (c->pool.taken >= MOST_TENSORS) return OUTCOME_TOO_MANY;
         if (!c->pool.first) bell_ring(&c->work); /* from now on there is something to expire */
-        s = pool_take(&c->pool, bytes, LOAD(c->queue->released));
+        s = pool_take(&c->pool, bytes);
     }
     if ((call->error = !s ? ENOMEM : s->start ? 0 : stretch_map(s, &c->pool))) {
         LOCKED(c);
@@ -113,20 +122,16 @@ enum outcome client_reserve(struct client *c, struct call *call) {
     enum outcome outcome = take_stretch(c, call);
     if (outcome == OUTCOME_NO_MEMORY && discard_spare(c)) outcome = take_stretch(c, call);
     __atomic_sub_fetch(&c->reserving, 1, __ATOMIC_SEQ_CST);
-    if (outcome) return outcome;
-    call->buffer = buffer_at(call->stretch->start, request_codec(call->request, c->codec),
-                             request_values(call->request));
-    *call->buffer.header = (struct buffer_header){0};
-    return OUTCOME_DONE;
+    if (!outcome) buffer_publish(call->stretch->start, 0);
+    return outcome;
 }
 
-/* Number the call and queue it. `alone` says whether no other is ahead of it. */
-static enum outcome enqueue(struct client *c, struct call *call, bool *alone) {
+/* Number the call and queue it. */
+static enum outcome enqueue(struct client *c, struct call *call) {
     LOCKED(c);
     if (c->stopped) return OUTCOME_STOPPED;
     call->number = c->submitted++;
     call->submitted = true;
-    *alone = !c->oldest;
     c->newest = *(c->oldest ? &c->newest->next : &c->oldest) = call;
     if (!c->unposted) c->unposted = call;
     if (call->background) {
@@ -138,57 +143,34 @@ static enum outcome enqueue(struct client *c, struct call *call, bool *alone) {
     return OUTCOME_DONE;
 }
 
-/* On a busy host, copying on at once would keep the agent from sending the first packets. */
-static void await_opening(struct client *c, const struct call *call) {
-    struct bell *bell = &c->queue->to_rank;
-    const uint64_t deadline = clock_now() + OPENING;
-    for (uint32_t rings; rings = LOAD(bell->rings), !LOAD(slot_of(c, call)->wanted);)
-        if (!bell_wait(bell, rings, deadline)) return;
+/* Whether results would land on other values than their own, which may not have been read yet. */
+static bool overwrites_input(const struct call *call) {
+    const uint64_t unit = request_unit(call->request);
+    const uintptr_t values = (uintptr_t)call->values, result = (uintptr_t)call->result;
+    return result != values + call->first * unit && result < values + size_of(call) &&
+           values < result + (call->end - call->first) * unit;
 }
 
-/* The bytes of what a large request counts. */
-static inline uint64_t unit_of(const struct request *r) {
-    return r->kind == KIND_BROADCAST ? 1 : sizeof(float);
-}
-
-static enum outcome submit_broadcast(struct client *c, struct call *call) {
-    const struct buffer buffer = call->buffer;
-    const uint8_t *bytes = call->values; /* only the root's are read */
-    const uint64_t count = call->end ? 0 : call->request->count;
-    const uint64_t head = least(count, HEAD_BLOCKS * BLOCK_BYTES);
-    bool alone;
-    if (!count) buffer.header->filled = buffer.blocks;
-    buffer_fill_verbatim(&buffer, 0, bytes, head);
-    const enum outcome outcome = enqueue(c, call, &alone);
-    if (!outcome) buffer_fill_verbatim(&buffer, HEAD_BLOCKS, bytes + head, count - head);
-    return outcome;
-}
-
-/* A tensor's head is copied before the agent hears of it, and the rest while packets flow. */
+/* This rank's own engine works on the tensor itself. For the agent's, the tensor's head is copied
+ * before it hears of it, and the rest while packets flow. */
 static enum outcome submit(struct client *c, struct call *call) {
-    const float *values = call->request->kind >= KIND_SUM ? call->values : NULL;
-    const uint64_t count = call->request->count;
-    /* A codec with tallies needs all of it to begin. */
-    const uint64_t head =
-        c->codec->tally ? count : least(count, (uint64_t)HEAD_BLOCKS * c->codec->block_values);
-    enum outcome outcome;
-    bool alone;
-    if (!values) return enqueue(c, call, &alone);
-
-    if ((outcome = client_reserve(c, call))) return outcome;
-    if (call->request->kind == KIND_BROADCAST) return submit_broadcast(c, call);
-    const struct buffer buffer = call->buffer;
-    buffer_look_for_zeros(&buffer, values, count, sizeof *values);
-    buffer_fill(&buffer, 0, values, head, INFINITY);
-    if ((outcome = enqueue(c, call, &alone)) || head == count) return outcome;
-    if (alone && !call->background && c->totals->path == PATH_SWITCH) await_opening(c, call);
-    buffer_fill(&buffer, HEAD_BLOCKS, values + head, count - head, INFINITY);
-    return OUTCOME_DONE;
+    const bool in_place = c->runner && !overwrites_input(call);
+    if (!call->values || in_place || request_in_slot(call->request)) return enqueue(c, call);
+    enum outcome outcome = client_reserve(c, call);
+    if (outcome) return outcome;
+    struct buffer_header *buffer = call->stretch->start;
+    const uint64_t size = size_of(call), head = least(size, HEAD_BLOCKS * BLOCK_BYTES);
+    if (!gives(call)) return buffer_publish(buffer, size), enqueue(c, call);
+    buffer_fill(buffer, call->values, size, 0, head);
+    if (!(outcome = enqueue(c, call))) buffer_fill(buffer, call->values, size, head, size);
+    return outcome;
 }
 
 enum outcome client_submit(struct client *c, struct call *call) {
     call->background = true;
-    return submit(c, call);
+    const enum outcome outcome = submit(c, call);
+    if (c->runner) runner_wake(c->runner);
+    return outcome;
 }
 
 enum outcome client_run(struct client *c, struct call *call, const struct request *request,
@@ -202,36 +184,45 @@ enum outcome client_run(struct client *c, struct call *call, const struct reques
 }
 
 /* How far the call has come. OUTCOME_WAITING says that it has no answer yet. */
-static enum outcome look(struct client *c, const struct call *call, uint32_t *finished) {
+static enum outcome look(struct client *c, const struct call *call, uint64_t *finished) {
     LOCKED(c);
     exchange_slots(c);
-    *finished = call->answered ? call->buffer.blocks : call->finished;
+    *finished = call->answered && call->stretch ? size_of(call) : call->finished;
     if (call->answered) return OUTCOME_DONE;
     if (c->stopped) return OUTCOME_STOPPED;
-    if (call->number < c->posted)
-        *finished = (uint32_t)least(LOAD(slot_of(c, call)->finished), call->buffer.blocks);
+    if (call->stretch && call->number < c->posted)
+        *finished = least(LOAD(slot_of(c, call)->finished), size_of(call));
     return OUTCOME_WAITING;
 }
 
-/* Copy what the call wants of the blocks that have ended since it last looked. */
+/* Copy what the call wants of the bytes that have ended since it last looked. */
 static void read_result(const struct call *call, uint64_t finished) {
-    const uint64_t unit = unit_of(call->request), size = call->buffer.block_values * sizeof(float);
-    const uint64_t first = call->first * unit, read = call->finished * size;
-    const uint64_t start = read > first ? read : first;
-    const uint64_t end = least(finished * size, call->end * unit);
+    const uint64_t unit = request_unit(call->request), first = call->first * unit;
+    const uint64_t start = greatest(call->finished, first), end = least(finished, call->end * unit);
     if (start < end)
-        buffer_read(&call->buffer, start, end, (uint8_t *)call->result + (start - first));
+        buffer_read(call->stretch->start, (uint8_t *)call->result + (start - first), size_of(call),
+                    start, end);
+}
+
+/* Wait for news of the call, or make some. False if the caller should look around. */
+static bool await_news(struct client *c, const struct call *call, uint32_t rings, uint32_t notices,
+                       uint64_t deadline) {
+    bool interrupted;
+    /* The background thread has results to copy and callbacks to run, so it drives only if it must. */
+    if (c->runner && !(call->background && runner_wake(c->runner)) &&
+        runner_drive(c->runner, call->number + 1, deadline, notices, &interrupted))
+        return !interrupted;
+    return bell_wait(&c->queue->to_rank, rings, deadline);
 }
 
 enum outcome client_wait(struct client *c, struct call *call) {
-    struct bell *bell = &c->queue->to_rank;
     const uint64_t deadline = clock_now() + LOOK_AROUND;
     for (;;) {
-        uint32_t rings = LOAD(bell->rings), finished;
+        const uint32_t rings = LOAD(c->queue->to_rank.rings);
+        uint64_t finished;
         enum outcome outcome = look(c, call, &finished);
         const uint32_t notices = LOAD(c->queue->notices);
-        if (__atomic_exchange_n(&c->notices, notices, __ATOMIC_SEQ_CST) != notices)
-            return OUTCOME_WAITING;
+        if (EXCHANGE(c->notices, notices) != notices) return OUTCOME_WAITING;
         if (finished > call->finished) {
             if (call->values)
                 read_result(call, finished);
@@ -241,7 +232,8 @@ enum outcome client_wait(struct client *c, struct call *call) {
             call->finished = finished;
         }
         if (outcome == OUTCOME_DONE && !call->background) client_release(c, call);
-        if (outcome != OUTCOME_WAITING || !bell_wait(bell, rings, deadline)) return outcome;
+        if (outcome != OUTCOME_WAITING || !await_news(c, call, rings, notices, deadline))
+            return outcome;
     }
 }
 
@@ -273,14 +265,14 @@ void client_finish(struct client *c, struct call *call) {
 
 void client_release(struct client *c, struct call *call) {
     LOCKED(c);
-    if (call->stretch) pool_give_back(&c->pool, call->stretch, call->number + 1);
+    if (call->stretch) pool_give_back(&c->pool, call->stretch);
     call->stretch = NULL;
 }
 
 struct stretch *client_take_idle(struct client *c, double idle) {
     const uint64_t now = clock_now(), since = now - least(now, (uint64_t)(idle * SECONDS));
     LOCKED(c);
-    return c->stopped ? NULL : pool_take_unused(&c->pool, since, LOAD(c->queue->released));
+    return c->stopped ? NULL : pool_take_unused(&c->pool, since);
 }
 
 void client_discard(struct client *c, struct stretch *s) {
@@ -291,23 +283,26 @@ void client_discard(struct client *c, struct stretch *s) {
 
 uint32_t client_pulses(struct client *c) { return LOAD(c->queue->pulses); }
 
-struct client *client_new(int memory, const struct memory_limit *limit, const struct codec *codec,
-                          struct totals *totals) {
+struct client *client_new(int memory, const struct memory_limit *limit, struct totals *totals) {
     struct client *c = calloc(1, sizeof *c);
     if (!c) return NULL;
-    c->queue = mmap(NULL, sizeof *c->queue, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
-                    memory, 0);
+    c->queue = mmap(NULL, sizeof *c->queue, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
     if (c->queue == MAP_FAILED) return free(c), NULL;
     madvise(c->queue, sizeof *c->queue, MADV_DONTFORK);
     pthread_mutex_init(&c->lock, NULL);
-    c->codec = codec;
     c->totals = totals;
     c->pool.memory = memory;
     c->pool.limit = *limit;
     return c;
 }
 
+int client_adopt_engine(struct client *c, int journal, int udp, int poke, const int *links,
+                        uint32_t link_count) {
+    return (c->runner = runner_new(c->queue, journal, udp, poke, links, link_count)) ? 0 : errno;
+}
+
 void client_stop(struct client *c) {
+    if (c->runner) runner_stop(c->runner);
     LOCKED(c);
     c->unposted = NULL;
     exchange_slots(c);
@@ -321,8 +316,7 @@ bool client_stopped(struct client *c) {
     return c->stopped && !c->oldest_background;
 }
 
-/* Other threads may still be copying, so private zeros take the place of the shared pages. The
- * agent keeps its own view of them, for a host that still lacks a result. */
+/* Other threads may still be copying, so private zeros take the place of the shared pages. */
 static void detach(void *start, uint64_t bytes) {
     mmap(start, bytes, PROT_READ | PROT_WRITE,
          MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -349,6 +343,7 @@ void client_free(struct client *c) {
         if (s->start) munmap(s->start, s->bytes);
         free(s);
     }
+    if (c->runner) runner_free(c->runner);
     munmap(c->queue, sizeof *c->queue);
     free(c);
 }

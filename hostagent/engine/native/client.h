@@ -21,18 +21,17 @@ enum outcome {
 struct call {
     /* From the caller. */
     const struct request *request;
-    void *values; /* NULL if the caller copies to and from `buffer` */
+    void *values; /* NULL if the caller copies to and from the buffer in `stretch` */
     /* Where the result goes, and which stretch of it, as the request counts. The root of a
      * broadcast is the rank that wants none of it. */
     void *result;
     uint64_t first, end;
     /* From the client. */
-    struct buffer buffer;
     struct stretch *stretch;
     uint64_t number;
     uint64_t thread; /* that runs it, unless it is in the background */
     double timeout;  /* in place of the request's, if not 0 */
-    uint32_t finished; /* leading blocks of the buffer that hold their result */
+    uint64_t finished; /* leading bytes of the buffer that hold their result */
     int32_t error;
     bool submitted, answered, background;
     struct call *next, *next_background;
@@ -42,9 +41,13 @@ struct client;
 
 /* `memory` has room for a queue, and is now the client's. It keeps `totals` up to date. Returns
  * NULL with errno. */
-struct client *client_new(int memory, const struct memory_limit *limit, const struct codec *codec,
-                          struct totals *totals);
-/* Give up on the calls that have no answer yet, and refuse new ones. */
+struct client *client_new(int memory, const struct memory_limit *limit, struct totals *totals);
+/* Before the first call, for a host's only rank: run the engine here, as `runner_new` says. From a
+ * call's start to its answer, that works on its `values` and `result`. Returns 0 or an errno. */
+int client_adopt_engine(struct client *c, int journal, int udp, int poke, const int *links,
+                        uint32_t link_count);
+/* Give up on the calls that have no answer yet, and refuse new ones. Their memory is not
+ * touched again, but by a thread that is waiting for them. */
 void client_stop(struct client *c);
 /* Whether it has, and no background call is left to finish. */
 bool client_stopped(struct client *c);

@@ -8,7 +8,6 @@
  * on a whole level, and the second tally adds up those levels. */
 #include "codec8.h"
 
-#include <endian.h>
 #include <math.h>
 #include <string.h>
 
@@ -112,18 +111,11 @@ INLINE uint32_t centre(const struct scale *s, uint32_t peak, uint32_t total) {
 
 /* The ranks' peaks. Only a rank that writes to its buffer meanwhile can pass them alone. */
 INLINE uint32_t total_of(const struct scale *s, uint32_t index, uint32_t peak) {
-    const uint32_t total = be16toh(s->tallies[index]);
+    const uint32_t total = s->tallies[index];
     return total > peak ? total : peak;
 }
 
 /* ---- The codec ---- */
-
-uint16_t exponent_8(uint32_t largest, bool dense, uint32_t world) {
-    /* The error is at most 2^5 times the largest sum. */
-    return exponent_of(largest, headroom(world) + 6) | (dense ? EXPONENT_DENSE : 0);
-}
-
-uint32_t rounds_8(uint16_t exponent) { return exponent & EXPONENT_DENSE ? 1 : 2; }
 
 VECTORIZED_256 static void tally(const struct scale *given, uint32_t round, const float *values,
                                  uint16_t *tallies) {
@@ -133,7 +125,7 @@ VECTORIZED_256 static void tally(const struct scale *given, uint32_t round, cons
         union run r;
         const uint32_t peak = load(s, one, values, index, &r);
         const uint32_t count = round ? centre(s, peak, total_of(s, index, peak)) / FINE : peak;
-        tallies[index] = htobe16((uint16_t)(be16toh(tallies[index]) + count));
+        tallies[index] = (uint16_t)(tallies[index] + count);
     }
 }
 
@@ -185,7 +177,7 @@ VECTORIZED_256 static void decode(const struct scale *given, const uint8_t *rest
     for (uint32_t index = 0; index < TALLIES; index++, lanes += RUN, values += RUN) {
         union run r;
         const float unit = (float)(total_of(s, index, 0) * step);
-        const float zero = s->dense ? (float)levels : be16toh(s->tallies[TALLIES + index]);
+        const float zero = s->dense ? (float)levels : s->tallies[TALLIES + index];
         for (int i = 0; i < RUN; i++) r.values[i] = ((float)lanes[i] - zero) * unit;
         if (s->dense) {
             hadamard(&r);

@@ -3,8 +3,6 @@
 
 #include "codec.h"
 
-uint16_t exponent_8(uint32_t largest, bool dense, uint32_t world);
-uint32_t rounds_8(uint16_t exponent);
 void tally_8(const struct scale *s, uint32_t round, const float *values, uint16_t *tallies);
 void encode_8(const struct scale *s, uint32_t rank, const float *values, bool add, uint8_t *lanes);
 void decode_8(const struct scale *s, const uint8_t *lanes, float *values);

@@ -1,73 +1,360 @@
 #include "collective.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-void *scratch_reserve(struct scratch *s, uint64_t bytes) {
-    if (!s->start || bytes > s->bytes) {
-        free(s->start);
-        s->start = malloc(bytes + 1);
-        s->bytes = bytes;
-    }
-    return s->start;
+#include "buffer.h"
+#include "counts.h"
+#include "refine.h"
+
+/* The first message is the *opening*. Its check covers the request, so ranks that disagree get no
+ * total. Its first words offer the collectives that wait behind this one; those that all hosts
+ * offer join it, so that the links have no pause between them. */
+enum { WORD_FOLLOWERS = 0, WORD_TRIAL = (MAX_PARTS - 1) * PRINT_WORDS, WORD_WANTED };
+
+enum {
+    WIDE_FAN = 8,     /* of a tree for short frames */
+    SHORT_WORDS = 1100,
+    RING_WORDS = 8192, /* more public words than this take the ring, even without a bulk */
+    REPORTED_BYTES = 1 << 20,
+    MEASURED_BLOCKS = 64, /* a shorter sum shows delays, and no rates */
+    CHUNKS_IN_WINDOWS = 8,
+};
+
+static const struct stage_entry *const STAGES[STAGE_DONE] = {
+    [STAGE_RUNS] = &RUNS_STAGE,
+    [STAGE_EXPONENTS] = &EXPONENTS_STAGE,
+    [STAGE_TALLIES] = &TALLIES_STAGE,
+    [STAGE_LANES] = &LANES_STAGE,
+    [STAGE_DOUBT_COUNT] = &DOUBT_COUNT_STAGE,
+    [STAGE_DOUBT_LIST] = &DOUBT_LIST_STAGE,
+    [STAGE_SECOND_SUM] = &SECOND_SUM_STAGE,
+    [STAGE_ROWS] = &ROWS_STAGE,
+    [STAGE_BYTES] = &BYTES_STAGE,
+};
+
+static inline struct journal *journal_of(const struct collective *c) { return c->ledger->journal; }
+static inline const struct tensor *first_tensor(const struct collective *c) { return &c->part->tensor; }
+
+static inline struct chunk **sections_of(struct collective *c, uint64_t number) {
+    return &c->sections[number % JOURNAL_MESSAGES];
 }
 
-bool collective_take_parts(struct collective *c, uint32_t parts) {
-    struct tensor *t = &c->tensor;
-    const uint32_t count = t->part[parts - 1].end;
-    uint32_t *blocks = scratch_reserve(&c->attempt.blocks, count * sizeof *blocks);
-    if (!blocks || !(t->done = scratch_reserve(&c->done, count))) return false;
-    const uint64_t tallies = t->codec->tally ? (uint64_t)count * TALLY_ROUNDS * TALLIES : 0;
-    if (!(t->tallies = scratch_reserve(&c->tallies, tallies * sizeof *t->tallies))) return false;
-    t->parts = parts;
-    t->count = c->attempt.count = count;
-    memset(t->done, 0, count);
-    for (uint32_t i = 0; i < count; i++) blocks[i] = i;
+static inline bool is_split(const struct collective *c, const struct chunk *k) {
+    return k->stage == STAGE_LANES && spread_of(k->tensor, &c->shape) == SPREAD_BOTH;
+}
+
+/* ---- Planning ---- */
+
+struct draft {
+    struct message message;
+    struct chunk *sections, *bulk;
+};
+
+/* Give the chunk a section of the message, if there is room. */
+static bool place(struct collective *c, struct draft *d, struct chunk *k) {
+    struct message *m = &d->message;
+    if (k->stage == STAGE_LANES && d->bulk) return false;
+    if (is_split(c, k) && split_holds(&c->split, &c->shape)) return false;
+    const struct extent e = STAGES[k->stage]->measure(k, PUBLIC_WORDS - m->words);
+    if ((e.bulk && d->bulk) || m->words + e.words > PUBLIC_WORDS || m->peaks + e.peaks > MAX_PEAKS)
+        return false;
+    k->busy = true;
+    k->extent = e;
+    k->words_at = m->words;
+    k->peaks_at = m->peaks;
+    m->words += e.words;
+    m->peaks += e.peaks;
+    if (e.bulk) {
+        m->bulk = e.bulk;
+        m->folded = e.folded;
+        d->bulk = k;
+    } else {
+        k->neighbour = d->sections;
+        d->sections = k;
+    }
     return true;
 }
 
-void collective_retry(struct collective *c, uint32_t number, const uint32_t *blocks,
-                      uint32_t count) {
-    struct attempt *a = &c->attempt;
-    a->may_join = false; /* hosts may have summed some blocks, or be summing a share themselves */
-    a->number = number;
-    a->count = count;
-    if (count && blocks != a->blocks.start)
-        memmove(a->blocks.start, blocks, count * sizeof *blocks);
-    a->step = STEP_BEGIN;
-    a->needed = 0;
-    a->transferring = a->gathering = false;
+/* Start the next chunk, if its first stage fits into the message. */
+static struct chunk *admit(struct collective *c, struct draft *d) {
+    struct segment cut;
+    if (c->chunks >= CHUNKS_IN_WINDOWS * c->shape.window || !cuts_peek(&c->cuts, &cut)) return NULL;
+    if (!c->spare && !(c->spare = calloc(1, sizeof *c->spare)))
+        return journal_trouble(journal_of(c), TROUBLE_NO_MEMORY, 0), NULL;
+    struct chunk *k = c->spare;
+    k->tensor = &c->part[cut.part].tensor;
+    k->part = cut.part;
+    k->owner = cut.owner;
+    k->start = cut.start;
+    k->bytes = cut.end - cut.start;
+    const enum kind kind = k->tensor->request.kind;
+    k->stage = kind == KIND_EXACT ? STAGE_ROWS
+               : kind == KIND_BROADCAST ? STAGE_BYTES : sum_begin(k, c->sparse);
+    /* The opening goes to the first host, which for a large broadcast would be a detour. */
+    const bool detour = d->message.opening && k->stage == STAGE_BYTES && !request_in_slot(&k->tensor->request);
+    if (detour || !place(c, d, k)) return NULL;
+    cuts_take(&c->cuts, &cut);
+    c->spare = k->next;
+    k->next = NULL;
+    c->newest = *(c->oldest ? &c->newest->next : &c->oldest) = k;
+    c->chunks++;
+    c->part[cut.part].chunks++;
+    return k;
 }
 
-uint8_t *collective_clear_gathered(struct collective *c, uint32_t hosts, uint64_t bytes) {
-    bytes = (hosts * sizeof(uint64_t) + bytes + BLOCK_BYTES - 1) / BLOCK_BYTES * BLOCK_BYTES;
-    if (!scratch_reserve(&c->gathered, bytes)) return NULL;
-    memset(c->gathered.start, 0, bytes);
-    return collective_gathered(c, hosts);
+/* Choose the message's transport, and its trees on the peer path. */
+static void direct(struct collective *c, struct draft *d) {
+    struct message *m = &d->message;
+    const struct chunk *k = d->bulk;
+    const struct roster *roster = &journal_of(c)->roster;
+    const bool streams = k && wire_blocks(k->tensor) > SHORT_BLOCKS;
+    m->on_peers = k ? spread_of(k->tensor, &c->shape) == SPREAD_PEERS : !c->shape.share;
+    m->measured = c->shape.measured && k && wire_blocks(k->tensor) >= MEASURED_BLOCKS;
+    if (k && is_split(c, k)) split_assign(&c->split, &c->shape, m);
+    m->folds = k && (k->stage == STAGE_ROWS || k->owner != EVERY_HOST);
+
+    const bool rooted = k && k->stage == STAGE_BYTES && !m->opening;
+    const bool ring = !m->opening && (streams || m->words > RING_WORDS);
+    const uint32_t down = m->words + m->peaks / 2 + (m->folds ? m->folded : m->bulk);
+    m->down = down <= SHORT_WORDS ? WIDE_FAN : ring ? 1 : 2;
+    m->up = m->opening || rooted || m->bulk + m->words <= SHORT_WORDS ? WIDE_FAN : ring ? 1 : 2;
+    if (rooted)
+        m->root = roster->placement[k->tensor->request.root];
+    else if (k && k->owner != EVERY_HOST)
+        m->root = (uint16_t)k->owner;
+    else if (!m->opening && (m->on_peers || c->shape.share == WHOLE_SHARE) && m->up != WIDE_FAN)
+        m->root = (uint16_t)(c->root++ % roster->hosts);
 }
 
-uint8_t *collective_gathered(const struct collective *c, uint32_t hosts) {
-    return (uint8_t *)c->gathered.start + hosts * sizeof(uint64_t);
+/* Each message takes what the chunks have ready, oldest first, and one bulk. New chunks start so
+ * far ahead that their lanes are ready when the window has room for them. */
+static struct message *plan(struct collective *c, struct draft *d) {
+    uint32_t ahead = 0;
+    for (struct chunk *k = c->oldest; k; k = k->next) {
+        if (!k->busy && k->stage != STAGE_DONE) place(c, d, k);
+        ahead += k->stage < STAGE_LANES || (k->stage == STAGE_LANES && !k->busy);
+    }
+    const uint32_t stages = 1 + c->sparse + (c->requests->codec->tally ? TALLY_ROUNDS : 0);
+    const uint32_t most = c->shape.window * (d->message.opening ? 1 : stages);
+    while (ahead < most && admit(c, d)) ahead++;
+    if (!d->sections && !d->bulk && !d->message.opening) return NULL;
+
+    direct(c, d);
+    d->message.salt = c->salt;
+    struct message *m = ledger_plan(c->ledger, &d->message);
+    if (d->bulk) d->bulk->neighbour = d->sections;
+    *sections_of(c, m->number) = d->bulk ? d->bulk : d->sections;
+    return m;
+}
+
+static void fill_window(struct collective *c) {
+    const struct journal *j = journal_of(c);
+    while (j->planned - j->used < c->shape.window && plan(c, &(struct draft){0})) continue;
+}
+
+/* ---- The opening ---- */
+
+static uint64_t digest_of(const struct request *r, uint64_t number) {
+    uint64_t state = stir(stir(stir(number, r->kind << 16 | r->operation << 8 | r->type), r->count),
+                          (uint64_t)r->root << 32 | r->described);
+    for (uint32_t at = 0; at < r->described; at += 8) {
+        uint64_t eight = 0;
+        memcpy(&eight, r->description + at, least(8, r->described - at));
+        state = stir(state, eight);
+    }
+    return state;
+}
+
+static enum trouble read_part(struct collective *c, uint32_t index, uint32_t *culprit,
+                              uint32_t *refusal) {
+    struct part *p = &c->part[index];
+    const uint64_t number = journal_of(c)->number + index;
+    const enum trouble trouble = requests_read(c->requests, number, &p->tensor, culprit, refusal);
+    p->digest = trouble ? 0 : digest_of(&p->tensor.request, number);
+    p->chunks = 0;
+    return trouble;
+}
+
+/* One that is still being copied would hold the earlier ones up. */
+static bool may_follow(struct collective *c, uint32_t index) {
+    const struct tensor *t = &c->part[index].tensor;
+    uint32_t ignored;
+    if (requests_awaited(c->requests, journal_of(c)->number + index) ||
+        read_part(c, index, &ignored, &ignored) || tensor_starved(t, t->bytes) ||
+        goes_to_owners(t, &c->shape))
+        return false;
+    for (uint32_t earlier = 0; earlier < index; earlier++)
+        if (tensors_overlap(t, &c->part[earlier].tensor)) return false;
+    return true;
+}
+
+void collective_begin(struct collective *c) {
+    struct journal *j = journal_of(c);
+    const struct tensor *t = first_tensor(c);
+    uint32_t culprit;
+    const enum trouble trouble = read_part(c, 0, &culprit, &j->refusal);
+    if (trouble) return journal_trouble(j, trouble, culprit);
+    c->shape = j->begun++ < j->route.later_from ? j->route.earlier : j->route.later;
+    c->active = true;
+    c->opened = c->sparse = c->cuts.by_turns = false;
+    c->answered = c->cuts.turn = 0;
+    c->reported = 0;
+    c->salt = c->ledger->digest = c->part->digest;
+    c->trial = j->roster.host ? 0 : LOAD(j->trial);
+
+    const bool owned = goes_to_owners(t, &c->shape);
+    for (c->parts = c->offered = 1; !owned && c->offered < MAX_PARTS && may_follow(c, c->offered);)
+        c->offered++;
+    if (!owned) cuts_add(&c->cuts, t, 0, &c->shape);
+    const uint32_t words = WORD_WANTED + (owned ? 4 * j->roster.world : 0);
+    plan(c, &(struct draft){.message = {.words = words, .opening = true}});
+    if (t->request.kind == KIND_BROADCAST) fill_window(c);
+}
+
+static void compose_opening(const struct collective *c, uint32_t *words) {
+    const struct tensor *t = first_tensor(c);
+    for (uint32_t i = 1; i < c->offered; i++)
+        print_put(words + WORD_FOLLOWERS + (i - 1) * PRINT_WORDS, c->part[i].digest);
+    words[WORD_TRIAL] = c->trial;
+    for (uint32_t i = 0; goes_to_owners(t, &c->shape) && i < t->roster->local; i++) {
+        const uint64_t wanted[] = {t->operands[i].first, t->operands[i].end};
+        memcpy(words + WORD_WANTED + 4 * t->roster->ranks[i], wanted, sizeof wanted);
+    }
+}
+
+static void use_opening(struct collective *c, const uint32_t *words) {
+    struct journal *j = journal_of(c);
+    if (goes_to_owners(first_tensor(c), &c->shape))
+        cuts_add_owned(&c->cuts, first_tensor(c), &c->shape, words + WORD_WANTED);
+    for (; c->parts < c->offered; c->parts++) {
+        const struct part *p = &c->part[c->parts];
+        const uint32_t *offers = words + WORD_FOLLOWERS + (c->parts - 1) * PRINT_WORDS;
+        if (!print_shared(offers, p->digest, j->roster.hosts)) break;
+        c->salt = stir(c->salt, p->digest);
+        cuts_add(&c->cuts, &p->tensor, c->parts, &c->shape);
+    }
+    uint64_t blocks = 0;
+    for (const struct part *p = c->part; p < c->part + c->parts; p++)
+        blocks += spread_of(&p->tensor, &c->shape) == SPREAD_BOTH ? wire_blocks(&p->tensor) : 0;
+    const uint64_t most = greatest(blocks * c->shape.share / WHOLE_SHARE, c->shape.least_blocks);
+    const uint64_t trial = blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_TRIAL], most);
+    if (trial) STORE(j->trial, 0);
+    split_begin(&c->split, trial, &j->statistics);
+    c->opened = true;
+}
+
+/* ---- As the ledger's author ---- */
+
+static struct section section_of(const struct collective *c, const struct message *m,
+                                 const struct chunk *k) {
+    const struct ledger *l = c->ledger;
+    return (struct section){message_bulk(l, m), message_words(l, m) + k->words_at,
+                            message_peaks(l, m) + k->peaks_at,
+                            m->whole ? NULL : message_folded(l, m), 0, m->bulk};
+}
+
+static bool compose(void *context, struct message *m) {
+    struct collective *c = context;
+    uint64_t starved = 0;
+    for (const struct chunk *k = *sections_of(c, m->number); k; k = k->neighbour)
+        starved |= tensor_starved(k->tensor, k->start + k->bytes);
+    PUBLISH(journal_of(c)->statistics.starved, starved);
+    if (starved) return false;
+    if (m->opening) compose_opening(c, message_words(c->ledger, m));
+    for (struct chunk *k = *sections_of(c, m->number); k; k = k->neighbour) {
+        struct section s = section_of(c, m, k);
+        STAGES[k->stage]->compose(k, &s);
+        if (k->extent.bulk) m->first = s.first, m->end = s.end;
+    }
+    return true;
+}
+
+static void fold(void *context, const struct message *m) {
+    struct collective *c = context;
+    rows_fold(*sections_of(c, m->number), message_bulk(c->ledger, m), message_folded(c->ledger, m));
+}
+
+/* ---- Using totals ---- */
+
+static enum path path_of(const struct collective *c) {
+    return c->shape.share && journal_of(c)->route.tree_count ? PATH_SWITCH : PATH_PEER;
+}
+
+static void use_section(struct collective *c, const struct message *m, struct chunk *k) {
+    struct journal *j = journal_of(c);
+    const struct section s = section_of(c, m, k);
+    const enum stage stage = k->stage;
+    if (is_split(c, k)) split_settle(&c->split, &c->shape, &j->statistics);
+    k->stage = STAGES[stage]->consume(k, &s);
+    k->busy = false;
+    if (stage == STAGE_RUNS) c->sparse = k->sparse;
+    if (k->no_memory) journal_trouble(j, TROUBLE_NO_MEMORY, 0);
+    if (stage == STAGE_LANES && k->misagreed) {
+        COUNT(j->statistics.damaged, k->live);
+        const bool slots = j->route.tree_count && !m->on_peers;
+        journal_trouble(j, slots ? TROUBLE_SLOTS : TROUBLE_PEERS, slots ? MAX_TREES : EVERY_HOST);
+    }
+}
+
+/* Let the ranks have what is done. The last part's answer is the collective's end. */
+static void retire(struct collective *c) {
+    const uint64_t number = journal_of(c)->number;
+    for (struct chunk *k; (k = c->oldest) && k->stage == STAGE_DONE; c->spare = k) {
+        const uint64_t end = k->start + k->bytes;
+        const bool copied_out = k->tensor->operands->filled && !c->cuts.by_turns;
+        if (k->start < c->reported) c->reported = 0;
+        if (copied_out && end >= c->reported + REPORTED_BYTES && end < k->tensor->bytes)
+            requests_report(c->requests, number + k->part, c->reported = end);
+        c->part[k->part].chunks--;
+        c->chunks--;
+        c->oldest = k->next;
+        k->next = c->spare;
+    }
+    const uint32_t answered = c->answered;
+    while (c->answered + 1 < c->parts && !c->part[c->answered].chunks &&
+           !cuts_have(&c->cuts, c->answered))
+        c->answered++;
+    if (c->answered > answered) requests_answer(c->requests, number + c->answered, path_of(c));
+}
+
+void collective_advance(struct collective *c, const struct message *m) {
+    if (m->opening) use_opening(c, message_words(c->ledger, m));
+    for (struct chunk *k = *sections_of(c, m->number); k; k = k->neighbour) use_section(c, m, k);
+    ledger_use(c->ledger);
+    retire(c);
+    fill_window(c);
+}
+
+bool collective_complete(const struct collective *c) {
+    return journal_of(c)->used == journal_of(c)->planned && !c->oldest && !c->cuts.count;
+}
+
+void collective_finish(struct collective *c) {
+    struct journal *j = journal_of(c);
+    split_end(&c->split, &j->statistics);
+    c->active = false;
+    STORE(j->number, j->number + c->parts);
+    requests_answer(c->requests, j->number, path_of(c));
+}
+
+bool collective_init(struct collective *c, struct requests *r, struct ledger *l) {
+    c->requests = r;
+    c->ledger = l;
+    ledger_init(l, r->journal, (struct author){c, compose, fold});
+    c->cuts.segments = calloc(segments_for(r->journal->roster.world), sizeof *c->cuts.segments);
+    return c->cuts.segments;
+}
+
+static void free_chunks(struct chunk *k) {
+    for (struct chunk *next; k; k = next) {
+        next = k->next;
+        refine_free(&k->doubts);
+        free(k);
+    }
 }
 
 void collective_free(struct collective *c) {
-    const struct scratch all[] = {c->payloads, c->gathered, c->done, c->tallies, c->attempt.blocks};
-    for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i].start);
-}
-
-static uint64_t stir(uint64_t state, uint64_t value) {
-    state = (state ^ value) * 0x9e3779b97f4a7c15u;
-    return state ^ state >> 29;
-}
-
-uint64_t request_digest(const struct request *r) {
-    uint64_t state = stir(stir(stir(stir(1, r->kind), r->operation), r->type), r->count);
-    for (uint32_t i = 0; i < r->described; i++) state = stir(state, (uint8_t)r->description[i]);
-    return stir(stir(state, r->described), r->root);
-}
-
-uint64_t collective_digest(const struct collective *c) {
-    uint64_t state = stir(stir(1, c->number), c->attempt.number);
-    for (uint32_t i = 0; i < c->tensor.parts; i++) state = stir(state, c->digests[i]);
-    return state;
+    free_chunks(c->oldest);
+    free_chunks(c->spare);
+    free(c->cuts.segments);
 }

@@ -1,79 +1,53 @@
-/* One collective, as one host's agent holds it. */
+/* One collective, with those that have joined it: it plans the messages, and uses their totals.
+ *
+ * It knows nothing of sockets or faults. A message is planned only when a total has been used, and
+ * only from totals, so every host plans the same messages, whatever the timing. */
 #pragma once
 
-#include "tensor.h"
+#include "chunk.h"
+#include "cuts.h"
+#include "ledger.h"
+#include "requests.h"
+#include "split.h"
 
-/* Why C hands the group's thread back to Python. */
-enum event {
-    EVENT_INTERRUPTED,  /* another thread asked it to; no collective is under way */
-    EVENT_REFUSED,      /* a rank's request is faulty */
-    EVENT_DISAGREEMENT, /* the local ranks' requests differ */
-    EVENT_NO_MEMORY,
-    EVENT_TAKEN,    /* there is a collective, and its attempt has not begun */
-    EVENT_WAITING,  /* the attempt is still under way */
-    EVENT_FINISHED, /* it has done all its blocks */
-    EVENT_INEXACT,  /* it has ended, but for blocks that lanes cannot carry */
-    EVENT_MISMATCH, /* the switch returned a sum that is not of this collective alone */
-    EVENT_WORN,     /* the lease's round numbers are used up */
-};
-
-/* The next step of an attempt on the switch; attempt.c has a function for each. */
-enum step {
-    STEP_BEGIN, STEP_GATHER, STEP_AWAIT_HEAD, STEP_OPEN, STEP_AGREE, STEP_COUNT_ZEROS,
-    STEP_SKIP_ZEROS, STEP_MERGE, STEP_TALLY, STEP_KEEP_TALLIES, STEP_STREAM, STEP_JUDGE, STEP_OVER
-};
-
-/* Memory that grows as needed, and serves one collective after another. */
-struct scratch {
-    void *start;
-    uint64_t bytes;
-};
-
-/* What changes during one try at a collective. A failover starts another. */
-struct attempt {
-    uint32_t number;
-    uint32_t count;        /* of `blocks` */
-    struct scratch blocks; /* those that this try is to sum, in increasing order */
-    bool may_join;         /* whether sums that wait behind this one may become parts of it */
-
-    enum step step;
-    enum event outcome; /* once the step is STEP_OVER */
-    uint32_t needed;    /* blocks that the ranks must have written before that step */
-    bool transferring;  /* whether the engine has to finish before it */
-    bool gathering;     /* and that transfer is an all-gather, whose digests must match */
+/* One request. */
+struct part {
+    struct tensor tensor;
     uint64_t digest;
-    uint32_t followers; /* that this host has offered */
-    const uint32_t *sent; /* `blocks`, without those that are zero on every host */
-    uint32_t sent_count;
-    uint32_t round; /* of tallies */
+    uint32_t chunks; /* under way */
 };
 
 struct collective {
-    uint64_t number;
-    struct request request;        /* the first part's; it never changes */
-    uint64_t digests[MOST_PARTS];  /* of each part's request */
-    uint32_t payload_bytes;        /* of one rank */
-    struct scratch payloads;       /* the local ranks', one after the other */
-    struct scratch gathered;       /* a digest for each host, then what the hosts gave */
-    struct scratch done, tallies;  /* the tensor's */
-    struct attempt attempt;
-    struct tensor tensor; /* a barrier or a small tensor has one part, and no blocks */
+    struct requests *requests;
+    struct ledger *ledger;
+    struct chunk *spare;
+    uint32_t root; /* of the next message on the ring */
+
+    bool active;
+    bool opened; /* the opening's total has come */
+    struct shape shape;
+    uint64_t salt;
+    uint32_t parts, offered, answered;
+    uint32_t trial; /* blocks that the first host asks for */
+    uint64_t reported;
+    struct cuts cuts;
+    struct split split;
+    bool sparse; /* the last chunk that looked for zeros was */
+    struct chunk *oldest, *newest;
+    uint32_t chunks;
+    struct chunk *sections[JOURNAL_MESSAGES]; /* of each message; one with a bulk comes first */
+    struct part part[MAX_PARTS];
 };
 
-/* Room for that many bytes, whose earlier contents are lost. NULL if there is no memory. */
-void *scratch_reserve(struct scratch *s, uint64_t bytes);
-
-/* Make the collective that of the first `parts` parts, with nothing done and every block in the
- * attempt. False if there is no memory. */
-bool collective_take_parts(struct collective *c, uint32_t parts);
-/* Start attempt `number`, at some of the blocks. */
-void collective_retry(struct collective *c, uint32_t number, const uint32_t *blocks,
-                      uint32_t count);
-/* Zeros for `hosts` digests and `bytes` more, in whole blocks. Returns where those bytes start. */
-uint8_t *collective_clear_gathered(struct collective *c, uint32_t hosts, uint64_t bytes);
-uint8_t *collective_gathered(const struct collective *c, uint32_t hosts);
+/* Start on zeros. It becomes the ledger's author. False if there is no memory. */
+bool collective_init(struct collective *c, struct requests *r, struct ledger *l);
 void collective_free(struct collective *c);
 
-/* What hosts compare to see that they are in the same attempt at the same collective. */
-uint64_t request_digest(const struct request *r);
-uint64_t collective_digest(const struct collective *c);
+/* Open the next collective, which every local rank has posted. */
+void collective_begin(struct collective *c);
+/* Use the ledger's next total, and plan what follows from it. */
+void collective_advance(struct collective *c, const struct message *m);
+/* Whether every total has been used. */
+bool collective_complete(const struct collective *c);
+/* Answer the ranks. */
+void collective_finish(struct collective *c);

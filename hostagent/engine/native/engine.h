@@ -1,58 +1,33 @@
-/* The host's side of the slot protocol: one process group's packets under one plan.
+/* The engine: runs one group's collectives on one host, in order. It is a library. A host's only
+ * rank runs it on its own tensors; with several ranks the agent does, on their shared memory.
  *
- * A cell is the run of positions in one tree that carries one block. Item i of a transfer uses
- * cell i mod cells, so it waits for the result of the item `cells` before it. */
+ *   requests -> collective -> chunks and their stages -> ledger -> network -> slots | peers
+ *
+ * One thread at a time may call it. */
 #pragma once
 
-#include "tensor.h"
+#include "requests.h"
 
-struct tree_spec {
-    uint32_t lease, positions, words;
-    uint32_t address; /* the switch; both in host byte order */
-    uint32_t port;
+/* Why it has returned. */
+enum event {
+    EVENT_IDLE,        /* the collectives that it was to run have ended, or are not posted yet */
+    EVENT_HALTED,      /* Python has shut the gate, or has to decide about trouble */
+    EVENT_INTERRUPTED, /* the deadline or a signal came, or the watched word changed */
 };
-
-struct engine_stats {
-    uint64_t bytes;       /* UDP payload sent, resent packets included */
-    uint64_t retransmits; /* packets */
-    uint64_t results;     /* packets accepted */
-    uint64_t ignored;     /* packets that were duplicates, stale, malformed or a stranger's */
-    uint64_t summed_at;   /* when the last of those accepted came, on CLOCK_MONOTONIC */
-    uint32_t round;       /* the highest that the newest engine has sent */
-    int32_t error;        /* errno of the last failed send, or 0 */
-};
-
-struct tree_progress {
-    uint64_t blocks; /* of tensors, that it has summed */
-    uint64_t busy;   /* nanoseconds for which it had some left to sum */
-    bool awaited;    /* whether it owes a result now */
-};
-
-/* Blocks that one system call sends. */
-enum { BATCH_BYTES = 65000, BATCH_BLOCKS = BATCH_BYTES / (HEADER_BYTES + BLOCK_BYTES) };
-
-/* Where a plan's packets go, and whether they share the host's link with the peer path. */
-enum route { ROUTE_SWITCHES, ROUTE_SERVERS, ROUTE_SERVERS_AND_RING };
 
 struct engine;
 
-/* `cell_trees` gives the tree of each cell. Returns NULL if the trees cannot hold those cells. */
-struct engine *engine_new(int socket, const struct tree_spec *trees, uint32_t tree_count,
-                          const uint32_t *cell_trees, uint32_t cells, enum route route,
-                          struct engine_stats *stats);
+/* `links` has ROUTES descriptors for each host, or -1. `poke` is an eventfd that wakes the engine.
+ * All stay the caller's. NULL if there is no memory. */
+struct engine *engine_new(struct requests *r, int udp, int poke, const int *links);
 void engine_free(struct engine *e);
-uint32_t engine_cells(const struct engine *e);
-struct tree_progress engine_progress(const struct engine *e, uint32_t tree);
 
-/* A transfer starts only after the one before has finished; its arguments must outlive it.
- *
- * Replace `bytes` of `data` with the hosts' sum of them. `data` is padded to whole blocks. */
-void engine_start_raw(struct engine *e, uint8_t *data, uint64_t bytes);
-/* Sum the listed blocks, in increasing order. The first `agreed` of `exponents` are known, at
- * least one for each cell; the engine learns the rest. A block that lanes cannot carry stays. */
-void engine_start_sum(struct engine *e, const struct tensor *tensor, const uint32_t *blocks,
-                      uint32_t count, uint16_t *exponents, uint32_t agreed);
+/* Run the collectives before number `end`, for as long as `watched` has the value `calm`. */
+enum event engine_run(struct engine *e, uint64_t end, uint64_t deadline, const uint32_t *watched,
+                      uint32_t calm);
+/* After EVENT_HALTED: wait for a poke, for a short while at most. False if a signal came. */
+bool engine_await_poke(struct engine *e);
 
-/* Work until the transfer ends, `items` more have ended or the clock reaches `deadline`. Returns
- * whether the transfer has ended. */
-bool engine_run(struct engine *e, uint32_t items, uint64_t deadline);
+/* In the agent: run collectives as they come, until there is an interruption for Python or that
+ * many seconds have passed, unless they are negative. */
+void engine_serve(struct engine *e, double seconds);

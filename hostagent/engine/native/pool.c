@@ -18,10 +18,6 @@ static uint64_t whole_pages(uint64_t bytes) {
     return (bytes + page - 1) / page * page;
 }
 
-static bool is_free(const struct stretch *s, uint64_t released) {
-    return !s->taken && s->kept_until <= released;
-}
-
 static struct stretch *mark_taken(struct pool *p, struct stretch *s) {
     s->taken = true;
     p->taken++;
@@ -40,10 +36,10 @@ static struct stretch *add_stretch(struct pool *p, uint64_t bytes) {
     return *link = added;
 }
 
-struct stretch *pool_take(struct pool *p, uint64_t bytes, uint64_t released) {
+struct stretch *pool_take(struct pool *p, uint64_t bytes) {
     struct stretch *best = NULL, *outgrown = NULL;
     for (struct stretch *s = p->first; s; s = s->next) {
-        if (!is_free(s, released) || s->bytes > 2 * bytes + SLACK_BYTES) continue;
+        if (s->taken || s->bytes > 2 * bytes + SLACK_BYTES) continue;
         if (s->bytes >= bytes && (!best || s->bytes < best->bytes)) best = s;
         if (s->bytes < bytes && !s->pinned && (!outgrown || s->bytes > outgrown->bytes))
             outgrown = s;
@@ -56,16 +52,15 @@ struct stretch *pool_take(struct pool *p, uint64_t bytes, uint64_t released) {
     return best ? mark_taken(p, best) : NULL;
 }
 
-void pool_give_back(struct pool *p, struct stretch *s, uint64_t kept_until) {
+void pool_give_back(struct pool *p, struct stretch *s) {
     s->taken = false;
-    s->kept_until = kept_until;
     s->used_at = clock_now();
     p->taken--;
 }
 
-struct stretch *pool_take_unused(struct pool *p, uint64_t since, uint64_t released) {
+struct stretch *pool_take_unused(struct pool *p, uint64_t since) {
     for (struct stretch *s = p->first; s; s = s->next)
-        if (is_free(s, released) && s->used_at <= since && !s->pinned) return mark_taken(p, s);
+        if (!s->taken && s->used_at <= since && !s->pinned) return mark_taken(p, s);
     return NULL;
 }
 

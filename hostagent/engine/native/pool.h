@@ -10,9 +10,6 @@ struct stretch {
     void *start; /* in this process; NULL until it is mapped */
     bool taken;
     bool pinned; /* for a GPU; whoever set that has to undo it before the stretch is unmapped */
-    /* It is free once `released` reaches this: until then the agent may have to pass the result in
-     * it to a host that missed it. */
-    uint64_t kept_until;
     uint64_t used_at;
 };
 
@@ -31,10 +28,10 @@ struct pool {
 
 /* Take a free stretch that fits, or else a new one that the caller has to map. NULL, with errno,
  * if there is no memory. */
-struct stretch *pool_take(struct pool *p, uint64_t bytes, uint64_t released);
-void pool_give_back(struct pool *p, struct stretch *s, uint64_t kept_until);
+struct stretch *pool_take(struct pool *p, uint64_t bytes);
+void pool_give_back(struct pool *p, struct stretch *s);
 /* Take a free stretch that has not been used since then and is not pinned, or NULL. */
-struct stretch *pool_take_unused(struct pool *p, uint64_t since, uint64_t released);
+struct stretch *pool_take_unused(struct pool *p, uint64_t since);
 /* Forget a taken stretch that is not mapped. */
 void pool_remove(struct pool *p, struct stretch *s);
 

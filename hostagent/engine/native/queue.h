@@ -1,5 +1,6 @@
 /* The memory that a rank shares with its agent for one process group: a queue of requests at its
- * start, and the buffers of large tensors behind that. Each field has one writer.
+ * start, and the buffers of large tensors behind that. Each field has one writer. The engine that
+ * answers runs in the agent, or in the rank itself if that is its host's only one.
  *
  * A change to this file needs a new VERSION in ipc/messages.py. */
 #pragma once
@@ -19,11 +20,8 @@ enum {
     DESCRIPTION_BYTES = 288,
     QUEUE_SLOTS = 64, /* further requests wait in the rank */
 
-    /* A rank hears of a sum's result in steps of this many blocks, and copies it meanwhile. */
-    PROGRESS_BLOCKS = LEASE_BLOCKS / 4,
-    /* What a rank copies before it posts a sum: enough for the exponents of a whole lease, which
-     * open the sum, and for those that its first packets carry. */
-    HEAD_BLOCKS = LEASE_BLOCKS + PROGRESS_BLOCKS,
+    /* What a rank copies into a buffer before it posts the request: what the opening reads. */
+    HEAD_BLOCKS = LEASE_BLOCKS * 3 / 2,
 };
 
 enum kind { KIND_BARRIER, KIND_EXACT, KIND_SUM, KIND_SCATTER, KIND_BROADCAST, KINDS };
@@ -39,7 +37,8 @@ struct request {
     uint8_t kind, operation, type, reserved;
     uint32_t described; /* bytes of `description` */
     uint64_t count;     /* values; of a broadcast, bytes */
-    uint64_t root;      /* of a broadcast */
+    uint32_t root;      /* of a broadcast */
+    float ceiling;      /* unless 0, a block with a magnitude from here on is summed exactly */
     double timeout;     /* seconds */
     char description[DESCRIPTION_BYTES];
 };
@@ -47,12 +46,13 @@ struct request {
 struct slot {
     /* From the rank. */
     struct request request;
-    uint64_t buffer;     /* of a large tensor: where in the shared memory it starts */
-    uint64_t first, end; /* of a scatter: the values whose sums this rank wants */
-    /* From the agent; the rank clears them before it posts. */
-    uint32_t finished; /* leading blocks that hold their result */
-    uint32_t wanted;   /* whether the agent needs the blocks after the head */
-    uint8_t padding[32];
+    uint64_t buffer;     /* if the tensor has one: where in the shared memory it starts */
+    uint64_t first, end; /* the stretch of the result that this rank wants, as `count` counts */
+    /* Addresses, for the rank's own engine: of the buffer, or of the tensor and of that stretch. */
+    uint64_t values, result;
+    /* From the engine; the rank clears it before it posts. */
+    uint64_t finished; /* leading bytes of the buffer that hold their result */
+    uint8_t padding[16];
     uint8_t payload[PAYLOAD_BYTES]; /* a small tensor, which its result replaces */
 };
 
@@ -63,7 +63,7 @@ struct bell {
 
 /* What this host has sent for the group. */
 struct totals {
-    uint64_t switch_bytes, peer_bytes, retransmits;
+    uint64_t switch_bytes, peer_bytes, retransmits, damaged;
     uint64_t path; /* of the last collective */
 };
 
@@ -71,23 +71,20 @@ struct totals {
 struct queue {
     /* From the rank. */
     uint64_t posted; /* requests, so far */
-    struct bell to_agent;
+    struct bell to_engine;
     uint8_t padding[48];
-    /* From the agent. */
+    /* From the engine. */
     uint64_t answered;
-    uint64_t released; /* results that every host has; the buffers of later ones must stay */
-    struct bell to_rank;
-    uint32_t pulses;  /* goes up for as long as the agent lives */
-    uint32_t notices; /* messages that it has put on the socket */
     struct totals totals;
+    struct bell to_rank;
+    /* From the agent. */
+    uint32_t pulses;  /* goes up for as long as it lives */
+    uint32_t notices; /* messages that it has put on the socket */
     struct slot slots[QUEUE_SLOTS];
 };
 
-/* A buffer is this, then its blocks as float32, padded with zeros, then for each block the bits
- * of its largest magnitude, with the top bit set if it has no zero. A block's result replaces its
- * input. A broadcast has raw words there, and no magnitudes. */
+/* A buffer is this, then the tensor's bytes. Results replace them. */
 struct buffer_header {
-    uint64_t filled; /* leading blocks that the rank has written */
-    uint64_t sparse; /* whether many blocks are zero; set before any is filled */
-    uint8_t padding[48];
+    uint64_t filled; /* leading bytes that the rank has written */
+    uint8_t padding[56];
 };

@@ -1,5 +1,5 @@
-/* Reduces the ranks' exact values in rank order: small tensors, and blocks that lanes cannot hold.
- * Floats are combined in float64 and rounded once. */
+/* Reduces the ranks' exact values in rank order, for small tensors. Floats are combined in float64
+ * and rounded once. */
 #pragma once
 
 #include "queue.h"

@@ -2,30 +2,34 @@
 
 #include <stddef.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "kinds.h"
+#include "buffer.h"
 #include "reduce.h"
+#include "tensor.h"
 #include "wait.h"
 
-enum { MOST_JOINED_BLOCKS = 1 << 20, FIRST_MAPPING_BYTES = 64 << 20 };
+enum { FIRST_MAPPING_BYTES = 64 << 20 };
 
-#define INPUT_WAIT (50 * MILLISECONDS)
+#define STANDING_STILL (500 * MILLISECONDS) /* an engine that has work runs far more often */
+
+#define FOR_EACH_MEMBER(m, r) for (struct member *m = r->members; m < r->members + r->local; m++)
 
 /* ---- The ranks' memory ---- */
 
-enum refusal member_locate(struct member *m, uint64_t offset, uint64_t bytes, void **start) {
+static enum refusal locate(struct member *m, uint64_t offset, uint64_t bytes, void **start) {
     struct stat facts;
     const uint64_t end = offset + bytes;
+    if (offset % sizeof(struct buffer_header)) return REFUSAL_MALFORMED;
     if (end > m->size && !fstat(m->memory, &facts)) m->size = (uint64_t)facts.st_size;
     if (offset < sizeof(struct queue) || end < offset || end > m->size)
         return REFUSAL_OUTSIDE_MEMORY;
 
-    struct scratch *mapping = m->mapping_count ? &m->mappings[m->mapping_count - 1] : NULL;
+    struct mapping *mapping = m->mapping_count ? &m->mappings[m->mapping_count - 1] : NULL;
     if (!mapping || end > mapping->bytes) {
-        uint64_t size = mapping ? 4 * mapping->bytes : FIRST_MAPPING_BYTES;
-        size = size > end ? size : end;
+        const uint64_t size = greatest(mapping ? 4 * mapping->bytes : FIRST_MAPPING_BYTES, end);
         void *fresh = m->mapping_count == MOST_MAPPINGS
                           ? MAP_FAILED
                           : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, m->memory, 0);
@@ -33,222 +37,160 @@ enum refusal member_locate(struct member *m, uint64_t offset, uint64_t bytes, vo
         /* The pages keep their contents, but no longer count twice in the agent's size. */
         if (mapping) madvise(mapping->start, mapping->bytes, MADV_DONTNEED);
         mapping = &m->mappings[m->mapping_count++];
-        *mapping = (struct scratch){fresh, size};
+        *mapping = (struct mapping){fresh, size};
     }
     *start = (uint8_t *)mapping->start + offset;
     return REFUSAL_NONE;
 }
 
-int requests_add_rank(struct requests *r, uint32_t rank, int memory) {
+int requests_add_rank(struct requests *r, int memory) {
     struct stat facts;
     if (r->local == MOST_LOCAL_RANKS || fstat(memory, &facts) ||
         (uint64_t)facts.st_size < sizeof(struct queue))
         return EINVAL;
-    struct queue *queue =
-        mmap(NULL, sizeof *queue, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, memory, 0);
+    struct queue *queue = mmap(NULL, sizeof *queue, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
     if (queue == MAP_FAILED) return errno;
-    r->ranks[r->local] = rank;
     r->members[r->local++] = (struct member){.queue = queue, .memory = memory};
     return 0;
 }
 
 void requests_free(struct requests *r) {
-    for (struct member *m = r->members; m < r->members + r->local; m++) {
+    FOR_EACH_MEMBER(m, r) {
         for (uint32_t i = 0; i < m->mapping_count; i++)
             munmap(m->mappings[i].start, m->mappings[i].bytes);
         munmap(m->queue, sizeof *m->queue);
         close(m->memory);
     }
-    collective_free(&r->collectives[0]);
-    collective_free(&r->collectives[1]);
-    memset(r->collectives, 0, sizeof r->collectives);
-    free(r->nonzero.start);
-    free(r->exponents.start);
-    r->nonzero = r->exponents = (struct scratch){0};
-    r->current = r->last = NULL;
     r->local = 0;
 }
 
-/* ---- Taking requests ---- */
+/* ---- Reading requests ---- */
 
-/* Make the members' requests for a collective part `index` of `c`. They are copied before they
- * are checked, since a rank can write to its queue at any time. */
-static enum event read_part(struct requests *r, struct collective *c, uint32_t index,
-                            struct request *first) {
-    struct part *part = &c->tensor.part[index];
-    part->first = part->end = index ? part[-1].end : 0;
-    for (uint32_t i = 0; i < r->local; i++) {
-        struct request other, *own = i ? &other : first;
-        *own = member_slot(r, i, r->number + index)->request;
-        r->refused = i;
-        r->refusal = own->kind >= KINDS || own->described > DESCRIPTION_BYTES
-                         ? REFUSAL_MALFORMED
-                         : KIND_TABLE[own->kind].admit(r, own, i, r->number + index, part);
-        if (r->refusal) return EVENT_REFUSED;
-        if (i && (memcmp(own, first, offsetof(struct request, timeout)) ||
-                  memcmp(own->description, first->description, own->described)))
-            return EVENT_DISAGREEMENT;
-    }
-    c->digests[index] = request_digest(first);
-    return EVENT_TAKEN;
+static inline struct slot *slot_of(const struct member *m, uint64_t number) {
+    return &m->queue->slots[number % QUEUE_SLOTS];
 }
 
-static bool await_posts(struct requests *r) {
-    for (uint32_t i = 0; i < r->local;) {
-        struct queue *queue = r->members[i].queue;
-        const uint32_t rings = LOAD(queue->to_agent.rings);
-        if (__atomic_exchange_n(&r->interrupted, 0, __ATOMIC_SEQ_CST)) return false;
-        if (LOAD(queue->posted) > r->number)
-            i++;
-        else
-            bell_wait(&queue->to_agent, rings, NEVER);
-    }
-    return true;
-}
-
-enum event requests_take(struct requests *r) {
-    if (!await_posts(r)) return EVENT_INTERRUPTED;
-    struct collective *c = &r->collectives[r->last == r->collectives];
-    const struct request *request = &c->request;
-    const enum event event = read_part(r, c, 0, &c->request);
-    if (event != EVENT_TAKEN) return event;
-
-    struct tensor *t = &c->tensor;
-    t->codec = request_codec(request, r->codec);
-    t->source = request->kind == KIND_BROADCAST ? (uint32_t)request->root : EVERY_RANK;
-    t->ranks = r->ranks;
-    t->local = r->local;
-    t->world = r->world;
-    t->divisor = request->operation == OP_AVG ? r->world : 1;
-    const uint32_t size = t->part[0].end ? 0 : reduced_size(request->type, request->operation);
-    c->payload_bytes = (uint32_t)request->count * size;
-    uint8_t *payloads = scratch_reserve(&c->payloads, r->local * c->payload_bytes);
-    if (!payloads || !collective_take_parts(c, 1)) return EVENT_NO_MEMORY;
-    for (uint32_t i = 0; i < r->local; i++, payloads += c->payload_bytes)
-        memcpy(payloads, member_slot(r, i, r->number)->payload, c->payload_bytes);
-    collective_retry(c, 0, c->attempt.blocks.start, t->count);
-    c->attempt.may_join = true;
-    r->finished = r->reported = 0;
-    STORE(c->number, r->number);
-    STORE(r->current, c);
-    return EVENT_TAKEN;
-}
-
-uint32_t requests_find_followers(struct requests *r) {
-    struct collective *c = r->current;
-    for (uint32_t index = 1; index < MOST_PARTS; index++) {
-        const struct part *part = &c->tensor.part[index];
-        struct request request;
-        bool joins = true;
-        for (uint32_t i = 0; i < r->local; i++)
-            joins &= LOAD(r->members[i].queue->posted) > r->number + index;
-        joins = joins && read_part(r, c, index, &request) == EVENT_TAKEN &&
-                request.kind == c->request.kind && request.operation == c->request.operation &&
-                request.root == c->request.root && part->end <= MOST_JOINED_BLOCKS;
-        for (uint32_t i = 0; joins && i < r->local; i++)
-            joins = LOAD(part->buffers[i].header->filled) >= part->buffers[i].blocks;
-        if (!joins) return index - 1;
-    }
-    return MOST_PARTS - 1;
-}
-
-/* ---- While a sum is under way ---- */
-
-void requests_ask_for_input(struct requests *r) {
-    if (tensor_filled(&r->current->tensor) == r->current->tensor.count) return;
+struct queue *requests_awaited(const struct requests *r, uint64_t number) {
     for (uint32_t i = 0; i < r->local; i++)
-        if (!__atomic_exchange_n(&member_slot(r, i, r->number)->wanted, 1, __ATOMIC_SEQ_CST))
-            bell_ring(&r->members[i].queue->to_rank);
+        if (LOAD(r->members[i].queue->posted) <= number) return r->members[i].queue;
+    return NULL;
 }
 
-bool requests_await_input(struct requests *r, uint32_t blocks) {
-    const struct tensor *t = &r->current->tensor;
-    uint64_t waited = 0;
-    for (uint64_t pause = 50 * MICROSECONDS; tensor_filled(t) < blocks; pause += pause / 4) {
-        if ((waited += pause) > INPUT_WAIT) return false;
-        requests_ask_for_input(r);
-        const struct timespec time = duration(pause);
-        nanosleep(&time, NULL);
+static enum refusal check_request(const struct requests *r, const struct request *request) {
+    if (request->kind >= KINDS || request->described > DESCRIPTION_BYTES) return REFUSAL_MALFORMED;
+    const uint64_t unit = request_unit(request);
+    switch (request->kind) {
+    case KIND_BARRIER: return request->count ? REFUSAL_MALFORMED : REFUSAL_NONE;
+    case KIND_EXACT:
+        if (!unit) return REFUSAL_UNKNOWN_OPERATION;
+        return request->count > PAYLOAD_BYTES / unit ? REFUSAL_LARGE_PAYLOAD : REFUSAL_NONE;
+    case KIND_BROADCAST:
+        if (request->root >= r->journal->roster.world) return REFUSAL_MALFORMED;
+        return request->count > (uint64_t)MOST_BLOCKS * BLOCK_BYTES ? REFUSAL_LARGE_TENSOR
+                                                                    : REFUSAL_NONE;
+    default:
+        if (request->type != TYPE_FLOAT32 || request->operation > OP_AVG)
+            return REFUSAL_UNKNOWN_OPERATION;
+        if (!request->count) return REFUSAL_MALFORMED;
+        return divide_up(request->count, r->codec->block_values) > MOST_BLOCKS ? REFUSAL_LARGE_TENSOR
+                                                                              : REFUSAL_NONE;
     }
-    return true;
+}
+
+static enum refusal find_operand(struct requests *r, struct member *m, struct slot *slot,
+                                 const struct request *request, struct operand *o) {
+    const uint64_t first = LOAD(slot->first), end = LOAD(slot->end), buffer = LOAD(slot->buffer);
+    const uint64_t unit = request_unit(request);
+    if (first > end || end > request->count) return REFUSAL_MALFORMED;
+    *o = (struct operand){.first = first * unit, .end = end * unit};
+    uint8_t *values = slot->payload;
+    if (!request_in_slot(request) && r->in_rank && !buffer) {
+        o->input = (const uint8_t *)(uintptr_t)slot->values;
+        o->output = (uint8_t *)(uintptr_t)slot->result;
+        return REFUSAL_NONE;
+    }
+    if (!request_in_slot(request)) {
+        void *start = (void *)(uintptr_t)slot->values;
+        const enum refusal refusal =
+            r->in_rank ? REFUSAL_NONE : locate(m, buffer, buffer_bytes(request), &start);
+        if (refusal) return refusal;
+        o->filled = &((struct buffer_header *)start)->filled;
+        values = buffer_values(start);
+    }
+    o->input = values;
+    o->output = values + o->first;
+    return REFUSAL_NONE;
+}
+
+/* Requests are copied before they are checked, since a rank can write to its queue at any time. */
+enum trouble requests_read(struct requests *r, uint64_t number, struct tensor *t, uint32_t *culprit,
+                           uint32_t *refusal) {
+    for (uint32_t i = 0; i < r->local; i++) {
+        struct slot *slot = slot_of(&r->members[i], number);
+        struct request other, *own = i ? &other : &t->request;
+        memcpy(own, &slot->request, offsetof(struct request, timeout));
+        memcpy(own->description, slot->request.description, sizeof own->description);
+        *culprit = i;
+        if ((*refusal = check_request(r, own)) ||
+            (*refusal = find_operand(r, &r->members[i], slot, own, &t->operands[i])))
+            return TROUBLE_REFUSED;
+        if (i && (memcmp(own, &t->request, offsetof(struct request, timeout)) ||
+                  memcmp(own->description, t->request.description, own->described)))
+            return TROUBLE_DISAGREEMENT;
+    }
+    t->roster = &r->journal->roster;
+    t->codec = r->codec;
+    t->bytes = t->request.count * request_unit(&t->request);
+    return TROUBLE_NONE;
 }
 
 /* ---- Answering ---- */
 
-static void answer_up_to(struct requests *r, uint64_t end) {
-    const struct totals totals = {r->stats.bytes, r->peer_bytes, r->stats.retransmits, r->path};
-    STORE(r->answered, end);
-    for (struct member *m = r->members; m < r->members + r->local; m++) {
-        m->queue->totals = totals;
+void requests_report(struct requests *r, uint64_t number, uint64_t bytes) {
+    FOR_EACH_MEMBER(m, r) {
+        STORE(slot_of(m, number)->finished, bytes);
+        bell_ring(&m->queue->to_rank);
+    }
+}
+
+void requests_answer(struct requests *r, uint64_t end, enum path path) {
+    const struct journal *j = r->journal;
+    const struct statistics *s = &j->statistics;
+    FOR_EACH_MEMBER(m, r) {
+        struct totals *totals = &m->queue->totals;
+        PUBLISH(totals->switch_bytes, s->switch_bytes);
+        PUBLISH(totals->peer_bytes, s->peer_bytes + LOAD(j->copied_bytes));
+        PUBLISH(totals->retransmits, s->retransmits);
+        PUBLISH(totals->damaged, s->damaged + LOAD(j->damaged_frames));
+        PUBLISH(totals->path, path);
         STORE(m->queue->answered, end);
         bell_ring(&m->queue->to_rank);
     }
 }
 
-/* The last part's answer is the collective's end. */
-void requests_report(struct requests *r) {
-    const struct tensor *t = &r->current->tensor;
-    while (r->finished < t->count && __atomic_load_n(&t->done[r->finished], __ATOMIC_ACQUIRE))
-        r->finished++;
-    uint32_t index = (uint32_t)(r->answered - r->number);
-    while (index + 1 < t->parts && r->finished >= t->part[index].end)
-        r->reported = t->part[index++].end;
-    if (r->number + index > r->answered) answer_up_to(r, r->number + index);
-    if (r->finished < r->reported + PROGRESS_BLOCKS) return;
-    r->reported = r->finished;
-    for (uint32_t i = 0; i < r->local; i++) {
-        STORE(member_slot(r, i, r->answered)->finished, r->finished - t->part[index].first);
-        bell_ring(&r->members[i].queue->to_rank);
-    }
-}
-
-static void release(struct requests *r, uint64_t end) {
-    for (struct member *m = r->members; m < r->members + r->local; m++)
-        for (uint64_t seen = LOAD(m->queue->released); seen < end;)
-            if (__atomic_compare_exchange_n(&m->queue->released, &seen, end, false,
-                                            __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
-                break;
-}
-
-void requests_finish(struct requests *r) {
-    struct collective *c = r->current;
-    if (KIND_TABLE[c->request.kind].answer) KIND_TABLE[c->request.kind].answer(r);
-    STORE(r->last, c);
-    STORE(r->current, NULL);
-    release(r, c->number); /* every host has taken part in this one, so it has the earlier ones */
-    STORE(r->number, c->number + c->tensor.parts);
-    answer_up_to(r, r->number);
-}
-
 /* ---- For other threads ---- */
 
-void requests_interrupt(struct requests *r) {
-    STORE(r->interrupted, 1);
-    for (uint32_t i = 0; i < r->local; i++) bell_ring(&r->members[i].queue->to_agent);
+void requests_interrupt(struct requests *r, int poke) {
+    journal_interrupt(r->journal);
+    if (r->local < 2) return; /* the engine is the rank's */
+    FOR_EACH_MEMBER(m, r) bell_ring(&m->queue->to_engine);
+    eventfd_write(poke, 1);
 }
 
-struct collective *requests_kept(struct requests *r, uint64_t number) {
-    /* In this order, a collective that has taken the last one's place does not pass for it. */
-    if (LOAD(r->number) <= number) return NULL;
-    struct collective *last = LOAD(r->last);
-    return last && LOAD(last->number) == number ? last : NULL;
+enum contribution requests_contribution(const struct requests *r, uint32_t member) {
+    const struct journal *j = r->journal;
+    if (LOAD(r->members[member].queue->posted) <= LOAD(j->number)) return CONTRIBUTION_NONE;
+    const bool stopped = r->local == 1 && LOAD(j->statistics.alive_at) + STANDING_STILL < clock_now();
+    return stopped || LOAD(j->statistics.starved) >> member & 1 ? CONTRIBUTION_PARTIAL
+                                                                : CONTRIBUTION_WHOLE;
 }
 
-enum contribution requests_contribution(struct requests *r, uint32_t member) {
-    const struct collective *c = LOAD(r->current);
-    if (LOAD(r->members[member].queue->posted) <= LOAD(r->number)) return CONTRIBUTION_NONE;
-    /* If the group's thread moves on meanwhile, this is an earlier buffer, which stays mapped. */
-    const struct buffer *b = c && c->tensor.count ? &c->tensor.part[0].buffers[member] : NULL;
-    return b && LOAD(b->header->filled) < b->blocks ? CONTRIBUTION_COPYING : CONTRIBUTION_WHOLE;
+void requests_pulse(struct requests *r) {
+    FOR_EACH_MEMBER(m, r) __atomic_add_fetch(&m->queue->pulses, 1, __ATOMIC_SEQ_CST);
 }
 
-void requests_pulse(struct requests *r, uint64_t released) {
-    release(r, released);
-    for (uint32_t i = 0; i < r->local; i++)
-        __atomic_add_fetch(&r->members[i].queue->pulses, 1, __ATOMIC_SEQ_CST);
-}
-
-void requests_notify(struct requests *r, uint32_t member) {
+void requests_notify(struct requests *r, uint32_t member, int poke) {
     __atomic_add_fetch(&r->members[member].queue->notices, 1, __ATOMIC_SEQ_CST);
     bell_ring(&r->members[member].queue->to_rank);
+    eventfd_write(poke, 1);
 }

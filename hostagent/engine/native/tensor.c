@@ -2,167 +2,181 @@
 
 #include <string.h>
 
+#include "lanes.h"
+#include "vector.h"
 #include "wait.h"
 
-enum { PREFETCH_BLOCKS = 3 };
+enum { MAGNITUDE = 0x7fffffff, INFINITY_BITS = 0x7f800000, AHEAD_BYTES = 4096 };
 
-static inline const struct part *part_of(const struct tensor *t, uint32_t block) {
-    const struct part *p = t->part;
-    while (block >= p->end) p++;
-    return p;
+#define FOR_EACH_OPERAND(o, t) \
+    for (const struct operand *o = (t)->operands; o < (t)->operands + (t)->roster->local; o++)
+
+uint64_t tensor_starved(const struct tensor *t, uint64_t bytes) {
+    uint64_t starved = 0;
+    FOR_EACH_OPERAND(o, t)
+        if (o->filled && LOAD(*o->filled) < bytes) starved |= 1ull << (o - t->operands);
+    return starved;
 }
 
-static inline float *values_of(const struct part *p, uint32_t index, uint32_t block) {
-    return p->buffers[index].values + (size_t)(block - p->first) * p->buffers[index].block_values;
+static bool writes_to(const struct operand *o, const uint8_t *start, uint64_t bytes) {
+    const uintptr_t own = (uintptr_t)o->output, other = (uintptr_t)start;
+    return o->first < o->end && own < other + bytes && other < own + (o->end - o->first);
 }
 
-static inline bool fits_lanes(uint16_t exponent) {
-    return (exponent & ~EXPONENT_DENSE) <= 128 + EXPONENT_BIAS;
-}
-
-static inline uint16_t *tallies_of(const struct tensor *t, uint32_t block) {
-    return t->codec->tally ? t->tallies + (size_t)block * TALLY_ROUNDS * TALLIES : NULL;
-}
-
-static inline struct scale scale_of(const struct tensor *t, const struct part *p, uint32_t block,
-                                    uint16_t exponent) {
-    return (struct scale){exponent & ~(uint32_t)EXPONENT_DENSE, t->world, t->divisor,
-                          block - p->first, exponent & EXPONENT_DENSE, tallies_of(t, block)};
-}
-
-uint32_t tensor_filled(const struct tensor *t) {
-    for (const struct part *p = t->part; p < t->part + t->parts; p++) {
-        uint64_t filled = p->end - p->first;
-        for (uint32_t i = 0; i < t->local; i++)
-            filled = least(filled, LOAD(p->buffers[i].header->filled));
-        if (p->first + filled < p->end) return p->first + (uint32_t)filled;
-    }
-    return t->count;
-}
-
-bool tensor_sparse(const struct tensor *t) {
-    for (const struct part *p = t->part; p < t->part + t->parts; p++) {
-        bool all = true;
-        for (uint32_t i = 0; i < t->local; i++) all &= p->buffers[i].header->sparse != 0;
-        if (all) return true;
+bool tensors_overlap(const struct tensor *a, const struct tensor *b) {
+    const struct operand *p = b->operands;
+    FOR_EACH_OPERAND(o, a) {
+        if (writes_to(o, p->input, b->bytes) || writes_to(p, o->input, a->bytes) ||
+            writes_to(o, p->output, p->end - p->first))
+            return true;
+        p++;
     }
     return false;
 }
 
-void block_prefetch(const struct tensor *t, uint32_t block) {
-    const struct part *p = part_of(t, block);
-    for (uint32_t i = 0; i < t->local; i++)
-        for (uint32_t at = 0; at < t->codec->block_values; at += 16)
-            __builtin_prefetch(values_of(p, i, block) + at);
+static void store(const struct operand *o, uint64_t offset, uint64_t bytes, const void *result) {
+    const uint64_t start = greatest(offset, o->first), end = least(offset + bytes, o->end);
+    if (start < end)
+        memcpy(o->output + (start - o->first), (const uint8_t *)result + (start - offset),
+               end - start);
 }
 
-uint16_t block_exponent(const struct tensor *t, uint32_t block) {
-    const struct part *p = part_of(t, block);
+void tensor_store(const struct tensor *t, uint64_t offset, uint64_t bytes, const void *result) {
+    FOR_EACH_OPERAND(o, t) store(o, offset, bytes, result);
+}
+
+uint32_t block_length(const struct tensor *t, uint64_t block) {
+    return (uint32_t)least(block_bytes(t), t->bytes - block * block_bytes(t)) / 4;
+}
+
+const float *block_input(const struct tensor *t, uint32_t member, uint64_t block, float *spare) {
+    const uint8_t *input = t->operands[member].input + block * block_bytes(t);
+    const uint32_t length = block_length(t, block);
+    if (length == t->codec->block_values) return (const float *)input;
+    memset(spare + length, 0, block_bytes(t) - 4 * length);
+    return memcpy(spare, input, 4 * length);
+}
+
+/* The processor does not look beyond a page by itself. */
+static inline void prefetch(const struct tensor *t, const uint8_t *block) {
+    for (uint32_t at = 0; at < block_bytes(t); at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)block + AHEAD_BYTES + at), 0, 2);
+}
+
+/* ---- Surveys ---- */
+
+struct extremes {
+    uint32_t least, largest;
+};
+
+VECTORIZED static struct extremes extremes_of(const word *values, uint32_t count) {
+    uint32_t least = UINT32_MAX, largest = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const uint32_t magnitude = values[i] & MAGNITUDE;
+        least = magnitude < least ? magnitude : least;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return (struct extremes){least, largest};
+}
+
+/* The same, of the values that are finite and not zero. */
+VECTORIZED static struct extremes ordinary_extremes(const word *values, uint32_t count) {
+    uint32_t below = UINT32_MAX - 1, largest = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const uint32_t magnitude = values[i] & MAGNITUDE;
+        const uint32_t finite = magnitude & -(uint32_t)(magnitude < INFINITY_BITS);
+        below = finite - 1 < below ? finite - 1 : below;
+        largest = finite > largest ? finite : largest;
+    }
+    return (struct extremes){below + 1, largest};
+}
+
+VECTORIZED static uint64_t runs_of(const word *values, uint32_t runs) {
+    uint64_t found = 0;
+    for (uint32_t run = 0; run < runs; run++, values += RUN_VALUES) {
+        uint32_t bits = 0;
+        _Pragma("GCC unroll 1") for (int i = 0; i < RUN_VALUES; i++) bits |= values[i];
+        found |= (uint64_t)(bits << 1 != 0) << run;
+    }
+    return found;
+}
+
+void block_survey(const struct tensor *t, uint64_t block, struct survey *s) {
+    const uint32_t length = block_length(t, block), runs = t->codec->block_values / RUN_VALUES;
+    const uint32_t world = t->roster->world;
+    const union { float value; uint32_t bits; } given = {t->request.ceiling};
+    const uint32_t ceiling = given.bits ? (uint32_t)least(given.bits, INFINITY_BITS) : INFINITY_BITS;
     uint32_t largest = 0;
-    bool dense = false;
-    for (uint32_t i = 0; i < t->local; i++) {
-        const uint32_t own = p->buffers[i].largest[block - p->first];
-        largest = (own & LARGEST_BITS) > largest ? own & LARGEST_BITS : largest;
-        dense |= own > LARGEST_BITS;
+    *s = (struct survey){.smallest = UINT32_MAX};
+    FOR_EACH_OPERAND(o, t) {
+        const word *values = (const word *)(o->input + block * block_bytes(t));
+        prefetch(t, (const uint8_t *)values);
+        struct extremes found = extremes_of(values, length);
+        if (!found.largest) continue;
+        s->floor = (uint32_t)greatest(s->floor, found.least);
+        s->special |= found.largest >= ceiling;
+        /* Only a block with a zero is searched. A short one goes whole: it may be rotated. */
+        const bool whole = found.least || length < t->codec->block_values;
+        s->runs |= whole ? UINT64_MAX >> (64 - runs) : runs_of(values, runs);
+        if (!found.least || found.largest >= INFINITY_BITS) found = ordinary_extremes(values, length);
+        s->smallest = (uint32_t)least(s->smallest, found.least);
+        largest = (uint32_t)greatest(largest, found.largest);
     }
-    return t->codec->exponent(largest, dense, t->world);
+    s->exponent = t->codec->exponent(largest, world);
+    s->special |= s->exponent + headroom(world) + t->codec->growth >= 128 + EXPONENT_BIAS;
 }
 
-void block_encode(const struct tensor *t, uint32_t block, uint16_t exponent, bool add,
-                  uint8_t *lanes) {
-    const struct part *p = part_of(t, block);
-    const struct scale scale = scale_of(t, p, block, exponent);
-    for (uint32_t i = 0; fits_lanes(exponent) && i < t->local; i++)
-        if (t->source == EVERY_RANK || t->source == t->ranks[i]) {
-            t->codec->encode(&scale, t->ranks[i], values_of(p, i, block), add, lanes);
-            add = true;
+/* ---- Lanes ---- */
+
+void block_encode(const struct tensor *t, uint64_t block, const struct scale *s, uint8_t *lanes) {
+    float spare[MAX_BLOCK_VALUES];
+    for (uint32_t i = 0; i < t->roster->local; i++) {
+        prefetch(t, t->operands[i].input + block * block_bytes(t));
+        t->codec->encode(s, t->roster->ranks[i], block_input(t, i, block, spare), i > 0, lanes);
+    }
+}
+
+void block_tally(const struct tensor *t, uint64_t block, const struct scale *s, uint32_t round,
+                 uint16_t *tallies) {
+    float spare[MAX_BLOCK_VALUES];
+    for (uint32_t i = 0; i < t->roster->local; i++)
+        t->codec->tally(s, round, block_input(t, i, block, spare), tallies);
+}
+
+void block_decode(const struct tensor *t, uint64_t block, const struct scale *s,
+                  const uint8_t *lanes) {
+    const uint64_t offset = block * block_bytes(t), bytes = block_bytes(t);
+    float spare[MAX_BLOCK_VALUES], *result = NULL;
+    FOR_EACH_OPERAND(o, t) {
+        if (offset + bytes <= o->first || offset >= o->end) continue;
+        const bool whole = o->first <= offset && offset + bytes <= o->end;
+        if (whole) prefetch(t, o->output + (offset - o->first));
+        if (!result) {
+            result = whole ? (float *)(o->output + (offset - o->first)) : spare;
+            t->codec->decode(s, lanes, result);
+            if (whole) continue;
         }
-    if (!add) memset(lanes, 0, BLOCK_BYTES);
-}
-
-/* The first local rank has the block's result. */
-static inline void share_result(const struct tensor *t, const struct part *p, uint32_t block) {
-    for (uint32_t i = 1; i < t->local; i++)
-        memcpy(values_of(p, i, block), values_of(p, 0, block),
-               t->codec->block_values * sizeof(float));
-    __atomic_store_n(&t->done[block], 1, __ATOMIC_RELEASE);
-}
-
-void block_decode(const struct tensor *t, uint32_t block, uint16_t exponent, const uint8_t *lanes) {
-    if (!fits_lanes(exponent)) return;
-    const struct part *p = part_of(t, block);
-    const struct scale scale = scale_of(t, p, block, exponent);
-    t->codec->decode(&scale, lanes, values_of(p, 0, block));
-    share_result(t, p, block);
-}
-
-void tensor_exponents(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                      uint16_t *exponents) {
-    for (uint32_t i = 0; i < count; i++) exponents[i] = block_exponent(t, blocks[i]);
-}
-
-void tensor_encode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                   const uint16_t *exponents, bool add, uint8_t *lanes) {
-    for (uint32_t i = 0; i < count; i++, lanes += BLOCK_BYTES) {
-        if (i + PREFETCH_BLOCKS < count) block_prefetch(t, blocks[i + PREFETCH_BLOCKS]);
-        block_encode(t, blocks[i], exponents[i], add, lanes);
+        store(o, offset, bytes, result);
     }
 }
 
-void tensor_decode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                   const uint16_t *exponents, const uint8_t *lanes) {
-    for (uint32_t i = 0; i < count; i++, lanes += BLOCK_BYTES) {
-        if (i + PREFETCH_BLOCKS < count) block_prefetch(t, blocks[i + PREFETCH_BLOCKS]);
-        block_decode(t, blocks[i], exponents[i], lanes);
-    }
-}
-
-static inline bool takes_part(const struct tensor *t, uint32_t round, uint16_t exponent) {
-    return t->codec->tally && fits_lanes(exponent) && round < t->codec->rounds(exponent);
-}
-
-uint64_t tensor_tally_bytes(const struct tensor *t, uint32_t round, uint32_t count,
-                            const uint16_t *exponents) {
-    uint64_t blocks = 0;
-    for (uint32_t i = 0; t->codec->tally && i < count; i++)
-        blocks += takes_part(t, round, exponents[i]);
-    return blocks * TALLIES * sizeof(uint16_t);
-}
-
-void tensor_tally(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                  const uint16_t *exponents, uint32_t round, uint16_t *tallies) {
+/* A kept zero may stay as the result, which must not be -0 on some ranks. */
+VECTORIZED static void blend(float *restrict to, const word *restrict input,
+                             const word *restrict result, const uint8_t *restrict kept,
+                             uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
-        if (!takes_part(t, round, exponents[i])) continue;
-        const struct part *p = part_of(t, blocks[i]);
-        const struct scale scale = scale_of(t, p, blocks[i], exponents[i]);
-        for (uint32_t member = 0; member < t->local; member++)
-            t->codec->tally(&scale, round, values_of(p, member, blocks[i]), tallies);
-        tallies += TALLIES;
+        const uint32_t own = input[i] & -(uint32_t)(input[i] << 1 != 0), total = result[i];
+        ((word *)to)[i] = kept[i] ? own : total;
     }
 }
 
-void tensor_keep_tallies(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                         const uint16_t *exponents, uint32_t round, const uint16_t *tallies) {
-    for (uint32_t i = 0; i < count; i++) {
-        if (!takes_part(t, round, exponents[i])) continue;
-        memcpy(tallies_of(t, blocks[i]) + round * TALLIES, tallies, TALLIES * sizeof *tallies);
-        tallies += TALLIES;
-    }
-}
-
-void tensor_load(const struct tensor *t, const uint32_t *blocks, uint32_t count, uint32_t index,
-                 float *values) {
-    const size_t size = t->codec->block_values;
-    for (uint32_t i = 0; i < count; i++, values += size)
-        memcpy(values, values_of(part_of(t, blocks[i]), index, blocks[i]), size * sizeof *values);
-}
-
-void tensor_store(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                  const float *values) {
-    const size_t size = t->codec->block_values;
-    for (uint32_t i = 0; i < count; i++, values += size) {
-        const struct part *p = part_of(t, blocks[i]);
-        memcpy(values_of(p, 0, blocks[i]), values, size * sizeof *values);
-        share_result(t, p, blocks[i]);
+void block_store_except(const struct tensor *t, uint64_t block, const float *result,
+                        const uint8_t *kept) {
+    const uint64_t offset = block * block_bytes(t);
+    const uint32_t length = block_length(t, block);
+    float blended[MAX_BLOCK_VALUES];
+    FOR_EACH_OPERAND(o, t) {
+        blend(blended, (const word *)(o->input + offset), (const word *)result, kept, length);
+        store(o, offset, 4 * length, blended);
     }
 }

@@ -1,67 +1,61 @@
-/* One host's side of a sum in lanes: its ranks' buffers, and which blocks hold their result. */
+/* One collective's values on this host: its ranks' inputs, and where they want the result. */
 #pragma once
 
-#include "buffer.h"
+#include "codec.h"
+#include "journal.h"
 
-enum { MOST_PARTS = 32, EVERY_RANK = MOST_RANKS };
+enum { RUN_VALUES = 16 }; /* the shortest run of zeros that is left out */
 
-struct span {
-    uint32_t first, end;
+/* One rank's memory. A result may replace its own input, and no other. */
+struct operand {
+    const uint8_t *input;
+    uint8_t *output;        /* of byte `first` */
+    uint64_t first, end;    /* the bytes of the result that the rank wants */
+    const uint64_t *filled; /* how many bytes of the input it has written; NULL for all */
 };
 
-/* The memory of one request. */
-struct part {
-    uint32_t first, end; /* its blocks, in the whole tensor */
-    struct buffer buffers[MOST_LOCAL_RANKS];
-    struct span wanted[MOST_LOCAL_RANKS]; /* of a scatter: each rank's blocks, in the whole tensor */
-};
-
-/* The blocks of one part, or of several in a row. */
 struct tensor {
+    const struct roster *roster;
     const struct codec *codec;
-    const uint32_t *ranks; /* those on this host */
-    uint32_t local, world; /* how many are on this host, and in the group */
-    uint32_t divisor;      /* 1 for a sum, `world` for an average */
-    uint32_t source;       /* the rank that gives the values, or EVERY_RANK */
-    uint32_t count;        /* blocks */
-    uint16_t *tallies;     /* for each block and round, if the codec has any */
-    uint8_t *done;         /* for each block: 1 if it holds the result, 0 if still the input */
-    uint32_t parts;
-    struct part part[MOST_PARTS];
+    struct request request;
+    uint64_t bytes;
+    struct operand operands[MOST_LOCAL_RANKS];
 };
 
-/* How many leading blocks every local rank has written. */
-uint32_t tensor_filled(const struct tensor *t);
-/* Whether enough blocks may be zero to look for those that are on every rank. */
-bool tensor_sparse(const struct tensor *t);
+/* What this host's ranks have in one block. Magnitudes are given by their bits. */
+struct survey {
+    uint64_t runs;     /* a bit for each that is not all zeros */
+    uint32_t smallest; /* that is not zero */
+    uint32_t floor;    /* the largest of the ranks' least magnitudes */
+    uint16_t exponent; /* of the finite values */
+    bool special;      /* lanes cannot carry it: it is not finite, or its sum might not be */
+};
 
-/* One block. One whose exponent is EXPONENT_REDO adds nothing to the lanes, and stays as it is. */
-void block_prefetch(const struct tensor *t, uint32_t block);
-uint16_t block_exponent(const struct tensor *t, uint32_t block);
-void block_encode(const struct tensor *t, uint32_t block, uint16_t exponent, bool add,
-                  uint8_t *lanes);
-void block_decode(const struct tensor *t, uint32_t block, uint16_t exponent, const uint8_t *lanes);
+static inline uint32_t block_bytes(const struct tensor *t) { return 4 * t->codec->block_values; }
 
-/* The same over lists of blocks. */
-void tensor_exponents(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                      uint16_t *exponents);
-void tensor_encode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                   const uint16_t *exponents, bool add, uint8_t *lanes);
-void tensor_decode(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                   const uint16_t *exponents, const uint8_t *lanes);
+static inline uint32_t tensor_divisor(const struct tensor *t) {
+    return t->request.operation == OP_AVG ? t->roster->world : 1;
+}
 
-/* The bytes of a round's tallies, for blocks with these agreed exponents. */
-uint64_t tensor_tally_bytes(const struct tensor *t, uint32_t round, uint32_t count,
-                            const uint16_t *exponents);
-/* Add this host's to `tallies`. */
-void tensor_tally(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                  const uint16_t *exponents, uint32_t round, uint16_t *tallies);
-/* Keep the sums of all hosts'. */
-void tensor_keep_tallies(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                         const uint16_t *exponents, uint32_t round, const uint16_t *tallies);
+/* A bit for each local rank that has yet to write that many bytes. */
+uint64_t tensor_starved(const struct tensor *t, uint64_t bytes);
+/* Whether either could change what the other reads or writes. */
+bool tensors_overlap(const struct tensor *a, const struct tensor *b);
+/* Give the ranks what they want of these bytes of the result. */
+void tensor_store(const struct tensor *t, uint64_t offset, uint64_t bytes, const void *result);
 
-/* Read the blocks of the local rank with that index, as they stand; or give all ranks results. */
-void tensor_load(const struct tensor *t, const uint32_t *blocks, uint32_t count, uint32_t index,
-                 float *values);
-void tensor_store(const struct tensor *t, const uint32_t *blocks, uint32_t count,
-                  const float *values);
+/* How many values a block has. Only the last can be short. */
+uint32_t block_length(const struct tensor *t, uint64_t block);
+/* A local rank's block. A short one is padded with zeros, in `spare`. */
+const float *block_input(const struct tensor *t, uint32_t member, uint64_t block, float *spare);
+void block_survey(const struct tensor *t, uint64_t block, struct survey *s);
+/* Write the sum of the local ranks' lanes, or add their tallies. */
+void block_encode(const struct tensor *t, uint64_t block, const struct scale *s, uint8_t *lanes);
+void block_tally(const struct tensor *t, uint64_t block, const struct scale *s, uint32_t round,
+                 uint16_t *tallies);
+/* Give the ranks the result that these lanes hold. */
+void block_decode(const struct tensor *t, uint64_t block, const struct scale *s,
+                  const uint8_t *lanes);
+/* The same from floats, but where `kept` is not 0, leave each rank its input. */
+void block_store_except(const struct tensor *t, uint64_t block, const float *result,
+                        const uint8_t *kept);

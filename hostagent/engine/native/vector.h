@@ -27,3 +27,4 @@
 #endif
 
 typedef uint32_t __attribute__((aligned(1), may_alias)) word;
+typedef uint16_t __attribute__((aligned(1), may_alias)) half_word;

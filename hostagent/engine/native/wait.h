@@ -19,13 +19,24 @@
 
 #define LOAD(field) __atomic_load_n(&(field), __ATOMIC_SEQ_CST)
 #define STORE(field, value) __atomic_store_n(&(field), value, __ATOMIC_SEQ_CST)
+#define EXCHANGE(field, value) __atomic_exchange_n(&(field), value, __ATOMIC_SEQ_CST)
+/* For counters that one thread writes and others only show. */
+#define PUBLISH(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
+#define COUNT(field, more) PUBLISH(field, __atomic_load_n(&(field), __ATOMIC_RELAXED) + (more))
 
+static inline uint64_t greatest(uint64_t a, uint64_t b) { return a > b ? a : b; }
+static inline uint64_t divide_up(uint64_t a, uint64_t b) { return a / b + (a % b != 0); }
 static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 static inline uint64_t clock_now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return (uint64_t)t.tv_sec * SECONDS + (uint64_t)t.tv_nsec;
+}
+
+/* Negative seconds never end. */
+static inline uint64_t deadline_in(double seconds) {
+    return seconds < 0 ? NEVER : clock_now() + (uint64_t)(seconds * SECONDS);
 }
 
 static inline struct timespec duration(uint64_t nanoseconds) {

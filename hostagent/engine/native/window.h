@@ -2,7 +2,7 @@
  * `target` longer than the shortest one seen (or half longer), and shrinks beyond that. */
 #pragma once
 
-#include "engine.h"
+#include "journal.h"
 #include "wait.h"
 
 /* Enough to keep a link busy while a host is descheduled, and little enough to leave a TCP flow
@@ -47,9 +47,9 @@ static inline void window_resize(struct window *w, uint64_t size) {
 
 /* For a tree with `cells` of `all` cells. The windows of all trees get `room` blocks at most. */
 static inline void window_init(struct window *w, uint32_t cells, uint32_t all, uint64_t room,
-                               enum route route) {
-    const uint32_t fewest = route == ROUTE_SWITCHES ? WINDOW_LEAST : WINDOW_LEAST_TO_SERVER;
-    const uint64_t target = route == ROUTE_SERVERS_AND_RING ? RING_QUEUE_TARGET : QUEUE_TARGET;
+                               enum target towards) {
+    const uint32_t fewest = towards == TARGET_SWITCHES ? WINDOW_LEAST : WINDOW_LEAST_TO_SERVER;
+    const uint64_t target = towards == TARGET_SERVERS_AND_RING ? RING_QUEUE_TARGET : QUEUE_TARGET;
     *w = (struct window){.target = target, .base = UINT64_MAX, .shortest = UINT64_MAX};
     w->fewest = (uint32_t)least(fewest, WINDOW_LEAST_OF_ALL * cells / all);
     w->fewest = w->fewest > WINDOW_LEAST_OF_ANY ? w->fewest : WINDOW_LEAST_OF_ANY;

@@ -22,7 +22,7 @@ TENSORS = {
     "small": lambda value: torch.full((3,), value),
     "large": lambda value: torch.full((3_000_000,), value),
     "strided": lambda value: torch.full((6000, 2), value)[:, 0],
-    "half": lambda value: torch.full((1_400_000,), value, dtype=torch.float16),
+    "half": lambda value: torch.full((1_800_000,), value, dtype=torch.float16),
     "gloo": lambda value: torch.full((5000,), value, dtype=torch.float64),
 }
 

@@ -1,0 +1,93 @@
+/* A stretch of a tensor, on its way from input to result.
+ *
+ * It passes through stages. In each it has one section of one message, and the total of that says
+ * which stage comes next. So all hosts take the same stages, with sections of the same size. */
+#pragma once
+
+#include "tensor.h"
+
+enum stage {
+    STAGE_RUNS,      /* which runs of values are zero on every rank */
+    STAGE_EXPONENTS, /* each block's scale */
+    STAGE_TALLIES,
+    STAGE_LANES,
+    STAGE_DOUBT_COUNT, /* an owner that alone has the lanes tells the others what it doubts */
+    STAGE_DOUBT_LIST,
+    STAGE_SECOND_SUM,
+    STAGE_ROWS,  /* of a small tensor: every rank's exact values */
+    STAGE_BYTES, /* of a broadcast */
+    STAGE_DONE,
+};
+
+/* How much of a message a stage takes. Only one section of a message has a bulk. */
+struct extent {
+    uint32_t bulk, words, peaks, folded;
+};
+
+struct section {
+    uint32_t *bulk, *words;
+    uint16_t *peaks;
+    uint32_t *folded;    /* of a total: NULL if it has the bulk */
+    uint32_t first, end; /* `compose` may narrow them to where its bulk is not zero */
+};
+
+/* An element that the lanes may have summed too coarsely, or all those of a block that came to 0. */
+struct doubt {
+    uint32_t at; /* in the chunk */
+    uint8_t kind, level;
+    double total;
+};
+
+struct doubts {
+    struct doubt *each;
+    uint32_t count, room;
+    uint32_t *list; /* them, as an owner tells them */
+    uint32_t listed, list_room, told;
+    uint64_t zeros[CHUNK_BLOCKS][BLOCK_WORDS / 64];
+};
+
+struct chunk {
+    struct chunk *next;     /* in the order of their starts */
+    struct chunk *neighbour; /* in the same message */
+    const struct tensor *tensor;
+    uint32_t part;
+    uint64_t start, bytes;
+    uint32_t owner; /* the only host that wants its result, or EVERY_HOST */
+    enum stage stage;
+    bool busy; /* its section is in a message */
+    struct extent extent;
+    uint32_t words_at, peaks_at;
+
+    /* Of a sum in lanes. */
+    uint64_t block; /* the first */
+    uint32_t blocks;
+    bool surveyed, has_runs, has_exponents;
+    bool sparse;    /* leaving its zeros out has paid */
+    bool misagreed; /* its exponents were damaged, so it starts again */
+    bool no_memory;
+    uint32_t live, live_runs; /* blocks and runs that are sent */
+    uint32_t round;           /* of tallies */
+    struct survey surveys[CHUNK_BLOCKS];
+    uint64_t runs[CHUNK_BLOCKS];
+    uint16_t exponents[CHUNK_BLOCKS];
+    bool dense[CHUNK_BLOCKS];
+    uint16_t tallies[CHUNK_BLOCKS][TALLY_ROUNDS * TALLIES];
+    struct doubts doubts;
+};
+
+struct stage_entry {
+    /* `room` is what a message has left of its public words. A stage may ask for more. */
+    struct extent (*measure)(const struct chunk *c, uint32_t room);
+    void (*compose)(struct chunk *c, struct section *s);
+    enum stage (*consume)(struct chunk *c, const struct section *s);
+};
+
+/* In sum.c. */
+extern const struct stage_entry RUNS_STAGE, EXPONENTS_STAGE, TALLIES_STAGE, LANES_STAGE;
+/* Prepare a chunk for its first stage, and return that. */
+enum stage sum_begin(struct chunk *c, bool likely_sparse);
+
+/* In exact.c. */
+extern const struct stage_entry ROWS_STAGE, BYTES_STAGE;
+/* Write what a total's rows reduce to. */
+void rows_fold(const struct chunk *c, const uint32_t *rows, uint32_t *result);
