@@ -13,6 +13,8 @@ from switchsum.backend import channel
 from tests.support.labs import eventually
 from tests.support.ranks import hear, results, tell
 
+SHARING = [2]  # ranks of one host give their tensors to its agent, in shared memory
+
 
 def queue_then_wait(rank, sizes, refuse=None):
     """Rank 0 queues everything before rank 1 begins. Returns the refusal of one more tensor."""
@@ -59,27 +61,29 @@ def queues(rank, sizes, refused=False, which=None):
     return queue_then_wait(rank, sizes, (lambda: Limit(which)) if refused else None)
 
 
-def refusal_of(crew, *arguments):
-    first, second = ranks = crew.start(queues, [1, 1], *arguments)
+def refusal_of(crew, *arguments, per_host=SHARING):
+    first, second = ranks = crew.start(queues, per_host, *arguments)
     assert first.hear() is None
     second.tell()
     return results(ranks)[0]
 
 
 def test_small_collectives_queue_without_a_limit(crew):
-    assert refusal_of(crew, [3] * (MOST_TENSORS + 500)) is None
+    assert refusal_of(crew, [3] * (MOST_TENSORS + 500), per_host=[1, 1]) is None
+
+
+def test_so_do_the_tensors_of_a_hosts_only_rank(crew):
+    assert refusal_of(crew, [2000] * (MOST_TENSORS + 500), per_host=[1, 1]) is None
 
 
 def test_the_documented_tensors_fit_few_descriptors_and_one_more_is_refused(crew):
-    agents = [crew.lab.pid(host) for host in ("h1", "h2")]
-    limits = [resource.prlimit(agent, resource.RLIMIT_NOFILE) for agent in agents]
+    agent = crew.lab.pid("h1")
+    before = resource.prlimit(agent, resource.RLIMIT_NOFILE)
     try:
-        for agent, (_, hard) in zip(agents, limits, strict=True):
-            resource.prlimit(agent, resource.RLIMIT_NOFILE, (200, hard))
+        resource.prlimit(agent, resource.RLIMIT_NOFILE, (200, before[1]))
         assert "4096 tensors are in flight" in refusal_of(crew, [2000] * 4096, True)
     finally:
-        for agent, before in zip(agents, limits, strict=True):
-            resource.prlimit(agent, resource.RLIMIT_NOFILE, before)
+        resource.prlimit(agent, resource.RLIMIT_NOFILE, before)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,6 @@ def shared_bytes():
 
 
 def rests(rank):
-
     channel.IDLE_SECONDS = 0.2
     for size in range(1, 9):
         dist.all_reduce(torch.ones(size << 18))
@@ -105,7 +108,23 @@ def rests(rank):
 
 
 def test_buffers_do_not_pile_up_and_are_given_back(crew):
-    crew.run(rests, [1, 1])
+    crew.run(rests, SHARING)
+
+
+def sums_in_place(rank):
+    memory = dist.group.WORLD._channel._queue.descriptor
+    size, tensor, part = os.fstat(memory).st_size, torch.ones(1 << 21), torch.empty(1 << 20)
+    dist.all_reduce(tensor)
+    dist.all_reduce(tensor, async_op=True).wait()
+    dist.reduce_scatter_tensor(part, tensor)
+    dist.broadcast(tensor, 0)
+    assert tensor.eq(4).all() and part.eq(8).all()
+    assert os.fstat(memory).st_size == size
+    assert shared_bytes() < 1 << 20
+
+
+def test_the_shared_memory_of_a_hosts_only_rank_does_not_grow(crew):
+    crew.run(sums_in_place, [1, 1])
 
 
 def makes_room(rank):
@@ -125,7 +144,7 @@ def makes_room(rank):
 
 
 def test_spare_buffers_make_room_for_a_larger_tensor(crew):
-    first, second = ranks = crew.start(makes_room, [1, 1])
+    first, second = ranks = crew.start(makes_room, SHARING)
     assert first.hear() is None
     second.tell()
     results(ranks)
