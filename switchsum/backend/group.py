@@ -183,7 +183,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         return self._carriers.submit(operation, timeout, wait)
 
     def sum_floats(self, tensor: Tensor) -> None:
-        """Sum in floating point, for values whose magnitudes lie too far apart for lanes."""
+        """Sum in floating point, which keeps more of a small value than lanes of any width do."""
         description = Carrier.GLOO.mark(describe("average_copies", [tensor]))
         arguments = (stage := Stage(on_host=True)).updates([tensor]), _AllreduceOptions()
         operation = self._carriers.gloo.operation(description, stage, "allreduce", *arguments)
