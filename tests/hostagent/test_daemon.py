@@ -32,9 +32,9 @@ def agents():
         yield started
 
 
-def pair(agents):
+def pair(agents, each=1):
     group = secrets.token_hex(4)
-    return [FakeRank(agent, group) for agent in agents]
+    return [FakeRank(agent, group) for agent in agents for _ in range(each)]
 
 
 def test_a_peer_with_another_key_is_refused(agents):
@@ -75,17 +75,17 @@ def test_an_agent_of_another_protocol_version_is_refused(agents):
         assert f"speaks protocol {VERSION + 1} and this one {VERSION}".encode() in ranks[0].hear()
 
 
-def formed(agents):
-    ranks = pair(agents)
+def formed(agents, each=1):
+    ranks = pair(agents, each)
     for number, rank in enumerate(ranks):
         rank.join(number, ranks)
-    assert [rank.hear()[:1] for rank in ranks] == [messages.READY] * 2
+    assert {rank.hear()[:1] for rank in ranks} == {messages.READY}
     return ranks
 
 
-def require_refusal(ranks, cause):
+def require_refusal(ranks, culprit, cause):
     for rank in ranks:
-        assert "refused rank 1 (b)" in (text := rank.hear().decode())
+        assert f"refused rank {culprit} (b)" in (text := rank.hear().decode())
         assert cause in text
 
 
@@ -111,17 +111,18 @@ BEYOND_QUEUE = 1 << 20
     ids=range(11),
 )
 def test_a_bad_request_ends_its_group_only(agents, fields, buffer, cause):
-    others, ranks = formed(agents), formed(agents)
-    os.ftruncate(ranks[1].queue.descriptor, 2 * BEYOND_QUEUE)
-    ranks[1].post(fields, buffer)
-    require_refusal(ranks, cause)
+    others, ranks = formed(agents), formed(agents, each=2)
+    for rank in ranks[2:]:
+        os.ftruncate(rank.queue.descriptor, 2 * BEYOND_QUEUE)
+        rank.post(fields, buffer)
+    require_refusal(ranks, 2, cause)
     FakeRank.barrier(others)
 
 
 def test_a_message_out_of_turn_ends_its_group(agents):
     ranks = formed(agents)
     ranks[1].socket.send(b"Zzz")
-    require_refusal(ranks, "out of turn")
+    require_refusal(ranks, 1, "out of turn")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from hostagent.ipc import memory_limit
 from hostagent.ipc.queue import Call, Outcome, Queue
-from hostagent.ipc.request import DEFAULT_CODEC, Kind, Request
+from hostagent.ipc.request import Kind, Request
 
 MIB = 1 << 20
 
@@ -38,7 +38,7 @@ def test_the_limit_above_counts(tmp_path, monkeypatch, membership, folder, name,
     monkeypatch.setattr(memory_limit, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(memory_limit, "_MOUNTS", tmp_path)
 
-    queue = Queue(DEFAULT_CODEC)
+    queue = Queue()
     for size, outcome in (21 * MIB + swap_free(), Outcome.NO_MEMORY), (19 * MIB, Outcome.DONE):
         call = Call(Request("sum", 9, Kind.SUM, values=size // 4))
         assert queue.reserve(call.native) == outcome
