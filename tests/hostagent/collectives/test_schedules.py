@@ -1,274 +1,190 @@
-"""Seeded faults against the real C engine, the real failover and the real compiled pipeline.
+"""Seeded faults against the real engine, the real regrouping and the real compiled pipeline.
 
 Five hosts under two leaves and a root, with two trees and a share for the peer path. Every hop
 loses, duplicates, delays and reorders; switches restart empty; leases change over the same slots.
-Seeds differ in the codec, and in whether the large collectives are sums, scatters or broadcasts.
+Seeds differ in the codec, in whether the large collectives are sums, scatters or broadcasts, and in
+whether some hosts have several ranks.
 """
 
 import heapq
 import itertools
 import random
-import select
-import socket
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 from controlplane.api import controller_pb2 as pb
-from controlplane.entries import Identity, Lease, Neighbour, lease_entries, switch_entries
-from hostagent.collectives import switched
-from hostagent.collectives.collective import Group
-from hostagent.collectives.paths import Paths
-from hostagent.group import detector as detector_module
-from hostagent.group.detector import FailureDetector
-from hostagent.group.layout import GroupError, Layout
-from hostagent.group.requests import RequestQueue
-from hostagent.ipc.connection import RankConnection
-from hostagent.ipc.messages import Host, Join
-from hostagent.ipc.queue import Buffer, Call, Outcome, Queue, in_place
-from hostagent.ipc.request import Kind, Operation, Request, Type
-from hostagent.ipc.udp import open_socket
+from controlplane.entries import Lease, Neighbour
+from hostagent.collectives import paths, watch
+from hostagent.collectives.regroup import Fault
+from hostagent.collectives.routes import Route
+from hostagent.engine._native import lib
+from hostagent.group import detector
+from hostagent.ipc.queue import Buffer, Call, Outcome
+from hostagent.ipc.request import Kind
 from p4src import pipeline
-from tests.support.codecs import sum_in_lanes
-from tests.support.inprocess import MAC, Switch, frame, unframe
+from p4src.protocol import BLOCK_BYTES, HEADER_BYTES
+from tests.support import workloads
+from tests.support.fabrics import UPLINK, Fabric
+from tests.support.hosts import Hosts
+from tests.support.inprocess import MAC
 
-HOSTS, LEAF_OF, UPLINK, ROOT = 5, [0, 0, 0, 1, 1], 9, 2
+LEAF_OF, ROOT = [0, 0, 0, 1, 1], 2
+PLACEMENTS = [0, 1, 2, 3, 4], [0, 1, 0, 2, 3, 3, 4, 3]
 COLLECTIVES = 16
+QUICK = 0, 5, 7, 10, 14, 15  # seeds with each codec and each kind, in both placements
 
 
-class Fabric:
-    """The switches, the links and the controller. It stands in for every PlanWatcher."""
+@pytest.fixture(autouse=True)
+def impatience(monkeypatch):
+    monkeypatch.setattr(watch, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(detector, "BEAT_SECONDS", 0.05)
+    monkeypatch.setitem(paths.PAUSES, Fault.BROKEN, (0.05, 0.05))
 
-    def __init__(self, seed, hosts, stack, build):
-        self._random, self._hosts, self._words = random.Random(seed), hosts, build.words
-        self._sockets = [stack.enter_context(open_socket("127.0.0.1")) for _ in range(3)]
-        self._ends = [each.getsockname() for each in self._sockets]
-        self._identities = [Identity(MAC, *end) for end in self._ends]
-        self._switches = [Switch([*range(HOSTS), UPLINK], build) for _ in self._ends]
-        self._entries = [[], [], []]
-        for switch, identity in zip(self._switches, self._identities, strict=True):
-            stack.enter_context(switch.datapath)
-            switch.insert(switch_entries(identity, []))
-        self._flying, self._order, self._ids = [], itertools.count(), itertools.count(1)
-        self._abandoned, self.over = 0, False
-        self._grant()
 
-    def watcher(self, host):
-        fabric = self
+class FaultyFabric(Fabric):
+    def __init__(self, seed, build):
+        super().__init__(3, build=build)
+        self._random, self._flying, self._order = random.Random(seed), [], itertools.count()
 
-        class View:
-            plan = property(lambda _: fabric._plans[LEAF_OF[host]])
-
-            report_rates = None  # which only aggregation servers need
-
-            def abandon(self, version, *_):
-                fabric._abandoned = max(fabric._abandoned, version)
-
-        return View()
-
-    def _grant(self):
-        for switch, entries in zip(self._switches, self._entries, strict=True):
-            switch.delete(entries)
-            entries.clear()
-        share = self._random.choice([0.5, 0.5, 0.35])
-        plans, base = [pb.Plan(), pb.Plan()], self._random.randrange(3)
+    def grant(self):
+        share, base = self._random.choice([0.5, 0.5, 0.35]), self._random.randrange(3)
+        plans, leases = [pb.Plan(), pb.Plan()], [[], [], []]
         for group in 1, 2:
-            number, positions = next(self._ids), self._random.randint(1, 20) * 256 // self._words
-            root = Neighbour(UPLINK, MAC, *self._ends[ROOT])
-            for index, entries in enumerate(self._entries):
-                below = self._ends[:ROOT] if index == ROOT else self._hosts
+            number, positions = next(self.versions), self.positions(self._random.randint(1, 20))
+            for index, own in enumerate(leases):
                 children = tuple(
                     Neighbour(port, MAC, *end)
-                    for port, end in enumerate(below)
+                    for port, end in enumerate(self.ends[:ROOT] if index == ROOT else self.hosts)
                     if index in (ROOT, LEAF_OF[port])
                 )
-                parent = None if index == ROOT else root
-                lease = Lease(number, base, 2 * positions, children, parent, group)
-                entries += lease_entries(self._identities[index], lease)
-            for plan, (address, port) in zip(plans, self._ends, strict=False):
+                parent = None if index == ROOT else Neighbour(UPLINK, MAC, *self.ends[ROOT])
+                own.append(Lease(number, base, 2 * positions, children, parent, group))
+            for leaf, plan in enumerate(plans):
                 plan.version = number
-                tree = pb.Tree(lease=number, positions=positions, words=self._words, share=share)
-                tree.address, tree.udp_port = address, port
-                plan.trees.append(tree)
+                plan.trees.append(self.tree(leaf, number, positions, share))
             base += 2 * positions
-        for switch, entries in zip(self._switches, self._entries, strict=True):
-            switch.insert(entries)
-        self._plans = plans
+        self.install(leases)
+        self.plans = [plans[leaf] for leaf in LEAF_OF]
 
-    def _launch(self, source, destination, payload):
+    def launch(self, *packet):
         for _ in range(self._random.choices([0, 1, 2], [3, 92, 5])[0]):
             delay = self._random.choices([0, 0.002, 0.1], [85, 13, 2])[0] * self._random.random()
-            packet = source, destination, payload
             heapq.heappush(self._flying, (time.monotonic() + delay, next(self._order), packet))
 
-    def _land(self, source, destination, payload):
-        if destination in self._hosts:
-            self._sockets[self._ends.index(source)].sendto(payload, destination)
-            return
-        index = self._ends.index(destination)
-        senders = self._hosts if source in self._hosts else self._ends
-        port = UPLINK if source == self._ends[ROOT] else senders.index(source)
-        for output in self._switches[index].datapath.inject(
-            port, frame(source, destination, payload)
-        ):
-            self._launch(*unframe(output.frame))
-
-        fate = self._random.random() * 256 / self._words
+    def land(self, source, destination, packet):
+        super().land(source, destination, packet)
+        fate = self._random.random() * self.positions(1) if destination in self.ends else 1
         if fate < 0.0004:
-            self._grant()
-        elif fate < 0.0008:  # back, empty, and with the entries of the same leases
-            self._switches[index].restart()
-            self._switches[index].insert(switch_entries(self._identities[index], []))
-            self._switches[index].insert(self._entries[index])
+            self.grant()
+        elif fate < 0.0008:
+            self.restart(self.ends.index(destination))
 
-    def run(self):
-        size = 16 + 4 * self._words
-        while not self.over:
-            for ready in select.select(self._sockets, [], [], 0.001)[0]:
-                batch, source = ready.recvfrom(1 << 16)
-                for start in range(0, len(batch), size):
-                    self._launch(source, ready.getsockname(), batch[start : start + size])
-            while self._flying and self._flying[0][0] <= time.monotonic():
-                self._land(*heapq.heappop(self._flying)[2])
-            if self._abandoned == self._plans[0].version:
-                self._grant()
+    def tick(self):
+        while self._flying and self._flying[0][0] <= time.monotonic():
+            self.land(*heapq.heappop(self._flying)[2])
+        super().tick()
 
 
-def inputs(seed, number, host):
-    """Whole numbers, times a scale for each block: lanes carry them exactly."""
-    shared = np.random.default_rng([seed, number])
-    scales = 2.0 ** shared.integers(-30, 30, (shared.integers(1, 120), 1))
-    whole = np.random.default_rng([seed, number, host]).integers(-999, 999, (len(scales), 256))
-    values = (whole * scales).astype(np.float32)
-    if number % 3 == 1:  # blocks that are zero on all hosts, and on some
-        values[shared.random(len(values)) < 0.5] = -0.0
-        values[host::7] = 0
-    if number % 5 == 0 and host == 1:
-        values[len(values) // 2, 7] = np.inf
-    return values
-
-
-def precision_of(seed):
-    return 8 if seed % 4 == 3 else 32
-
-
-def submit(queue, seed, number, host):
-    """Return the call, where its result will be, and what that must be."""
+def draw(seed, number, world, precision):
+    rng = np.random.default_rng([seed, number])
+    blocks, flavour = int(rng.integers(1, 120)), seed // 6 % 3
     if number % 4 == 3:
-        rows = [
-            np.random.default_rng([seed, number, n]).integers(0, 256, 700) for n in range(HOSTS)
-        ]
-        values, expected = rows[host].astype(np.uint8), np.bitwise_xor.reduce(rows)
-        asked = Request("gather", 600, Kind.EXACT, Operation.BXOR, Type.UINT8, len(values))
-        call = Call(asked, in_place(values.ctypes.data, len(values)))
-    elif seed % 3 == 1 and number // 4 % 2:
-        root = number // 8 * 3
-        values, expected = (inputs(seed, number, n).reshape(-1) for n in (host, root))
-        asked = Request(f"from {root}", 600, Kind.BROADCAST, values=values.nbytes, root=root)
-        address = values.ctypes.data
-        call = Call(asked, (address, address, 0, values.nbytes * (host != root)))
-    else:
-        own = inputs(seed, number, host).reshape(-1)
-        rows = [inputs(seed, number, other).reshape(-1) for other in range(HOSTS)]
-        expected, kind, wanted = sum(rows), Kind.SUM, range(len(own))
-        if precision_of(seed) == 8:  # the block with the infinity is summed exactly
-            exact = np.isinf(expected).nonzero()[0] // 1024
-            rounded = ~np.isin(np.arange(len(own)) // 1024, exact)
-            expected[rounded] = sum_in_lanes(rows, 8)[rounded]
-        if seed % 3 == 2:
-            kind, wanted = Kind.SCATTER, range(*(len(own) * n // HOSTS for n in (host, host + 1)))
-        places = 0, 0, wanted.start, wanted.stop
-        call = Call(Request(f"sum {number}", 600, kind, values=len(own)), places)
-        assert queue.reserve(call.native) == Outcome.DONE
-        buffer = Buffer(call)
-        buffer.declare_zeros(buffer.enough_zeros * (number % 3 == 1))
-        (values := buffer.values)[:] = own
-        buffer.publish(0, len(own))
-        values, expected = (each[wanted.start : wanted.stop] for each in (values, expected))
-    assert queue.submit(call.native) == Outcome.DONE
-    return call, values, expected
+        return workloads.exact(rng, world) if number % 8 == 3 else workloads.barrier(world)
+    if flavour == 1 and number // 4 % 2:
+        return workloads.broadcast(rng, world, blocks * 1001)
+    features = {"zeros": number % 3 == 1, "mixed": number % 2 == 0, "infinity": number % 5 == 0}
+    kind = Kind.SCATTER if flavour == 2 else Kind.SUM
+    return workloads.summed(rng, world, precision, blocks, kind, **features)
 
 
-def be_rank(seed, host, queue):
-    number = 0
+def fill_buffer(queue, collective, rank):
+    """As `prepare`, the way that a tensor comes from a GPU."""
+    wanted = collective.wanted(rank)
+    call = Call(collective.request, (0, 0, wanted.start, wanted.stop))
+    assert queue.reserve(call.native) == Outcome.DONE
+    (buffer := Buffer(call)).values[:] = collective.rows[rank]
+    buffer.publish(len(buffer.values))
+    return call, lambda: collective.check(rank, buffer.values[wanted])
+
+
+def be_rank(hosts, seed, collectives, rank):
+    number, queue, rng = 0, hosts.queue(rank), random.Random(f"{seed} {rank}")
     while number < COLLECTIVES:
-        # The agent sees some of the sums up to the next gathering wait behind this one.
-        late = random.Random(f"{seed} {number} {host}").random() < 0.1
-        seen = max(3 - number % 4 - late, 1)
-        for call, values, expected in [submit(queue, seed, number + n, host) for n in range(seen)]:
-            while (outcome := queue.wait(call.native)) != Outcome.DONE:
-                assert outcome != Outcome.STOPPED
-            assert np.array_equal(values, expected)
-            queue.finish(call.native)
-        number += seen
-
-
-def be_host(seed, host, udp, streams, watcher):
-    hosts = [Host(agent=str(n), name=f"h{n}", ends=[("a", 1)]) for n in range(HOSTS)]
-    order = list(range(HOSTS))
-    secrets = {"key": "k", "controller": None, "token": None, "ca": None}
-    secrets["precision"] = precision_of(seed)
-    layout = Layout(
-        Join(job="j", rank=host, hosts=hosts, placement=order, labels=order, timeout=9, **secrets)
-    )
-    queue, (own, theirs) = Queue(layout.codec), socket.socketpair()
-    ranks = {host: RankConnection(theirs)}
-    socket.send_fds(own, [b"J"], [queue.descriptor])
-    ranks[host].receive_any()
-    requests = RequestQueue(layout, ranks)
-    detector = FailureDetector(layout, ranks, requests, streams)
-    paths = Paths(Group(layout, requests, detector), watcher, udp, lambda path, reason: None)
-    detector.start(lambda: None)
-    with own, theirs, ThreadPoolExecutor(1) as pool:
-        rank = pool.submit(be_rank, seed, host, queue)
-        rank.add_done_callback(lambda _: detector.stop("the test is over"))
+        # The engine sees some of the collectives up to the next small one wait behind this one.
+        seen, calls = max(4 - number % 4 - (rng.random() < 0.3), 1), []
+        for collective in collectives[number : number + seen]:
+            buffered = collective.request.kind in (Kind.SUM, Kind.SCATTER) and rng.random() < 0.3
+            call, check = (
+                fill_buffer(queue, collective, rank) if buffered else collective.prepare(rank)
+            )
+            assert queue.submit(call.native) == Outcome.DONE
+            calls.append((call, check))
         try:
-            with pytest.raises(GroupError, match="the test is over"):
-                paths.serve()
-        finally:
-            detector.stop("the agent has failed", at=requests.number)
-            queue.stop()
-            detector.close()
-            paths.close()
-        rank.result()
-    requests.close()
-    queue.close()
-    return queue.totals
-
-
-def run_schedule(seed, build):
-    with ExitStack() as stack:
-        udps = [stack.enter_context(open_socket("127.0.0.1")) for _ in range(HOSTS)]
-        fabric = Fabric(seed, [udp.getsockname() for udp in udps], stack, build)
-        streams = [{} for _ in udps]
-        for a, b in itertools.combinations(range(HOSTS), 2):
-            streams[a][b], streams[b][a] = ([end] for end in socket.socketpair())
-        network = threading.Thread(target=fabric.run)
-        network.start()
-        stack.callback(network.join)
-        stack.callback(setattr, fabric, "over", True)
-        pool = stack.enter_context(ThreadPoolExecutor(HOSTS))
-        watchers = map(fabric.watcher, range(HOSTS))
-        return list(pool.map(be_host, [seed] * HOSTS, range(HOSTS), udps, streams, watchers))
+            for call, check in calls:
+                hosts.wait(rank, call)
+                check()
+                queue.finish(call.native)
+        except BaseException:
+            queue.stop()  # before the calls are freed
+            raise
+        number += seen
 
 
 @pytest.mark.parametrize(
     ("build", "seed"),
     [
-        *(("v1model-256", seed) for seed in range(16)),
+        *(("v1model-256", seed) for seed in QUICK),
         *(
-            pytest.param(f"standin-{32 << seed % 2}", seed, marks=pytest.mark.slow)
-            for seed in range(8)
+            pytest.param("v1model-256", n, marks=pytest.mark.slow)
+            for n in range(18)
+            if n not in QUICK
         ),
+        *(pytest.param(f"standin-{32 << n // 4}", 5 * n, marks=pytest.mark.slow) for n in range(8)),
     ],
 )
-def test_every_sum_is_exact(build, seed, monkeypatch):
-    monkeypatch.setattr(switched, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(detector_module, "BEAT_SECONDS", 0.05)
-    for totals in run_schedule(seed, pipeline.load(pipeline.COMPILED / build)):
-        assert totals.switch_bytes > 0
-        assert totals.retransmits > 0
+def test_every_sum_is_exact(build, seed):
+    placement, precision = PLACEMENTS[seed % 2], (32, 16, 8)[seed % 3]
+    collectives = [draw(seed, n, len(placement), precision) for n in range(COLLECTIVES)]
+    fabric = FaultyFabric(seed, pipeline.load(pipeline.COMPILED / build))
+    with Hosts(placement, precision, fabric) as hosts:
+        hosts.on_every_rank(lambda rank: be_rank(hosts, seed, collectives, rank))
+        for totals in hosts.totals():
+            assert totals.switch_bytes > 0
+            assert totals.retransmits > 0
+        assert hosts.damaged() == 0
+
+
+@pytest.mark.parametrize(
+    ("placement", "leave"),
+    [([0, 1], False), ([0, 1], True), ([0, 1, 1], True)],
+    ids=["that stays", "that has left", "of two ranks"],
+)
+def test_a_large_sum_is_copied_from_a_host_that_has_finished(placement, leave):
+    """The first host never gets one block of each of the last messages."""
+    blocks, fabric, results = 8192, Fabric(cells=1024, renews=False), {}
+    collective = workloads.summed(np.random.default_rng(1), len(placement), 32, blocks)
+
+    def withhold(host, up, packet):
+        if up or host:
+            return [packet]
+        index = results.setdefault(packet[: HEADER_BYTES - 4], len(results))
+        if index not in (blocks - 600, blocks - 300, blocks):
+            return [packet]
+        last_seen[:] = [each.journal.number for each in hosts.each]
+        return []
+
+    def be_rank(rank):
+        hosts.call(collective, rank)
+        if leave and rank == len(placement) - 1:
+            hosts.each[1].leave(rank)
+
+    fabric.tamper, last_seen = withhold, []
+    with Hosts(placement, 32, fabric) as hosts:
+        hosts.on_every_rank(be_rank)
+        behind, finished = (host.journal for host in hosts.each)
+        assert last_seen == [0, 1]
+        assert finished.planned > 4 * Route(fabric.plans[0], 2, lib.MAX_WINDOW, False).shape.window
+        assert finished.copied_bytes >= 2 * lib.CHUNK_BLOCKS * BLOCK_BYTES
+        assert behind.copied_bytes == 0
