@@ -4,13 +4,14 @@ N counts iterations. A size is in bytes of float32, whatever the type. It prints
 each size, and fails on the first wrong result.
 """
 
+import contextlib
 import functools
 import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,16 +22,15 @@ import switchsum
 from switchsum import settings
 from switchsum.bench import cpu, mpi
 from switchsum.bench.collectives import Collective
+from switchsum.bench.pace import Pace
 from switchsum.bench.sizes import BARRIER
 from switchsum.bench.values import Values
 
-_WARM_UPS = 2
 _MOST_MPI_VALUES = 1 << 30  # its counts are C ints
 _SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _QUICK_BYTES = 1 << 20
-_SHORT_BYTES, _RUN = 4096, 50
-"""Up to that size, an iteration is a run of so many collectives, and gives their mean time."""
+_SHORT_BYTES = 4096
 
 
 class _World(NamedTuple):
@@ -108,18 +108,19 @@ def _bytes_by_path(backend: str) -> dict[str, int]:
 
 
 def _measure(
-    backend: str, world: _World, make: Callable[[int], _Call], size: int, iterations: int
+    backend: str, world: _World, make: Callable[[int], _Call], size: int, pace: Pace
 ) -> dict[str, object]:
     # One short collective would mostly time the ranks leaving the barrier before it.
-    count = _RUN if size <= _SHORT_BYTES else 1
+    count = pace.burst if size <= _SHORT_BYTES else 1
     calls, values = [make(size // 4) for _ in range(count)], Values(world.rank, 1)
     runs = [world.barrier if size == BARRIER else call.run for call in calls]
     clocks = cpu.Clocks(world.rank, world.size)
     seconds, spans, sent, paths = [], [], [], set()
     # Reading the CPU clocks would delay a quick collective, so that has iterations for it alone.
-    apart = size < _QUICK_BYTES
-    for iteration in range(-_WARM_UPS, iterations * (1 + apart)):
-        timed, counted = 0 <= iteration < iterations, iteration >= iterations * apart
+    apart = pace.cpu and size < _QUICK_BYTES
+    for iteration in range(-pace.warm_ups, pace.iterations * (1 + apart)):
+        timed = 0 <= iteration < pace.iterations
+        counted = pace.cpu and iteration >= pace.iterations * apart
         for index, call in enumerate(calls):
             values.fill(call.input, iteration + index)
         world.barrier()
@@ -156,15 +157,24 @@ def _measure(
     }
 
 
+@contextlib.contextmanager
+def timer(
+    backend: str, dtype: torch.dtype = torch.float32
+) -> Iterator[Callable[[Collective, int, Pace], dict[str, object]]]:
+    """Join the job, and yield what times one size. `measure.combine` takes the ranks' reports."""
+    world = _join(backend)
+    calls = functools.cache(lambda collective: _calls(backend, world, collective, dtype))
+    yield lambda collective, size, pace: _measure(backend, world, calls(collective), size, pace)
+    world.barrier()
+    world.close()
+
+
 def main() -> None:
     """Measure each size on the command line."""
     backend, collective, dtype, iterations, *sizes = sys.argv[1:]
-    world = _join(backend)
-    make = _calls(backend, world, Collective(collective), getattr(torch, dtype))
-    for size in sizes:
-        print(json.dumps(_measure(backend, world, make, int(size), int(iterations))))
-    world.barrier()
-    world.close()
+    with timer(backend, getattr(torch, dtype)) as timed:
+        for size in sizes:
+            print(json.dumps(timed(Collective(collective), int(size), Pace(int(iterations)))))
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_only_the_collectives_count(monkeypatch, size, collectives):
     monkeypatch.setattr(rank.Values, "mistake", lambda *_: spend(100))
     world = rank._World(0, 1, lambda: spend(100), lambda _: spend(3), lambda: None)
     make = rank._calls("gloo", world, rank.Collective.ALL_REDUCE, torch.float32)
-    line = rank._measure("gloo", world, make, size, 2)
+    line = rank._measure("gloo", world, make, size, rank.Pace(2))
     assert line["bytes"] == size * collectives
     assert combine([line]).cpu_seconds_per_gb == pytest.approx(3 / (size / 1e9))
 
