@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
-from benchmarks.figures import RUNS, figure, main, spread
+from benchmarks.figures import figure, main, spread
+from benchmarks.sides import beside_gloo, faster, in_turns, milliseconds, side
 from switchsum.bench import mpi
-from switchsum.bench.measure import Result, compare
+from switchsum.bench.measure import Result, Timing, compare, measure
+from switchsum.bench.pace import Pace
 from switchsum.bench.sizes import BARRIER, format_size
 from switchsum.lab.fabric import Fabric
 
 MIB = 1 << 20
 USUAL = Fabric("star:8", rate="500mbit")
+OVER_MPI = {BARRIER: None, 1 << 10: 0.7, 16 << 10: 1, 256 << 10: 1.2}
 
 
 def speedup(setting: str, result: Result, least: float | None) -> None:
@@ -26,51 +29,59 @@ def seconds(fabric: Fabric, size: int, iterations: int) -> float:
     return timing.median_seconds
 
 
+def with_mpi(sizes: list[int], iterations: int) -> list[Timing]:
+    return measure("mpi", replace(USUAL, switch="bridge"), sizes, iterations)
+
+
 def headline() -> None:
     """At 1 Gbit/s the cores are nearly full, so the figure scatters."""
-    (result,) = compare(USUAL, [16 * MIB], 15, with_mpi=bool(mpi.launcher())).results
-    speedup("8 hosts, 500mbit", result, 1.6)
-    if result.mpi:
-        detail = f"{1e3 * result.mpi.median_seconds:.4g} ms"
-        figure("  over Open MPI", over_mpi(result), "×", detail=detail)
-    runs = [compare(replace(USUAL, rate="1gbit"), [16 * MIB], 15).results[0] for _ in range(RUNS)]
-    spread("16 MiB, 8 hosts, 1gbit", [run.speedup for run in runs], "×", least=1.6)
-    spread("  switchsum", [1e3 * run.switchsum.median_seconds for run in runs], "ms")
-    spread("  Gloo", [1e3 * run.gloo.median_seconds for run in runs], "ms")
-
-
-def over_mpi(result: Result) -> float:
-    assert result.mpi
-    return result.mpi.median_seconds / result.switchsum.median_seconds
+    for rate in "1gbit", USUAL.rate:
+        [(ours, gloo)] = beside_gloo(replace(USUAL, rate=rate), {16 * MIB: Pace(3, 1)}).values()
+        faster(f"16 MiB, 8 hosts, {rate}", ours, gloo, least=1.6)
+    if mpi.launcher():
+        faster("  over Open MPI", ours, with_mpi([16 * MIB] * len(ours), 1))
 
 
 def unshaped() -> None:
-    """Here the cores are the limit."""
-    fabric = replace(USUAL, rate=None)
-    runs = [compare(fabric, [64 * MIB], 9).results[0] for _ in range(RUNS)]
-    spread("64 MiB, 8 hosts, unshaped", [run.speedup for run in runs], "×", least=0.9)
-    ratios = [run.gloo.cpu_seconds_per_gb / run.switchsum.cpu_seconds_per_gb for run in runs]
-    spread("Gloo's CPU time over our ranks' and agents'", ratios, "×", least=1.43)
-    rates = [8 / run.switchsum.cpu_seconds_per_gb for run in runs]
+    """Without a switch. Here the cores are the limit."""
+    for hosts, iterations in (2, 9), (8, 3):
+        fabric = Fabric(f"star:{hosts}", "bridge")
+        [runs] = beside_gloo(fabric, {64 * MIB: Pace(iterations, warm_ups=1)}).values()
+        faster(f"64 MiB, {hosts} hosts, unshaped, no switch", *runs, least=1.1)
+
+
+def switched() -> None:
+    """The switch shares the cores that Gloo has to itself."""
+    [(ours, gloo)] = beside_gloo(replace(USUAL, rate=None), {64 * MIB: Pace(5, 1)}).values()
+    faster("64 MiB, 8 hosts, unshaped", ours, gloo, least=1)
+    parts = [a.cpu_seconds_per_gb / b.cpu_seconds_per_gb for a, b in zip(ours, gloo, strict=True)]
+    spread("our ranks' and agents' CPU time, as a part of Gloo's", parts, most=0.55)
+    rates = [8 / run.cpu_seconds_per_gb for run in ours]
     spread("Gbit/s of tensors that one core of a host carries", rates)
-    rates = [8 / run.switchsum.switch_cpu_seconds_per_gb for run in runs]
+    rates = [8 / run.switch_cpu_seconds_per_gb for run in ours]
     spread("Gbit/s from all its hosts that one core of a switch carries", rates)
-    runs = [compare(replace(fabric, switch="bridge"), [64 * MIB], 9).results[0] for _ in runs]
-    spread("64 MiB, 8 hosts, unshaped, no switch", [run.speedup for run in runs], "×", least=0.6)
+
+
+def small_name(size: int, baseline: str) -> str:
+    return f"{format_size(size) if size else 'barrier'}, 8 hosts, 500mbit, over {baseline}"
 
 
 def small() -> None:
-    targets = {BARRIER: None, 1 << 10: 0.6, 16 << 10: 0.8, 256 << 10: 1.2}
-    runs = [compare(USUAL, list(targets), 15, with_mpi=bool(mpi.launcher())) for _ in range(RUNS)]
-    for results in zip(*(run.results for run in runs), strict=True):
-        size = results[0].bytes
-        name = f"{format_size(size) if size else 'barrier'}, 8 hosts, 500mbit"
-        spread(name, [1e3 * each.switchsum.median_seconds for each in results], "ms")
-        spread(
-            "  over Gloo", [each.speedup for each in results], "×", least=5 if size <= 1024 else 1
-        )
-        if all(each.mpi for each in results):
-            spread("  over Open MPI", [*map(over_mpi, results)], "×", least=targets[size])
+    """Gloo is far behind here, and a few iterations show that."""
+    paces = dict.fromkeys(OVER_MPI, Pace(3, warm_ups=1, burst=10, cpu=False))
+    for size, runs in beside_gloo(USUAL, paces).items():
+        faster(small_name(size, "Gloo"), *runs, least=5 if size <= 1024 else 1)
+
+
+def openmpi() -> None:
+    if not mpi.launcher():
+        print("Open MPI is not installed")
+        return
+    paces = [(size, Pace(15, cpu=False)) for size in OVER_MPI]
+    with side("switchsum", USUAL) as ours:
+        sizes = in_turns(lambda: ours(paces), lambda: with_mpi(list(OVER_MPI), 15))
+    for (size, least), runs in zip(OVER_MPI.items(), sizes, strict=True):
+        faster(small_name(size, "Open MPI"), *runs, least=least)
 
 
 def sizes() -> None:
@@ -80,17 +91,12 @@ def sizes() -> None:
 
 
 def loss() -> None:
-    clean, lossy = (seconds(replace(USUAL, loss=p), 16 * MIB, 9) for p in (0, 0.01))
-    detail = f"{lossy * 1e3:.4g} ms, without loss {clean * 1e3:.4g} ms"
-    figure("speed kept with 1% loss", 100 * clean / lossy, "%", least=70, detail=detail)
-
-
-def peer() -> None:
-    fabric = replace(USUAL, switch="bridge")
-    runs = [compare(fabric, [4 * MIB, 16 * MIB, 64 * MIB], 5).results for _ in range(RUNS)]
-    for results in zip(*runs, strict=True):
-        name = f"{format_size(results[0].bytes)}, 8 hosts, 500mbit, no switch"
-        spread(name, [each.speedup for each in results], "×", least=round(1 / 1.15, 3))
+    paces = [(16 * MIB, Pace(5, warm_ups=1))]
+    with side("switchsum", USUAL) as whole, side("switchsum", replace(USUAL, loss=0.01)) as leaky:
+        [(clean, lossy)] = in_turns(lambda: whole(paces), lambda: leaky(paces))
+    kept = [100 * a.median_seconds / b.median_seconds for a, b in zip(clean, lossy, strict=True)]
+    detail = f"{milliseconds(lossy)}, without loss {milliseconds(clean)}"
+    spread("speed kept with 1% loss", kept, "%", least=90, detail=detail)
 
 
 def targets() -> None:
@@ -103,4 +109,5 @@ def targets() -> None:
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (headline, unshaped, small, sizes, loss, peer, targets)})
+    parts = headline, unshaped, switched, small, openmpi, sizes, loss, targets
+    main({part.__name__: part for part in parts})

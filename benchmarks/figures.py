@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-RUNS = 3  # of a figure that the cores bound, and that therefore scatters
+RUNS = 5  # of a figure that the cores bound, and that therefore scatters
 
 
 def figure(
@@ -25,9 +25,19 @@ def figure(
     print(f"{name:<58} {value:8.3g} {unit:<4} {target:<22} {detail}".rstrip(), flush=True)
 
 
-def spread(name: str, values: Sequence[float], unit: str = "", least: float | None = None) -> None:
-    detail = f"from {min(values):.3g} to {max(values):.3g} in {len(values)} runs"
-    figure(name, statistics.median(values), unit, least=least, detail=detail)
+def spread(
+    name: str,
+    values: Sequence[float],
+    unit: str = "",
+    *,
+    least: float | None = None,
+    most: float | None = None,
+    detail: str = "",
+) -> None:
+    """The median of several runs, with their range."""
+    extent = f"from {min(values):.3g} to {max(values):.3g} in {len(values)} runs"
+    detail = f"{extent}; {detail}" if detail else extent
+    figure(name, statistics.median(values), unit, least=least, most=most, detail=detail)
 
 
 def main(parts: Mapping[str, Callable[[], None]]) -> None:
