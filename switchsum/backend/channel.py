@@ -245,10 +245,12 @@ class Channel:
         self._pins.unpin_all()
         with self._sweeping:
             self._queue.close()
-        if not self._connection.death:
-            self._connection.say_goodbye()
-        self._connection.close()
-        self.counters.alive = False
+        try:
+            if not self._connection.death:
+                self._connection.say_goodbye()
+        finally:
+            self._connection.close()
+            self.counters.alive = False
 
     def _await(self, call: Call, outcome: int, operation: Operation | None) -> bool:
         """Until the agent has answered, or the queue has stopped, which returns False."""

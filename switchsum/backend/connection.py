@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import array
-import contextlib
 import logging
 import math
 import os
 import select
 import socket
 import time
+from typing import Any
 
 import torch.distributed as dist
 
 from hostagent.ipc import address, messages
 from hostagent.ipc.messages import Cause
 from switchsum.backend import agents
+from switchsum.backend.interruptions import ignoring
 from switchsum.backend.losses import LossReporter
 
 log = logging.getLogger("switchsum")
@@ -24,28 +25,28 @@ _SILENCE_SECONDS = 10.0  # the agent pulses twice a second at least
 _GOODBYE_SECONDS = 30.0
 _said_once: set[str] = set()
 
+_Received = tuple[bytes, list[tuple[int, int, bytes]], int, Any]  # as `recvmsg` returns it
+
 
 class Failure(dist.DistBackendError):
     """A collective failed. The text names the rank and the cause."""
 
 
-def receive_waiting(
-    connection: socket.socket, descriptors: list[int] | None = None
-) -> bytes | None:
-    """The agent's next message, if one has come. It is empty once the agent has hung up.
+def receive_waiting(connection: socket.socket) -> bytes | None:
+    """The agent's next message, if one has come. It is empty once the agent has hung up."""
+    inbox: list[_Received] = []
+    return inbox[0][0] if _receive_into(inbox, connection, 0) else None
 
-    The descriptors that come with it are added to the list.
-    """
-    room = 0 if descriptors is None else socket.CMSG_SPACE(4 * messages.MOST_DESCRIPTORS)
+
+def _receive_into(inbox: list[_Received], connection: socket.socket, descriptors: int) -> bool:
+    """Whether a message had come. No signal handler runs before it is in the list."""
+    room, flags = socket.CMSG_SPACE(4 * descriptors), socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
     while True:
         try:
-            flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
-            message, extras, _, _ = connection.recvmsg(messages.MESSAGE_BYTES, room, flags)
-            if descriptors is not None:
-                descriptors += (each for _, _, data in extras for each in array.array("i", data))
-            return message
+            inbox.extend(map(connection.recvmsg, [messages.MESSAGE_BYTES], [room], [flags]))
+            return True
         except BlockingIOError:
-            return None
+            return False
         except ConnectionResetError:
             continue  # what the agent sent before it hung up is still there
 
@@ -83,11 +84,12 @@ class Connection:
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
         self._descriptors: list[int] = []
+        self._inbox: list[_Received] = []  # a message stays here until it has had its effect
         self._losses = LossReporter(self.agent.name, group)
 
     def ask(self, message: bytes, patience: float, descriptor: int | None = None) -> bytes:
         """Send a message, and return the body of the answer. Raises Failure."""
-        with contextlib.suppress(OSError):  # if the agent has hung up, it has said why
+        with ignoring(OSError):  # if the agent has hung up, it has said why
             descriptors = [] if descriptor is None else [descriptor]
             socket.send_fds(self._socket, [message], descriptors, socket.MSG_NOSIGNAL)
         readable = select.poll()
@@ -112,47 +114,69 @@ class Connection:
 
     def say_goodbye(self) -> None:
         """Wait until the other hosts have every result, since the agent may die with this rank."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._socket.send(messages.BYE, socket.MSG_NOSIGNAL)
         self._socket.settimeout(_GOODBYE_SECONDS)
-        with contextlib.suppress(TimeoutError):
+        with ignoring(TimeoutError):
             while True:
-                with contextlib.suppress(ConnectionResetError):
+                with ignoring(ConnectionResetError):
                     if not self._socket.recv(1):
                         break
 
     def interrupt(self, cause: str) -> None:
         """Hang up without a goodbye."""
         self.ended, self.death = self.ended or cause, True
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.ended = self.ended or "the process group was destroyed"
         self._losses.close()
         self._socket.close()
+        while self._inbox:
+            self._keep_descriptors(self._inbox.pop())
         for descriptor in self.take_descriptors():
             os.close(descriptor)
 
     def _read(self) -> bytes | None:
         """Log notes and note an end. Return any other message that has come."""
-        while self.ended is None:
-            if (message := receive_waiting(self._socket, self._descriptors)) is None:
-                break
-            if not message:
-                self.ended, self.death = self.ended or self.agent.blame("was killed"), True
-            elif (cause := Cause.of(message)) is not None:
-                self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
-            elif message[:1] == messages.NOTE:
-                _log_note(message[1:].decode())
-            elif message != messages.SOCKETS:
-                return message
+        while self.ended is None and (
+            self._inbox or _receive_into(self._inbox, self._socket, messages.MOST_DESCRIPTORS)
+        ):
+            for received in self._inbox.copy():
+                self._keep_descriptors(received)
+                answer = self._heed(received[0])
+                with ignoring(ValueError):  # another thread, or a signal handler, was quicker
+                    self._inbox.remove(received)
+                if answer is not None:
+                    return answer
+        return None
+
+    def _keep_descriptors(self, received: _Received) -> None:
+        for _, _, data in received[1]:
+            self._descriptors += [d for d in array.array("i", data) if d not in self._descriptors]
+
+    def _heed(self, message: bytes) -> bytes | None:
+        """Return it if it is an answer. A signal handler may cut this short; it then runs again."""
+        if not message:
+            self.ended, self.death = self.ended or self.agent.blame("was killed"), True
+        elif (cause := Cause.of(message)) is not None:
+            self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
+        elif message[:1] == messages.NOTE:
+            _log_note(message[1:].decode())
+        elif message != messages.SOCKETS:
+            return message
         return None
 
 
 def _log_note(text: str) -> None:
     """Every group of a job gives the same reason; it is said once, until something else is."""
-    if text not in _said_once:
+    if text in _said_once:
+        return
+    try:
         _said_once.clear()
         _said_once.add(text)
         log.warning("switchsum: %s", text)
+    except BaseException:
+        _said_once.discard(text)
+        raise

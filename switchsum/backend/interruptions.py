@@ -24,6 +24,16 @@ def is_interruption(error: BaseException | None) -> bool:
     return any(map(_handles, frames[1:], frames))
 
 
+@contextlib.contextmanager
+def ignoring(kind: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but what a handler raises gets through, such as a TimeoutError."""
+    try:
+        yield
+    except kind as error:
+        if is_interruption(error):
+            raise
+
+
 def _handles(frame: FrameType, below: FrameType) -> bool:
     """A handler is known by its argument: the frame that it has interrupted."""
     values = list(frame.f_locals.values())

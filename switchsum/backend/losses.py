@@ -16,6 +16,7 @@ import torch
 from hostagent.ipc import address
 from hostagent.ipc.messages import Losses
 from switchsum import _reports
+from switchsum.backend.interruptions import ignoring, is_interruption
 
 _SEND_SECONDS = 0.05
 _RETRY_SECONDS = 5.0
@@ -101,13 +102,15 @@ class LossReporter:
             with contextlib.suppress(BlockingIOError):
                 self._socket.send(self._losses.pack(self._group), socket.MSG_NOSIGNAL)
                 self._losses = Losses()
-        except OSError:
+        except OSError as error:
+            if is_interruption(error):
+                raise
             self._hang_up()
             return _RETRY_SECONDS
         return _SEND_SECONDS
 
     def _hang_up(self) -> None:
         if self._socket is not None:
-            with self._socket, contextlib.suppress(OSError):
+            with self._socket, ignoring(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy
             self._socket = None
