@@ -12,9 +12,10 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import switchsum
+from hostagent.group.detector import SILENCE_SECONDS
 from tests.support.faults import mid_collective
 from tests.support.labs import eventually, needs_mininet
-from tests.support.ranks import errors, hear, results, tell
+from tests.support.ranks import Raised, errors, hear, results, tell
 
 PEER = {"SWITCHSUM_CONTROLLER": None}
 
@@ -28,7 +29,7 @@ def for_ever(rank, what):
         time.sleep(30)
         os._exit(0)
     tell()
-    hear()
+    dist.group.WORLD.set_timeout(timedelta(seconds=hear()))
     while True:
         if what == "ddp":
             model(torch.ones(1000)).sum().backward()
@@ -38,11 +39,11 @@ def for_ever(rank, what):
             dist.all_reduce(tensor, dist.ReduceOp.AVG)
 
 
-def disturbed(crew, what, **options):
+def disturbed(crew, what, timeout=600, **options):
     ranks = crew.start(for_ever, [1, 2, 1], what, timeout=600, **options)
     for rank in ranks:
         rank.hear()
-    return ranks, mid_collective(crew.lab, lambda: [rank.tell() for rank in ranks])
+    return ranks, mid_collective(crew.lab, lambda: [rank.tell(timeout) for rank in ranks])
 
 
 @needs_mininet
@@ -59,24 +60,89 @@ def test_a_killed_rank_is_named(slow_crew, what, env):
 
 
 @needs_mininet
-@pytest.mark.parametrize(
-    ("number", "here", "there"),
-    [
-        (signal.SIGKILL, "this host's agent was killed", "the agent of rank 3 (h3) was killed"),
-        (signal.SIGSTOP, "agent has not answered", "the agent of rank 3 (h3) has been silent"),
-    ],
-    ids=["killed", "frozen"],
-)
 @pytest.mark.slow
-def test_a_lost_agent_is_named(slow_crew, number, here, there):
+def test_a_killed_agent_is_named(slow_crew):
     ranks, middle = disturbed(slow_crew, "sum")
     with middle as faults:
-        slow_crew.lab.signal("h3", number)
+        slow_crew.lab.signal("h3", signal.SIGKILL)
         faults.callback(slow_crew.lab.kill, "h3")
         *others, own = errors(ranks)
-        assert here in own
-        assert all(there in text for text in others), others
+        assert "this host's agent was killed" in own
+        assert all("the agent of rank 3 (h3) was killed" in text for text in others), others
         eventually(lambda: not slow_crew.lab.status().leases)
+
+
+@needs_mininet
+@pytest.mark.slow
+def test_a_frozen_agent_that_sums_for_its_ranks_is_named(slow_crew):
+    ranks, middle = disturbed(slow_crew, "sum")
+    with middle as faults:
+        slow_crew.lab.signal("h2", signal.SIGSTOP)
+        faults.callback(slow_crew.lab.kill, "h2")
+        first, *own, last = errors(ranks)
+        assert all("agent has not answered" in text for text in own), own
+        for text in first, last:
+            assert "the agent of ranks 1 (h2), 2 (h2) has been silent" in text
+        eventually(lambda: not slow_crew.lab.status().leases)
+
+
+def counts_sums(rank):
+    """The first rank tells the test of each sum."""
+    tell()
+    hear()
+    while True:
+        dist.all_reduce(tensor := torch.ones(500_000))
+        assert tensor.eq(3).all()
+        if rank == 0:
+            tell(switchsum.stats()["path"])
+
+
+@needs_mininet
+@pytest.mark.slow
+def test_a_hosts_only_rank_sums_without_its_agent_until_the_hosts_must_regroup(slow_crew):
+    lab, ranks = slow_crew.lab, slow_crew.start(counts_sums, [1, 1, 1], timeout=600)
+    for rank in ranks:
+        rank.hear()
+    with mid_collective(lab, lambda: [rank.tell() for rank in ranks]) as faults:
+        lab.signal("h3", signal.SIGSTOP)
+        faults.callback(lab.kill, "h3")
+        end = time.monotonic() + 1.5 * SILENCE_SECONDS
+        while time.monotonic() < end:
+            assert ranks[0].hear() == "switch"
+        lab.kill("s1")
+        while not isinstance(first := ranks[0].hear(), Raised):
+            pass
+        second, own = errors(ranks[1:])
+        assert "agent has not answered" in own
+        for text in first.text, second:
+            assert "the agent of rank 2 (h3) has been silent" in text
+
+
+@needs_mininet
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, PEER], ids=["switch", "peer"])
+def test_a_frozen_host_is_named(slow_crew, env):
+    ranks, middle = disturbed(slow_crew, "sum", env=env)
+    with middle as faults:
+        faults.callback(slow_crew.lab.kill, "h3")
+        ranks.pop().signal(signal.SIGSTOP)
+        slow_crew.lab.signal("h3", signal.SIGSTOP)
+        for text in errors(ranks):
+            assert "the agent of rank 3 (h3) has been silent" in text
+
+
+@needs_mininet
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, PEER], ids=["switch", "peer"])
+@pytest.mark.parametrize(("rank", "host"), [(3, "h3"), (2, "h2")], ids=["alone", "one of two"])
+def test_a_rank_that_is_stopped_in_a_sum_is_named(slow_crew, env, rank, host):
+    ranks, middle = disturbed(slow_crew, "sum", timeout=5, env=env)
+    with middle:
+        (stopped := ranks.pop(rank)).signal(signal.SIGSTOP)
+    texts = errors(ranks)
+    stopped.signal(signal.SIGCONT)
+    for text in *texts, *errors([stopped]):
+        assert f"rank {rank} ({host}) sent nothing for 5 s" in text
 
 
 def late(rank, seconds):
