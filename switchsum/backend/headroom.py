@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from hostagent.ipc import descriptors
 from switchsum.backend.connection import Failure
 
-_THREADS = 4  # for the new group's Gloo, and for what the earlier ones start on demand
+_THREADS = 4  # for the new group, and for what the earlier ones start on demand
 _DESCRIPTORS = 24  # the same, beside three for each rank: Gloo's, and two routes
 _SCRIPTS_DESCRIPTORS = 256  # that the script should have left for its own files
 _SEMAPHORE_BYTES = 128  # no sem_t has more
