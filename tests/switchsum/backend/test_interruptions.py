@@ -87,7 +87,9 @@ def in_every_collective(rank):
         if rank == 0:
             with pytest.raises(KeyboardInterrupt):
                 signal_once_waiting(signal.SIGINT)
-                if work := start(async_op):
+                if isinstance(work := start(async_op), torch._C.Future):
+                    eventually(work.done)  # on any backend, a future's own wait runs no handler
+                elif work:
                     work.wait()
         side.barrier().wait()
         if rank == 1:
@@ -105,6 +107,24 @@ def in_every_collective(rank):
 
 def test_ctrl_c_in_a_wait_leaves_the_result_to_a_later_collective(crew):
     crew.run(in_every_collective, [1, 1], env=HALVES)
+
+
+def in_a_futures_wait(rank):
+    side, tensors = side_group(), [torch.ones(3), torch.ones(5000)]
+    if rank == 1:
+        side.barrier().wait()
+    future = dist.all_reduce_coalesced(tensors, async_op=True)
+    if rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            details = signal.SIGINT, lambda: side.barrier().wait()
+            threading.Timer(0.1, signal_once_waiting, details).start()
+            future.wait()
+    dist.barrier()
+    assert all(tensor.eq(2).all() for tensor in tensors)
+
+
+def test_ctrl_c_in_a_futures_wait_comes_when_that_ends(crew):
+    crew.run(in_a_futures_wait, [1, 1])
 
 
 def note_submissions():
@@ -179,6 +199,11 @@ def before_each_line(rank, kind, async_op, on_gpus):
 @pytest.mark.parametrize("kind", [*TENSORS, "average", "barrier"])
 def test_a_call_is_submitted_whole_or_not_at_all(crew, kind, async_op):
     assert crew.run(before_each_line, [1, 1], kind, async_op, False, env=HALVES)[0] == {0, 1}
+
+
+@pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
+def test_so_is_one_that_goes_through_shared_memory(crew, async_op):
+    assert crew.run(before_each_line, [2], "large", async_op, False)[0] == {0, 1}
 
 
 @pytest.mark.parametrize("kind", ["small", "large", "gloo"], ids=["small", "large", "nccl"])
