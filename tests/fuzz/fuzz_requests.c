@@ -1,55 +1,55 @@
-/* Any requests in a rank's queue, which the agent takes, reads and answers.
+/* Any requests in a rank's queue, which the agent's engine reads, sums and answers.
  *
- * Input: a byte of set-up, then records of a request's first 16 bytes and its buffer's offset. */
+ * Input: a byte of set-up, then records of a request's first 24 bytes, its buffer's offset, and
+ * the stretch of the result that it wants. */
 #include <sys/mman.h>
 
-#include "engine.c"
-#include "requests.h"
+#include "host.h"
 
-enum { RECORD = 16 + 8, MEMORY_BYTES = (1 << 20) + (1 << 17) };
+enum { BUFFERS_AT = 1 << 20, MEMORY_BYTES = BUFFERS_AT + (1 << 15), MOST_REQUESTS = 6 };
 
-/* Read and write the first and the last block, as a sum would. */
-static void touch(const struct tensor *t) {
-    uint8_t lanes[BLOCK_BYTES];
-    const uint32_t blocks[] = {0, t->count - 1};
-    for (int i = 0; t->count && i < 2; i++) {
-        block_encode(t, blocks[i], EXPONENT_REDO, false, lanes);
-        memset(t->tallies, 0, t->codec->tally ? t->count * TALLY_ROUNDS * TALLIES * 2 : 0);
-        block_decode(t, blocks[i], block_exponent(t, blocks[i]), lanes);
+/* Returns whether the collective has ended. A buffer may say that it is not filled yet. */
+static bool run(struct collective *c, struct ledger *l) {
+    collective_begin(c);
+    while (!l->journal->trouble && !collective_complete(c)) {
+        struct message *m = ledger_message(l, l->journal->used);
+        guard(l, m);
+        if (!ledger_compose(l, m)) return false;
+        collective_advance(c, m);
     }
+    if (!l->journal->trouble) collective_finish(c);
+    return !l->journal->trouble;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static int memory;
+    static uint8_t values[MEMORY_BYTES - BUFFERS_AT];
     if (!memory && ftruncate(memory = memfd_create("fuzz", 0), MEMORY_BYTES)) abort();
-    if (!size) return 0;
+    if (pwrite(memory, memset(values, 0x3f, sizeof values), sizeof values, BUFFERS_AT) < 0) abort();
+    struct input in = {data, size};
+    const uint32_t mode = (uint32_t)take(&in, 1);
+    struct journal *j = fresh_journal(0, 1, 1 + mode % 2);
     struct requests *r = calloc(1, sizeof *r);
-    r->codec = codec_at((data[0] >> 1) % 3);
-    r->hosts = 1;
-    r->world = 1 + (data[0] & 1);
-    for (uint32_t rank = 0; rank < r->world; rank++) /* both have the same memory */
-        if (requests_add_rank(r, rank, dup(memory))) abort();
+    r->journal = j;
+    r->codec = codec_at(mode / 2 % 3);
+    while (r->local < j->roster.local) /* both have the same memory */
+        if (requests_add_rank(r, dup(memory))) abort();
 
     struct queue *queue = r->members[0].queue;
-    queue->posted = least((size - 1) / RECORD, QUEUE_SLOTS);
-    for (uint64_t i = 0; i < queue->posted; i++) {
-        memcpy(&queue->slots[i].request, data + 1 + i * RECORD, 16);
-        memcpy(&queue->slots[i].buffer, data + 1 + i * RECORD + 16, 8);
-        queue->slots[i].first = queue->slots[i].request.root = data[0] >> 6;
-        queue->slots[i].end = queue->slots[i].request.count >> (data[0] >> 5 & 1);
+    for (queue->posted = 0; in.left && queue->posted < MOST_REQUESTS; queue->posted++) {
+        struct slot *slot = &queue->slots[queue->posted];
+        for (int i = 0; i < 3; i++) memcpy((char *)&slot->request + 8 * i, &(uint64_t){take(&in, 8)}, 8);
+        slot->buffer = take(&in, 8);
+        slot->first = take(&in, 8);
+        slot->end = take(&in, 8);
     }
-    while (r->number < queue->posted && requests_take(r) == EVENT_TAKEN) {
-        struct collective *c = r->current;
-        const uint32_t followers = c->tensor.count ? requests_find_followers(r) : 0;
-        if (!collective_take_parts(c, 1 + followers) ||
-            !collective_clear_gathered(c, r->hosts, r->world * c->payload_bytes))
-            abort();
-        touch(&c->tensor);
-        if (c->tensor.count) requests_report(r);
-        requests_finish(r);
-        if (queue->answered != r->number || r->number > queue->posted) abort();
-    }
+    struct ledger ledger = {0};
+    struct collective *c = calloc(1, sizeof *c);
+    if (!collective_init(c, r, &ledger)) abort();
+    while (j->number < queue->posted && run(c, &ledger))
+        if (queue->answered != j->number || j->number > queue->posted) abort();
+    collective_free(c);
     requests_free(r);
-    free(r);
+    free(c), free(r);
     return 0;
 }

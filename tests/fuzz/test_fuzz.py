@@ -1,12 +1,13 @@
-"""libFuzzer, with AddressSanitizer and UBSan, on the C that reads packets and requests.
+"""libFuzzer, with AddressSanitizer and UBSan, on the C that reads packets, frames, totals and requests.
 
 A fixed number of seeded runs by default; `make fuzz` sets FUZZ_SECONDS for a longer search.
 """
 
 import ctypes
+import math
 import os
+import random
 import re
-import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -16,37 +17,31 @@ from scapy.layers.inet import IP, TCP
 from scapy.layers.l2 import ARP, Ether
 
 from controlplane.entries import Identity, Lease, Neighbour, Route, lease_entries, switch_entries
-from hostagent.engine import build
 from hostagent.ipc.request import Kind, Type
 from softswitch.datapath import Datapath, Impairment
 from tests.support.inprocess import MAC, Switch, frame
+from tests.support.sanitizers import MEMORY_CHECKS, clang, compile_engine, needs
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+SANITIZERS = f"fuzzer,{MEMORY_CHECKS}"
+
+pytestmark = [needs("fuzzer"), pytest.mark.timeout(300 + int(os.environ.get("FUZZ_SECONDS", 0)))]
 
 
-def _has_fuzzer():
-    if not shutil.which("clang"):
-        return False
-    asked = subprocess.run(["clang", "-print-resource-dir"], capture_output=True, text=True)
-    return any(Path(asked.stdout.strip()).glob("lib/*/libclang_rt.fuzzer*"))
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """A harness may include one of its files, whose static functions it calls."""
+    return compile_engine(tmp_path_factory.mktemp("engine"), SANITIZERS)
 
 
-pytestmark = [
-    pytest.mark.skipif(not _has_fuzzer(), reason="needs clang and its sanitizer runtime"),
-    pytest.mark.timeout(300 + int(os.environ.get("FUZZ_SECONDS", 0))),
-]
-
-
-def fuzz(folder, native, sources, seeds, must_reach):
+def fuzz(folder, sources, seeds, must_reach, runs=15000):
     (corpus := folder / "corpus").mkdir()
     for number, seed in enumerate(seeds):
         (corpus / str(number)).write_bytes(seed)
-    checks = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
-    flags = ["-O1", "-g", "-fno-inline", "-D_GNU_SOURCE=", f"-I{native}", f"-I{folder}", *checks]
-    subprocess.run(["clang", *flags, *sources, "-lm", "-o", folder / "fuzzer"], check=True)
+    clang(folder, SANITIZERS, *sources, "-lm", "-o", "fuzzer")
     seconds = os.environ.get("FUZZ_SECONDS")
-    length = [f"-max_total_time={seconds}"] if seconds else ["-runs=15000", "-seed=1"]
+    length = [f"-max_total_time={seconds}"] if seconds else [f"-runs={runs}", "-seed=1"]
     done = subprocess.run(
         [folder / "fuzzer", *length, "-print_coverage=1", corpus],
         cwd=folder,
@@ -56,7 +51,7 @@ def fuzz(folder, native, sources, seeds, must_reach):
     assert done.returncode == 0, done.stderr[-6000:]
     covered = re.findall(r"^COVERED_FUNC: .* edges: \S+ (\w+)", done.stderr, re.MULTILINE)
     if covered:  # names need llvm-symbolizer
-        assert must_reach in " ".join(covered)
+        assert [name for name in must_reach if name not in " ".join(covered)] == []
 
 
 def header(kind, slot, lease, round_, exponent=150):
@@ -64,35 +59,55 @@ def header(kind, slot, lease, round_, exponent=150):
 
 
 @pytest.mark.slow
-def test_the_engine(tmp_path):
+def test_datagrams_into_the_slots(tmp_path, engine):
     def results(packets):
         for round_ in range(1, 7):
             for tree, positions in enumerate([2 * packets, 2]):
                 for position in range(positions):
-                    yield header(2, 2 * position + round_ % 2, tree + 1, round_) + bytes(
-                        [0, 7, tree]
-                    )
+                    slot = 2 * position + round_ % 2
+                    yield header(2, slot, tree + 1, round_) + bytes([0, 0, tree])
 
-    seeds = [bytes([mode, 1]) + b"".join(results(8 >> mode % 4)) for mode in range(12)]
-    fuzz_agent(tmp_path, "fuzz_engine.c", seeds, "decode_32")
+    seeds = [bytes([mode, mode]) + b"".join(results(8 >> mode % 4)) for mode in range(12)]
+    fuzz(tmp_path, [HERE / "fuzz_slots.c", *engine], seeds, ["end_message", "ledger_use"], 8000)
 
 
 @pytest.mark.slow
-def test_the_queue_of_requests(tmp_path):
+def test_bytes_into_the_peer_path(tmp_path, engine):
+    rng = random.Random(1)
+
+    def fitting_frame():
+        return bytes([rng.randrange(256), 2, rng.randrange(2), rng.randrange(3), 0])
+
+    seeds = [bytes([n, n]) + b"".join(fitting_frame() for _ in range(20)) for n in range(20)]
+    reached = ["take_part", "take_total", "ledger_fold", "ledger_use"]
+    fuzz(tmp_path, [HERE / "fuzz_peers.c", *engine], seeds, reached, 8000)
+
+
+@pytest.mark.slow
+def test_totals_into_the_stages(tmp_path, engine):
+    patterns = [1e9, 1, 2, 3, 4, 5, 6], [1, 0, 0, 0, 0, 1, 1], [math.inf, *[1e-40] * 6]
+    seeds = [
+        struct.pack("<BBH7f", mode | n << 5, n, 9000 if mode == 2 else 1500, *pattern) + bytes(8)
+        for mode in range(12)
+        for n, pattern in enumerate(patterns)
+    ]
+    seeds.append(struct.pack("<BBH7f", 2, 0, 9000, *patterns[0]))
+    stages = "runs", "tallies", "lanes", "count", "second_sum", "rows", "bytes"
+    reached = [f"consume_{stage}" for stage in stages]
+    fuzz(tmp_path, [HERE / "fuzz_totals.c", *engine], seeds, reached, 2000)
+
+
+@pytest.mark.slow
+def test_the_queue_of_requests(tmp_path, engine):
     def request(kind, count, buffer=0, type_=Type.FLOAT32):
-        return struct.pack("<BBBBIQQ", kind, 0, type_, 0, 5, count, buffer)
+        return struct.pack("<BBBBIQIfQQQ", kind, 0, type_, 0, 5, count, 0, 0, buffer, 0, count)
 
-    sums = request(Kind.SUM, 3000, 1 << 20) + request(Kind.SUM, 300, (1 << 20) + (1 << 16))
-    seeds = [bytes([mode]) + sums + request(Kind.BARRIER, 0) for mode in range(4)]
+    sums = request(Kind.SUM, 1100, 1 << 20) + request(Kind.SCATTER, 300, (1 << 20) + (1 << 14))
+    seeds = [bytes([mode]) + sums + request(Kind.BARRIER, 0) for mode in range(6)]
     seeds += [b"\1" + request(Kind.EXACT, 300, type_=each) for each in Type]
-    fuzz_agent(tmp_path, "fuzz_requests.c", seeds, "reduce_int16")
-
-
-def fuzz_agent(folder, harness, seeds, must_reach):
-    """The harness includes engine.c, whose functions are static."""
-    (folder / "protocol.h").write_text(build.protocol_header())
-    sources = [path for path in build.NATIVE.glob("*.c") if path.name != "engine.c"]
-    fuzz(folder, build.NATIVE, [HERE / harness, *sources], seeds, must_reach)
+    seeds += [b"\1" + request(Kind.BROADCAST, count, 1 << 20) for count in (9, 9000)]
+    reached = ["reduce_int16", "decode_32", "consume_bytes"]
+    fuzz(tmp_path, [HERE / "fuzz_requests.c", *engine], seeds, reached, 8000)
 
 
 class Recorder(Datapath):
@@ -146,10 +161,5 @@ def test_the_native_switch(tmp_path):
         b"\1" + plain + bytes(Ether(**macs) / ARP(hwsrc=MAC, psrc=ends[1][0], pdst=own[0])),
     ]
     native = ROOT / "softswitch/native"
-    fuzz(
-        tmp_path,
-        native,
-        [HERE / "fuzz_switch.c", program, *native.glob("*.c")],
-        seeds,
-        "frame_split",
-    )
+    sources = [f"-I{native}", HERE / "fuzz_switch.c", program, *native.glob("*.c")]
+    fuzz(tmp_path, sources, seeds, ["frame_split"])
