@@ -9,23 +9,31 @@ import struct
 
 import pydantic
 
+from hostagent.collectives import regroup
 from hostagent.engine import build
 from hostagent.engine.codecs import CODECS
 from hostagent.ipc import messages, model
+from hostagent.transport import connector, frames
 
 # Add a line for each new version. Never edit one.
-FINGERPRINTS = {2: "cf7ace6b5ed6b0be", 3: "d9fd3965375ae2cd", 4: "c290b1888590b3be"}
+FINGERPRINTS = {
+    2: "cf7ace6b5ed6b0be",
+    3: "d9fd3965375ae2cd",
+    4: "c290b1888590b3be",
+    5: "b3b989b60b47888d",
+}
 
 MODULES = [
     *("ipc.messages", "ipc.signals", "transport.connection", "transport.handshake"),
-    *("transport.mesh", "collectives.collective"),
+    *("transport.mesh", "transport.frames", "transport.connector"),
+    *("collectives.regroup", "group.journal"),
 ]
 
 
 def layout_of(value):
     if isinstance(value, struct.Struct):
         return value.format
-    if isinstance(value, bytes) and len(value) == 1:
+    if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, type) and value.__module__.startswith("hostagent"):
         if issubclass(value, enum.Enum):
@@ -37,9 +45,9 @@ def layout_of(value):
     return None
 
 
-def fingerprint(header):
+def fingerprint(headers):
     layouts = {
-        "queue": re.sub(r"(?s)/\*.*?\*/|\s", "", header),
+        "headers": re.sub(r"(?s)/\*.*?\*/|\s", "", headers),
         "codecs": [(codec.precision, codec.block_values) for codec in CODECS.values()],
         "model": [(name, kind._type_) for name, kind in model.SharedStatus._fields_],
     }
@@ -52,24 +60,31 @@ def fingerprint(header):
     return hashlib.sha256(json.dumps(layouts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-HEADER = (build.NATIVE / "queue.h").read_text()
+QUEUE, JOURNAL, LINK = (
+    (build.NATIVE / name).read_text() for name in ("queue.h", "journal.h", "link.h")
+)
+HEADERS = QUEUE + JOURNAL + re.search(r"(?s)enum frame_kind.*?struct frame \{.*?\};", LINK)[0]
 
 
 def test_the_layouts_are_those_of_this_version():
-    assert FINGERPRINTS.get(messages.VERSION) == fingerprint(HEADER), (
+    assert FINGERPRINTS.get(messages.VERSION) == fingerprint(HEADERS), (
         "a layout has changed: raise messages.VERSION, and add its fingerprint here"
     )
 
 
 def test_a_change_of_layout_shows_and_one_of_comments_does_not(monkeypatch):
-    before = fingerprint(HEADER)
-    assert fingerprint(HEADER + "/* a remark */") == before
-    assert fingerprint(HEADER.replace("uint64_t count", "uint32_t count")) != before
-    for name, changed in {
-        "_LOSSES": struct.Struct("<cfI"),
-        "BYE": b"b",
-        "Hello": pydantic.create_model("Hello", __module__=messages.__name__, protocol=(int, ...)),
-    }.items():
+    before = fingerprint(HEADERS)
+    assert fingerprint(HEADERS + "/* a remark */") == before
+    for field in "count", "floor", "seal":
+        assert fingerprint(HEADERS.replace(f"uint64_t {field}", f"uint32_t {field}")) != before
+    for module, name, changed in [
+        (messages, "_LOSSES", struct.Struct("<cfI")),
+        (messages, "BYE", b"b"),
+        (messages, "Hello", pydantic.create_model("Hello", __module__=messages.__name__)),
+        (regroup, "Statement", pydantic.create_model("Statement", __module__=regroup.__name__)),
+        (frames, "_MAGIC", b"sums"),
+        (connector, "_WITH_SPARE", b"pair"),
+    ]:
         with monkeypatch.context() as patch:
-            patch.setattr(messages, name, changed)
-            assert fingerprint(HEADER) != before, name
+            patch.setattr(module, name, changed)
+            assert fingerprint(HEADERS) != before, name
