@@ -40,12 +40,13 @@ class Side:
         layout = Layout(
             Join(job="j", rank=index, hosts=hosts, placement=[0, 1], labels=[0, 1], **rest)
         )
-        self.queue, self.beats = stack.enter_context(contextlib.closing(Queue(layout.codec))), []
+        self.queue, self.beats = stack.enter_context(contextlib.closing(Queue())), []
         own, theirs = map(stack.enter_context, socket.socketpair())
         ranks = {index: RankConnection(theirs)}
         socket.send_fds(own, [b"J"], [self.queue.descriptor])
         ranks[index].receive_any()
-        requests = stack.enter_context(contextlib.closing(RequestQueue(layout, ranks)))
+        requests = stack.enter_context(contextlib.closing(RequestQueue(layout, ranks, "k")))
+        requests.journal.statistics.alive_at = 1 << 62  # as if the rank's engine kept running
         self.detector = FailureDetector(layout, ranks, requests, {1 - index: routes})
         self.detector.start(lambda: self.beats.append(None))
 
@@ -136,7 +137,7 @@ def test_damage_that_goes_on_ends_the_group_and_names_both_hosts(stack, monkeypa
             frame[-1 if part == "bodies" else 9] ^= 4
 
     sides = group(stack, Cable(stack, spoil).ends)
-    sides[0].detector.mesh.send(1, Tag(Kind.OPEN, 0), b"statement")
+    sides[0].detector.mesh.send(1, Tag(Kind.STATEMENT, 0), b"statement")
     eventually(lambda: any(side.detector.done for side in sides))
     for side in sorted(sides, key=lambda side: not side.detector.done):
         eventually(lambda side=side: side.detector.done)
