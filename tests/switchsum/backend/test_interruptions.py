@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import switchsum.backend.channel
+from hostagent.ipc.request import HEAD_BLOCKS
 from switchsum.backend.interruptions import held_back, is_interruption
 from tests.support.collectives import calls
 from tests.support.labs import eventually, needs_mininet
@@ -30,7 +31,7 @@ TENSORS = {
     "large": lambda: torch.ones(300_000),
     "strided": lambda: torch.ones(6000, 2)[:, 0],
     "small strided": lambda: torch.ones(3, 2)[:, 0],
-    "half": lambda: torch.ones(1_400_000, dtype=torch.float16),
+    "half": lambda: torch.ones(HEAD_BLOCKS * 512 + 50_000, dtype=torch.float16),  # feeds a rest
     "gloo": lambda: torch.ones(5000, 2, dtype=torch.float64)[:, 0],
 }
 

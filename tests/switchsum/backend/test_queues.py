@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hostagent.ipc.request import MOST_TENSORS
+from hostagent.ipc.request import HEAD_BLOCKS, MOST_TENSORS
 from switchsum.backend import channel
 from tests.support.labs import eventually
 from tests.support.ranks import hear, results, tell
@@ -152,7 +152,7 @@ def test_spare_buffers_make_room_for_a_larger_tensor(crew):
 
 def forks(rank, store):
     def sum_halves():
-        dist.all_reduce(tensor := torch.ones(1_400_000, dtype=torch.bfloat16))
+        dist.all_reduce(tensor := torch.ones(HEAD_BLOCKS * 512 + 50_000, dtype=torch.bfloat16))
         dist.destroy_process_group()
         return tensor.eq(2).all()
 
