@@ -16,7 +16,7 @@ SPREADS = pytest.mark.parametrize("per_host", [[1, 1], [2, 1]], ids=str)
 
 
 def one_tensor_twice(rank):
-    """The others call late, so that rank 0 has queued all its calls before the first can end."""
+    """Rank 1 calls late, so that rank 0 has queued all its calls before the first can end."""
     world = dist.get_world_size()
     for count in 5000, 700_000:
         tensor = (start := torch.arange(count) % 1000.0).clone()
@@ -32,7 +32,7 @@ def one_tensor_twice(rank):
 
 
 @PATHS
-def test_a_queued_sum_takes_the_result_of_the_one_before(crew, env):
+def test_a_lone_ranks_queued_sum_takes_the_result_of_the_one_before(crew, env):
     first, second = ranks = crew.start(one_tensor_twice, [1, 1], env=env)
     for _ in range(2):
         assert first.hear() is None
