@@ -137,8 +137,9 @@ def test_damage_to_any_field_is_counted_and_mended(kind, precision, monkeypatch)
         seen.update(fields_in(sender, frame, fields))
 
     def spoil(sender, frame, fields, data):
-        if aims and aims[0][0] in fields_in(sender, frame, fields):
-            (_, _, name), change = aims.pop()
+        """Frames of an earlier collective may still be on their way, and nobody reads those."""
+        if aims and frame.number >= aims[0][2] and aims[0][0] in fields_in(sender, frame, fields):
+            (_, _, name), change, _ = aims.pop()
             change(data, fields[name], rng)
 
     with wired(placement, precision) as (wires, hosts):
@@ -149,7 +150,8 @@ def test_damage_to_any_field_is_counted_and_mended(kind, precision, monkeypatch)
         wires.tamper = spoil
         for field in sorted(seen):
             for change in changes_to(field[2]):
-                before, aims[:] = hosts.damaged(), [(field, change)]
+                before = hosts.damaged()
+                aims.append((field, change, hosts.each[0].journal.planned))
                 for _ in hosts.each:  # roots take turns
                     if aims:
                         hosts.run(collective)
