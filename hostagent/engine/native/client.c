@@ -135,8 +135,11 @@ static enum outcome enqueue(struct client *c, struct call *call) {
     c->newest = *(c->oldest ? &c->newest->next : &c->oldest) = call;
     if (!c->unposted) c->unposted = call;
     if (call->background) {
-        c->newest_background = *(c->oldest_background ? &c->newest_background->next_background
-                                                      : &c->oldest_background) = call;
+        if (c->oldest_background)
+            c->newest_background->next_background = call;
+        else
+            STORE(c->oldest_background, call); /* `client_run` reads it without the lock */
+        c->newest_background = call;
         bell_ring(&c->work);
     }
     exchange_slots(c);
