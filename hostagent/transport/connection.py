@@ -80,7 +80,7 @@ _ECHO, _PROBE = (_Frame(Tag(0, 0), b"", frames.check(b""), flags) for flags in (
 
 
 class PeerConnection:
-    """It belongs to the event loop. Any thread may read it, and call `send` and `pace`.
+    """It belongs to the event loop. Any thread may read it, and call `send`.
 
     The loop always reads, so two hosts that send to each other cannot jam.
     """
@@ -151,11 +151,6 @@ class PeerConnection:
     def pulse(self, tag: Tag, body: bytes) -> None:
         """Send a short message that may be lost, on every route, and ask for a sign of life."""
         self._ask(_Frame(tag, body, frames.check(body), Flag.LAST | Flag.ASK))
-
-    def pace(self, rate: float | None) -> None:
-        """Have the kernel send no more than so many bits a second, or lift that."""
-        for route in self._routes:
-            route.pace(rate)
 
     def drained(self) -> asyncio.Future[None]:
         """Done once the other end has all that was sent, or can no longer get it."""

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 import secrets
 import socket
-import struct
 from collections import deque
 from collections.abc import Callable
 
 from hostagent.transport.frames import Decoder
 
 _READ_BYTES = 120 << 10  # in one turn of the loop; malloc would map new pages for more
-_SO_MAX_PACING_RATE = 47
 
 
 class Route:
@@ -78,11 +75,6 @@ class Route:
         elif self._blocked and not unsent:
             self._loop.remove_writer(self._stream.fileno())
             self._blocked = False
-
-    def pace(self, rate: float | None) -> None:
-        limit = struct.pack("L", int(rate / 8)) if rate else struct.pack("l", -1)
-        with contextlib.suppress(OSError):  # closed
-            self._stream.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, limit)
 
     def close(self) -> None:
         if self.open:
