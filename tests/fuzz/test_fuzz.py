@@ -1,4 +1,4 @@
-"""libFuzzer, with AddressSanitizer and UBSan, on the C that reads packets, frames, totals and requests.
+"""libFuzzer, with AddressSanitizer and UBSan, on the C that reads what other processes send.
 
 A fixed number of seeded runs by default; `make fuzz` sets FUZZ_SECONDS for a longer search.
 """
