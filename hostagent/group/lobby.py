@@ -13,6 +13,7 @@ from hostagent.ipc.messages import Cause, Join
 from hostagent.ipc.ports import Ports, PortsError, listen
 from hostagent.ipc.request import MOST_RANKS
 from hostagent.ipc.udp import open_socket
+from hostagent.transport import loop
 from hostagent.transport.connector import Sockets, connect_hosts
 from hostagent.transport.handshake import HandshakeError
 
@@ -64,11 +65,12 @@ class Lobby:
 
         The caller takes the streams over. The links close with the lobby.
         """
+        loop.get()  # the streams need it, so fail before there are any
         patience, key = min(join.timeout, _HANDSHAKE_SECONDS), join.key.encode()
         with self._lock:
             if self._failure is not None:
                 raise GroupError(self._failure)
-            listening = self._listening.pop_all()  # none may close while the event loop has it
+            listening = self._listening.pop_all()  # none may close while it is polled
         try:
             with listening:
                 streams, links = connect_hosts(

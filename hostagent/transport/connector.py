@@ -3,35 +3,36 @@
 A host calls the hosts before it, and answers those after it. Each pair gets a connection for the
 mesh and one for data on the fabric, and the same on the spare route if both have an address there.
 The caller decides whether the spare has worked, and says so on the fabric.
+
+It all runs on the group's thread, around one `poll`: asyncio's tasks cost more than the handshakes.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import errno
 import logging
 import os
+import select
 import socket
-from collections.abc import Coroutine, Sequence
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS
 from hostagent.ipc.messages import Host
-from hostagent.transport import loop
 from hostagent.transport.handshake import (
     UNEXPECTED,
     Handshake,
     HandshakeError,
     Purpose,
+    Steps,
     read_exactly,
 )
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Sockets = dict[int, list[socket.socket]]  # for each other host, the best route first
-_Pair = list[socket.socket]  # of one route, by purpose
 
 SPARE_SECONDS = 2.0  # that the spare route may take longer than the fabric
 
@@ -62,7 +63,20 @@ def connect_hosts(
 
     Both have the same routes, at both ends. Raises HandshakeError, which names both agents.
     """
-    return loop.wait_for(_Connector(hosts, index, listeners, key, timeout).run())
+    with contextlib.closing(_Connector(hosts, index, listeners, key, timeout)) as connector:
+        return connector.run()
+
+
+@dataclass
+class _Route:
+    """To one other host, as far as it has come."""
+
+    made: dict[int, socket.socket] = field(default_factory=dict)  # by purpose
+    error: Exception | None = None
+    verdict: bytes = b""  # that the caller has sent on it
+
+    def complete(self) -> bool:
+        return len(self.made) == len(Purpose)
 
 
 class _Connector:
@@ -75,139 +89,162 @@ class _Connector:
         timeout: float,
     ) -> None:
         self._hosts, self._index, self._listeners = hosts, index, listeners
-        self._key, self._timeout, self._loop = key, timeout, loop.get()
+        self._key, self._timeout = key, timeout
         self._callers = range(index + 1, len(hosts))
+        self._routes = {
+            host: [_Route() for _ in zip(other.ends, hosts[index].ends, strict=False)]
+            for host, other in enumerate(hosts)
+            if host != index
+        }
+        self._poll = select.poll()
+        self._waiting: dict[int, Steps[None]] = {}  # by descriptor
         self._opened: set[socket.socket] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._strangers: dict[socket.socket, asyncio.Task[None]] = {}  # the oldest first
-        self._admitted: dict[tuple[int, int, int], asyncio.Future[socket.socket]] = {}
+        self._strangers: dict[socket.socket, None] = {}  # the oldest first
         self._refusals: dict[int | None, str] = {}
 
-    async def run(self) -> tuple[Sockets, Sockets]:
-        others = [host for host in range(len(self._hosts)) if host != self._index]
-        for host in self._callers:
-            for route in range(self._routes_to(host)):
-                for purpose in Purpose:
-                    self._admitted[host, route, purpose] = self._loop.create_future()
-        try:
-            for route, listener in enumerate(self._listeners):
-                listener.setblocking(False)
-                self._loop.add_reader(listener.fileno(), self._accept, route)
-            made = await asyncio.gather(*(self._spawn(self._connect(host)) for host in others))
-            streams, links = (
-                {
-                    host: [pair[use] for pair in pairs]
-                    for host, pairs in zip(others, made, strict=True)
-                }
-                for use in Purpose
-            )
-            for connection in (each for pairs in made for pair in pairs for each in pair):
-                connection.setblocking(True)
-                self._opened.remove(connection)
-            return streams, links
-        finally:
-            await self._clean_up()
+    def run(self) -> tuple[Sockets, Sockets]:
+        for route, listener in enumerate(self._listeners if self._callers else ()):
+            listener.setblocking(False)
+            self._advance(listener.fileno(), self._accept(route))
+        for host in range(self._index):
+            for route in range(len(self._routes[host])):
+                self._dial(host, route)
+        pairs = list(map(self._connect, self._routes))
+        while due := {pair: at for pair in pairs if (at := next(pair, None)) is not None}:
+            pairs, seconds = list(due), max(min(due.values()) - time.monotonic(), 0)
+            for descriptor, _ in self._poll.poll(1000 * seconds):
+                if (steps := self._waiting.get(descriptor)) is not None:
+                    self._advance(descriptor, steps)
+        return self._take(Purpose.MESH), self._take(Purpose.DATA)
 
-    async def _clean_up(self) -> None:
-        for listener in self._listeners:
-            self._loop.remove_reader(listener.fileno())
-        pending: list[asyncio.Future[Any]] = [*self._tasks, *self._admitted.values()]
-        for each in pending:
-            each.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+    def close(self) -> None:
+        self._waiting.clear()
         for connection in self._opened:
             connection.close()
 
-    async def _connect(self, host: int) -> list[_Pair]:
-        calls = host < self._index
-        fabric, *spare = (
-            asyncio.gather(*(self._spawn(self._get(host, route, use)) for use in Purpose))
-            for route in range(self._routes_to(host))
-        )
-        for each in fabric, *spare:  # a failure that nobody waits for any more is no news
-            each.add_done_callback(lambda done: done.cancelled() or done.exception())
+    def _advance(self, descriptor: int, steps: Steps[None]) -> None:
+        if (event := next(steps, None)) is None:
+            self._forget(descriptor)
+        else:
+            self._waiting[descriptor] = steps
+            self._poll.register(descriptor, event)
+
+    def _forget(self, descriptor: int) -> None:
+        if self._waiting.pop(descriptor, None) is not None:
+            self._poll.unregister(descriptor)
+
+    def _take(self, purpose: Purpose) -> Sockets:
+        taken = {host: [r.made[purpose] for r in routes] for host, routes in self._routes.items()}
+        for connections in taken.values():
+            for connection in connections:
+                connection.setblocking(True)
+                self._opened.remove(connection)
+        return taken
+
+    def _connect(self, host: int) -> Iterator[float]:
+        """Yields its next deadline, until both ends agree on their routes."""
+        fabric, *spare = self._routes[host]
         try:
-            routes = [await asyncio.wait_for(fabric, self._timeout)]
-            if spare:
-                agree = self._decide_on_spare if calls else self._hear_of_spare
-                routes += await agree(host, routes[_FABRIC][Purpose.MESH], spare[0])
+            yield from _until(fabric.complete, fabric, time.monotonic() + self._timeout)
+            agree = self._hear_of_spare if host in self._callers else self._decide_on_spare
+            if spare and not (yield from agree(host, fabric, spare[0])):
+                del self._routes[host][_SPARE]
         except (OSError, HandshakeError) as error:
             raise HandshakeError(self._failure(host, _FABRIC, error, self._timeout)) from None
-        return routes
 
-    async def _decide_on_spare(
-        self, host: int, fabric: socket.socket, spare: asyncio.Future[_Pair]
-    ) -> list[_Pair]:
+    def _decide_on_spare(
+        self, host: int, fabric: _Route, spare: _Route
+    ) -> Generator[float, None, bool]:
         try:
-            routes = [await asyncio.wait_for(spare, SPARE_SECONDS)]
+            yield from _until(spare.complete, spare, time.monotonic() + SPARE_SECONDS)
         except (OSError, HandshakeError) as error:
             log.warning("no spare route: %s", self._failure(host, _SPARE, error, SPARE_SECONDS))
-            routes = []
-        await self._loop.sock_sendall(fabric, _WITH_SPARE if routes else _WITHOUT_SPARE)
-        return routes
+        fabric.made[Purpose.MESH].sendall(_WITH_SPARE if spare.complete() else _WITHOUT_SPARE)
+        return spare.complete()
 
-    async def _hear_of_spare(
-        self, host: int, fabric: socket.socket, spare: asyncio.Future[_Pair]
-    ) -> list[_Pair]:
-        async with asyncio.timeout(SPARE_SECONDS + self._timeout):
-            if (verdict := await read_exactly(fabric, len(_WITH_SPARE))) == _WITH_SPARE:
-                return [await spare]
-        if verdict != _WITHOUT_SPARE:
+    def _hear_of_spare(
+        self, host: int, fabric: _Route, spare: _Route
+    ) -> Generator[float, None, bool]:
+        deadline = time.monotonic() + SPARE_SECONDS + self._timeout
+        self._advance(fabric.made[Purpose.MESH].fileno(), _read_verdict(fabric))
+        yield from _until(lambda: bool(fabric.verdict), fabric, deadline)
+        if fabric.verdict == _WITH_SPARE:
+            yield from _until(spare.complete, spare, deadline)
+            return True
+        if fabric.verdict != _WITHOUT_SPARE:
             raise HandshakeError("what it sent was damaged on the way")
         log.warning("no spare route: the agent on %s could not make one", self._hosts[host].name)
-        return []
+        return False
 
-    async def _get(self, host: int, route: int, purpose: Purpose) -> socket.socket:
-        if host in self._callers:
-            return await self._admitted[host, route, purpose]
-        connection = self._adopt(socket.socket())
-        # The port is then chosen for each destination, so many groups do not use them all up.
-        with contextlib.suppress(OSError):
-            connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
-        connection.bind((self._listeners[route].getsockname()[0], 0))
+    def _dial(self, host: int, route: int) -> None:
+        state = self._routes[host][route]
         try:
-            await self._loop.sock_connect(connection, self._hosts[host].ends[route])
+            for purpose in Purpose:
+                connection = self._adopt(socket.socket())
+                # The port is then chosen for each destination, so many groups do not use them up.
+                with contextlib.suppress(OSError):
+                    connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+                connection.bind((self._hosts[self._index].ends[route][0], 0))
+                self._advance(connection.fileno(), self._call(connection, host, route, purpose))
         except OSError as error:
-            raise HandshakeError(f"{_describe(error)}; {_FIREWALL}") from None
-        await Handshake(connection, self._index, self._key).call(host, purpose)
-        return connection
+            state.error = error
 
-    def _accept(self, route: int) -> None:
-        if len(self._strangers) >= _MAX_STRANGERS + len(self._admitted):
-            self._strangers.pop(next(iter(self._strangers))).cancel()
+    def _call(
+        self, connection: socket.socket, host: int, route: int, purpose: Purpose
+    ) -> Steps[None]:
+        state = self._routes[host][route]
         try:
-            connection = self._adopt(self._listeners[route].accept()[0])
-        except OSError as error:
-            log.debug("a caller could not be accepted: %s", error)
-            if error.errno in _EXHAUSTED:
-                self._loop.remove_reader(self._listeners[route].fileno())
-                for (_, its_route, _), admitted in self._admitted.items():
-                    if its_route == route and not admitted.done():
-                        admitted.set_exception(error)
-        else:
-            self._strangers[connection] = self._spawn(self._admit(connection, route))
+            if (code := connection.connect_ex(self._hosts[host].ends[route])) == errno.EINPROGRESS:
+                yield select.POLLOUT
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise HandshakeError(f"{os.strerror(code)}; {_FIREWALL}")
+            yield from Handshake(connection, self._index, self._key).call(host, purpose)
+            state.made[purpose] = connection
+        except (OSError, HandshakeError) as error:
+            state.error = state.error or error
 
-    async def _admit(self, connection: socket.socket, route: int) -> None:
-        handshake, kept = Handshake(connection, self._index, self._key), False
+    def _accept(self, route: int) -> Steps[None]:
+        most = _MAX_STRANGERS + len(self._callers) * len(self._listeners) * len(Purpose)
+        while True:
+            yield select.POLLIN
+            if len(self._strangers) >= most:
+                self._forget((oldest := next(iter(self._strangers))).fileno())
+                self._turn_away(oldest)
+            try:
+                connection = self._adopt(self._listeners[route].accept()[0])
+            except OSError as error:
+                log.debug("a caller could not be accepted: %s", error)
+                if error.errno in _EXHAUSTED:
+                    for host in self._callers:
+                        for state in self._routes[host][route : route + 1]:
+                            if not state.complete():
+                                state.error = error
+                    return
+            else:
+                self._strangers[connection] = None
+                self._advance(connection.fileno(), self._admit(connection, route))
+
+    def _admit(self, connection: socket.socket, route: int) -> Steps[None]:
+        handshake = Handshake(connection, self._index, self._key)
         try:
-            host, purpose = await handshake.answer(self._callers)
-            admitted = self._admitted.get((host, route, purpose))
-            if admitted is None or admitted.done():
+            host, purpose = yield from handshake.answer(self._callers)
+            routes = self._routes[host]
+            if route >= len(routes) or purpose >= len(Purpose) or purpose in routes[route].made:
                 raise HandshakeError(UNEXPECTED)
-            await handshake.prove()
-            if kept := not admitted.done():
-                admitted.set_result(connection)
+            handshake.prove()
         except (OSError, HandshakeError) as error:
             log.warning("refused a peer: %s", error)
             self._refusals.setdefault(handshake.host, _describe(error))
-        finally:
-            self._strangers.pop(connection, None)
-            if not kept:
-                self._opened.remove(connection)
-                connection.close()
+            self._turn_away(connection)
+        else:
+            del self._strangers[connection]
+            routes[route].made[purpose] = connection
 
-    def _routes_to(self, host: int) -> int:
-        return min(len(self._hosts[each].ends) for each in (host, self._index))
+    def _turn_away(self, stranger: socket.socket) -> None:
+        del self._strangers[stranger]
+        self._opened.remove(stranger)
+        stranger.close()
 
     def _adopt(self, connection: socket.socket) -> socket.socket:
         self._opened.add(connection)
@@ -215,11 +252,6 @@ class _Connector:
         for option in _OPTIONS:
             connection.setsockopt(*option)
         return connection
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := self._loop.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def _failure(self, host: int, route: int, error: Exception, seconds: float) -> str:
         if isinstance(error, OSError) and error.errno in _EXHAUSTED:
@@ -233,6 +265,23 @@ class _Connector:
             f"the agent on {me.name} ({here}) cannot connect to the one on {other.name} "
             f"({there}:{port}): {cause}"
         )
+
+
+def _until(done: Callable[[], bool], route: _Route, deadline: float) -> Iterator[float]:
+    """Raises the route's error, or TimeoutError."""
+    while not done():
+        if route.error is not None:
+            raise route.error
+        if time.monotonic() >= deadline:
+            raise TimeoutError
+        yield deadline
+
+
+def _read_verdict(fabric: _Route) -> Steps[None]:
+    try:
+        fabric.verdict = yield from read_exactly(fabric.made[Purpose.MESH], len(_WITH_SPARE))
+    except (OSError, HandshakeError) as error:
+        fabric.error = error
 
 
 def _describe(error: Exception) -> str:
