@@ -24,15 +24,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hostagent import threads
 from hostagent.transport import frames, loop
 from hostagent.transport.damage import DamageRecord
 from hostagent.transport.frames import BODY_BYTES, HEADER_BYTES, Flag, Header
+from hostagent.transport.frames import Bytes as Bytes
 from hostagent.transport.route import Route
-
-Bytes = NDArray[np.uint8]
 
 MAX_MESSAGE_BYTES = 256 << 20
 WINDOW_BYTES = 8 << 20  # sent and not yet acknowledged
@@ -104,7 +102,7 @@ class PeerConnection:
         self._drained: asyncio.Future[None] | None = None
 
         self._received = 0  # all frames up to this number
-        self._early: dict[int, tuple[Header, bytearray]] = {}
+        self._early: dict[int, tuple[Header, Bytes]] = {}
         self._message = bytearray()  # as far as it has come
         self._damage = DamageRecord()
 
@@ -297,14 +295,14 @@ class PeerConnection:
 
     def _read(self, route: Route) -> None:
         try:
-            data = route.receive()
+            arrived = route.receive()
         except EOFError:
             return self._hang_up(route)
-        if not data:
+        if arrived is None:
             return None
         now, self.asked = time.monotonic(), None
         damaged, owes_echo = route.decoder.damaged, False
-        for header, body in route.decoder.feed(data):
+        for header, body in arrived:
             route.read = header.serial
             owes_echo |= bool(header.number or header.flags & Flag.ASK)
             self._acknowledge(route, header, now)
@@ -326,7 +324,7 @@ class PeerConnection:
             self._set_timer()
         return None
 
-    def _accept(self, header: Header, body: bytearray) -> None:
+    def _accept(self, header: Header, body: Bytes) -> None:
         if header.number > self._received:
             self._early[header.number] = header, body
         elif not header.number and header.flags & Flag.LAST:
@@ -335,17 +333,20 @@ class PeerConnection:
             self._received += 1
             self._damage.note_progress()
             header, body = self._early.pop(self._received)
-            self._message += body
+            if header.flags & Flag.LAST and not self._message:
+                self._deliver(header, body)
+                continue
+            self._message += body.data
             if len(self._message) > MAX_MESSAGE_BYTES:
                 raise ValueError(f"a peer sent a message of over {MAX_MESSAGE_BYTES} bytes")
             if header.flags & Flag.LAST:
                 message, self._message = self._message, bytearray()
-                self._deliver(header, message)
+                self._deliver(header, np.frombuffer(message, np.uint8))
 
-    def _deliver(self, header: Header, body: bytearray) -> None:
+    def _deliver(self, header: Header, body: Bytes) -> None:
         if self._events is not None:
             tag = Tag(header.kind, header.collective, header.attempt)
-            self._events.deliver(tag, np.frombuffer(body, np.uint8))
+            self._events.deliver(tag, body)
 
     def _hang_up(self, route: Route) -> None:
         route.close()

@@ -13,12 +13,20 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-BODY_BYTES = 64 << 10
+import numpy as np
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+BODY_BYTES = 256 << 10  # a piece of gossip fits
 
 _MAGIC = b"\xf5sum"
 _FIELDS = struct.Struct("!4sIQQQQBBQIII")
 _CHECK = struct.Struct("!I")
 HEADER_BYTES = _FIELDS.size + _CHECK.size
+_GMAC, _NONCE = AESGCM(b"switchsum frames"), bytes(12)  # against damage only, so no secret
+_NO_BODY = np.empty(0, np.uint8)
 
 
 class Flag(enum.IntEnum):
@@ -46,40 +54,51 @@ class Header(NamedTuple):
         return fields + _CHECK.pack(zlib.crc32(fields))
 
 
-def check(body: bytes | bytearray | memoryview) -> int:
-    return zlib.crc32(body)
+def check(body: bytes | memoryview) -> int:
+    """32 bits of its GMAC, which OpenSSL computes four times as fast as zlib does a CRC."""
+    return int.from_bytes(_GMAC.encrypt(_NONCE, b"", body)[: _CHECK.size])
 
 
 class Decoder:
     def __init__(self) -> None:
-        self._buffer = bytearray()
+        self._rest = b""  # less than a header
+        self._header: Header | None = None  # of the frame that is arriving
+        self._body = _NO_BODY
         self._salt: int | None = None
+        self.gap = _NO_BODY.data  # what that body still lacks, to be read straight into
         self.damaged = 0  # frames; several in a row without a readable header count as one
         self.searching = False  # for a header, after one that was damaged
 
-    def feed(self, data: bytes) -> Iterator[tuple[Header, bytearray | None]]:
-        """Yield each frame whose header is intact, with None in place of a damaged body."""
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= HEADER_BYTES:
-            if (header := self._header()) is None:
+    def feed(self, filled: int, data: bytes) -> Iterator[tuple[Header, Bytes | None]]:
+        """So many bytes have been put into `gap`, and `data` has come after all of that.
+
+        Yield each frame whose header is intact, with None in place of a damaged body.
+        """
+        self.gap, data, at = self.gap[filled:], self._rest + data, 0
+        while not self.gap:
+            if (header := self._header) is not None:
+                body, self._header, self._body = self._body, None, _NO_BODY
+                self.gap, intact = _NO_BODY.data, check(body.data) == header.body_check
+                self.damaged += not intact
+                yield header, body if intact else None
+            if len(data) - at < HEADER_BYTES:
+                break
+            if (header := self._read_header(data, at)) is None:
                 self.damaged += not self.searching
                 self.searching = True
-                found = buffer.find(_MAGIC, 1)
-                del buffer[: found if found > 0 else 1 - len(_MAGIC)]
+                found = data.find(_MAGIC, at + 1)
+                at = found if found > 0 else len(data) + 1 - len(_MAGIC)
                 continue
             self.searching, self._salt = False, header.salt
-            if len(buffer) < (end := HEADER_BYTES + header.length):
-                return
-            body = buffer[HEADER_BYTES:end]
-            del buffer[:end]
-            intact = check(body) == header.body_check
-            self.damaged += not intact
-            yield header, body if intact else None
+            self._header, self._body = header, np.empty(header.length, np.uint8)
+            part = data[at + HEADER_BYTES : at + HEADER_BYTES + header.length]
+            self._body.data[: len(part)] = part
+            self.gap, at = self._body.data[len(part) :], at + HEADER_BYTES + len(part)
+        self._rest = data[at:]
 
-    def _header(self) -> Header | None:
-        fields = self._buffer[: _FIELDS.size]
-        if (check(fields),) != _CHECK.unpack_from(self._buffer, _FIELDS.size):
+    def _read_header(self, data: bytes, at: int) -> Header | None:
+        fields = data[at : at + _FIELDS.size]
+        if (zlib.crc32(fields),) != _CHECK.unpack_from(data, at + _FIELDS.size):
             return None
         magic, *values = _FIELDS.unpack(fields)
         header = Header(*values)

@@ -7,11 +7,11 @@ import itertools
 import secrets
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from hostagent.transport.frames import Decoder
+from hostagent.transport.frames import Bytes, Decoder, Header
 
-_READ_BYTES = 120 << 10  # in one turn of the loop; malloc would map new pages for more
+_AHEAD = memoryview(bytearray(16 << 10))  # for what follows a body; the loop's routes share it
 
 
 class Route:
@@ -37,13 +37,15 @@ class Route:
         self._writable = writable
         self._loop.add_reader(self._stream.fileno(), readable)
 
-    def receive(self) -> bytes:
-        """What has come, if anything. Raises EOFError."""
+    def receive(self) -> Iterator[tuple[Header, Bytes | None]] | None:
+        """The frames that one read completes, or None if nothing has come. Raises EOFError."""
+        gap = self.decoder.gap
         try:
-            if data := self._stream.recv(_READ_BYTES):
-                return data
+            if size := self._stream.recvmsg_into((gap, _AHEAD))[0]:
+                filled = min(size, len(gap))
+                return self.decoder.feed(filled, bytes(_AHEAD[: size - filled]))
         except BlockingIOError:
-            return b""
+            return None
         except OSError:
             pass
         raise EOFError

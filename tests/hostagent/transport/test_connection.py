@@ -18,7 +18,7 @@ from hostagent.transport.mesh import GOSSIP_KINDS, Kind
 from tests.support.cables import HEADER, Cable, meshes
 from tests.support.labs import eventually
 
-TAG = Tag(Kind.OPEN, 7, 1)
+TAG = Tag(Kind.COPY, 7, 1)
 
 
 def header_fields():
@@ -54,7 +54,7 @@ def within(seconds):
 
 def transfer(pair, draw, count=12):
     """Each side sends so many messages, and the other must get exactly those."""
-    sizes = [0, 9, frames.BODY_BYTES, 350_000]
+    sizes = [0, 9, frames.BODY_BYTES, 2 * frames.BODY_BYTES + 22_320]
     sent = [[draw.randbytes(draw.choice(sizes)) for _ in range(count)] + [b"end"] for _ in pair]
     for side, mesh in enumerate(pair):
         for body in sent[side]:
@@ -173,7 +173,7 @@ def test_a_heartbeat_is_delivered_intact_or_not_at_all(stack):
 
 
 def test_gossip_keeps_the_sum_of_two_copies_with_every_field_damaged(stack):
-    count, copies, exchangers = 11 * PIECE_VALUES + 5, [], []
+    count, copies, exchangers = 44 * PIECE_VALUES + 5, [], []
     draws = [random.Random(side) for side in (0, 1)]
     left = [[*FIELDS, "body"] for _ in draws]
 
@@ -207,3 +207,17 @@ def test_gossip_keeps_the_sum_of_two_copies_with_every_field_damaged(stack):
     for copy, mesh in zip(copies, pair, strict=True):
         assert np.array_equal(copy.values, mean)
         assert mesh.damaged
+
+
+@pytest.mark.parametrize("step", [1, 7, HEADER, 1000])
+def test_frames_are_found_however_the_stream_is_cut(step):
+    bodies, stream = [b"", b"short", bytes(range(256)) * 3, b""], b"noise"
+    for body in bodies:
+        stream += frames.Header(1, 1, 0, 0, 0, 0, *TAG, len(body), frames.check(body)).pack() + body
+    decoder, found = frames.Decoder(), []
+    for at in range(0, len(stream), step):
+        data = stream[at : at + step]
+        filled = min(len(data), len(decoder.gap))
+        decoder.gap[:filled] = data[:filled]
+        found += [body.tobytes() for _, body in decoder.feed(filled, data[filled:])]
+    assert (found, decoder.damaged) == (bodies, 1)
