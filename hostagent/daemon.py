@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import functools
 import gc
@@ -34,12 +35,15 @@ from hostagent.ipc.model import Copy
 from hostagent.ipc.ports import Ports, PortsError, common
 from hostagent.ipc.signals import Attach, Signal, Word
 from hostagent.service import GroupService
+from hostagent.transport.connection import WINDOW_BYTES
+from hostagent.transport.frames import BODY_BYTES
 
 log = logging.getLogger(__name__)
 
 MOST_GROUPS = 4096
 _IDLE_SECONDS = 2.0
 _COLLECT_SECONDS = 0.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _endpoint = functools.lru_cache(64)(Endpoint.of)  # reading an invitation builds a certificate
 
@@ -242,9 +246,17 @@ def _listen(options: Options) -> socket.socket:
     return listener
 
 
+def _keep_freed_pages() -> None:
+    """Glibc would give each frame's pages back, and the next frame would fault them in again."""
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_MMAP_THRESHOLD, 4 * BODY_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, WINDOW_BYTES)
+
+
 def serve(options: Options) -> None:
     """Run until SIGTERM or SIGINT. Raises AgentError."""
     descriptors.lift_limit()
+    _keep_freed_pages()
     gc.freeze()  # the modules are most of what a collection would look at
     agent = _Agent(options)
     if options.metrics:
