@@ -85,7 +85,8 @@ class FailureDetector:
         It runs every BEAT_SECONDS while a local rank has posted a collective and for a while
         after any activity, and rarely in an idle group.
         """
-        loop.call(lambda: self._start(on_beat))
+        self._started = True
+        self._loop.call_soon_threadsafe(threads.reporting(self.fail)(self._start), on_beat)
 
     def check(self) -> None:
         """Raise if the current collective cannot finish."""
@@ -127,7 +128,7 @@ class FailureDetector:
         return [rank for rank in given if given[rank] != Contribution.WHOLE]
 
     def _start(self, on_beat: Callable[[], None]) -> None:
-        self._on_tick, self._started = on_beat, True
+        self._on_tick = on_beat
         self._active_until = time.monotonic() + _LINGER_SECONDS
         _CLOCK.add(self._look, BEAT_SECONDS)
         self.mesh.start(self._on_lost, self._on_garbled, self._requests.interrupt, self.fail)

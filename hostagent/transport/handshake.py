@@ -75,9 +75,7 @@ class Handshake:
         if host not in callers:
             raise HandshakeError(UNEXPECTED)
         if not (yield from self._verify()):
-            self._connection.sendall(
-                bytes(_PROOF_BYTES)
-            )  # so that the caller can name the cause too
+            self._connection.sendall(bytes(_PROOF_BYTES))  # so the caller can name the cause too
             raise HandshakeError(_OTHER_KEY)
         return host, purpose
 

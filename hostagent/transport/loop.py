@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from hostagent import threads
@@ -33,15 +33,6 @@ def is_current() -> bool:
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
     """From another thread: run it on the loop, and return its result or raise its exception."""
     return asyncio.run_coroutine_threadsafe(work, get()).result()
-
-
-def call(work: Callable[[], T]) -> T:
-    """The same for a plain function."""
-
-    async def run() -> T:
-        return work()
-
-    return wait_for(run())
 
 
 @functools.cache

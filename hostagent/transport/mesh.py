@@ -95,16 +95,19 @@ class Mesh:
         """`check`, or else the mesh's own, is called first and then ten times a second."""
         box = self._box(host, tag)
         while True:
-            self.in_use = True
             (check or self._check)()
             with contextlib.suppress(queue.Empty):
                 return box.get(timeout=_CHECK_SECONDS)
+            self.in_use = True
 
     def exchange(self, tag: Tag, body: Body, check: Check | None = None) -> dict[int, Bytes]:
-        """Send `body` to every other host, and return what each of them sent."""
+        """Send `body` to every other host, and return what each of them sent.
+
+        Answers that come at once show that the others live, and so cause no heartbeats.
+        """
         flat = _flatten(body)
-        for host in self.peers:
-            self.send(host, tag, flat)
+        for peer in self.peers.values():
+            peer.send(tag, flat, wait=False)
         return {host: self.receive(host, tag, check) for host in self.peers}
 
     def forget(self, before: int) -> None:

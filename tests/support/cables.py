@@ -18,6 +18,13 @@ def tcp_pair():
     return pair
 
 
+def on_loop(work):
+    async def run():
+        work()
+
+    loop.wait_for(run())
+
+
 class Cable:
     """Joins `ends`. `damage(side, header, frame)` may change each frame that a side sends."""
 
@@ -66,7 +73,7 @@ def meshes(stack, *cables):
             lambda *_, name=name, events=events: events.append(name)
             for name in ("lost", "garbled", "rerouted", "failed")
         ]
-        loop.call(lambda mesh=mesh, reports=reports: mesh.start(*reports))
+        on_loop(lambda mesh=mesh, reports=reports: mesh.start(*reports))
         stack.callback(mesh.close, 0)
         made.append(mesh)
     return made

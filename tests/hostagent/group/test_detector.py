@@ -9,7 +9,7 @@ import pytest
 
 from hostagent.group import detector as detector_module
 from hostagent.group.detector import FailureDetector
-from hostagent.group.layout import Layout
+from hostagent.group.layout import GroupError, Layout
 from hostagent.group.requests import RequestQueue
 from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.messages import Host, Join
@@ -80,6 +80,14 @@ def test_idle_groups_cost_no_thread_and_hardly_beat(stack):
     pulses = sides[0].queue.pulses()
     await_pulses(sides[0], 10)
     assert sum(len(side.beats) for side in sides) <= sides[0].queue.pulses() - pulses + 5
+
+
+def test_an_exchange_with_a_frozen_host_names_it(stack, monkeypatch):
+    monkeypatch.setattr(detector_module, "SILENCE_SECONDS", 0.5)
+    first, _ = group(stack, (cable := Cable(stack)).ends)
+    cable.moving.clear()
+    with pytest.raises(GroupError, match="has been silent"):
+        first.detector.mesh.exchange(Tag(Kind.STATEMENT, 1), b"statement")
 
 
 def test_a_waiting_host_hears_who_is_absent(stack):

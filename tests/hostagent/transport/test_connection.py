@@ -12,10 +12,10 @@ import pytest
 
 from hostagent.gossip.exchange import PIECE_VALUES, Answerer, Caller
 from hostagent.ipc.model import Copy
-from hostagent.transport import connection, frames, loop
+from hostagent.transport import connection, frames
 from hostagent.transport.connection import Tag
 from hostagent.transport.mesh import GOSSIP_KINDS, Kind
-from tests.support.cables import HEADER, Cable, meshes
+from tests.support.cables import HEADER, Cable, meshes, on_loop
 from tests.support.labs import eventually
 
 TAG = Tag(Kind.COPY, 7, 1)
@@ -167,7 +167,7 @@ def test_a_heartbeat_is_delivered_intact_or_not_at_all(stack):
     pair = meshes(stack, Cable(stack, damage))
     pair[1].handlers[TAG.kind] = lambda host, tag, body: not heard.append((tag, body.tobytes()))
     for _ in range(len(FIELDS) + 2):
-        loop.call(lambda: pair[0].peers[1].pulse(TAG, b"beat"))
+        on_loop(lambda: pair[0].peers[1].pulse(TAG, b"beat"))
     eventually(lambda: heard)
     assert heard == [(TAG, b"beat")]
 
