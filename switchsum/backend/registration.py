@@ -16,6 +16,8 @@ from switchsum import compat, settings
 
 NAME = "switchsum"
 
+_signature = functools.cache(inspect.signature)
+
 
 class Asked(NamedTuple):
     """What the script has asked of a group, beyond what torch tells a backend."""
@@ -52,7 +54,7 @@ def _create(options: Any, asked: object) -> dist.ProcessGroup:
 
 
 def _new_group(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    call = inspect.signature(original).bind(*arguments, **keywords).arguments
+    call = _signature(original).bind(*arguments, **keywords).arguments
     name = call["backend"]
     if name != NAME and not os.environ.get("SWITCHSUM_ENABLE"):
         return original(*arguments, **keywords)
