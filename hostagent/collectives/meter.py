@@ -16,11 +16,12 @@ from hostagent.collectives.routes import Route
 from hostagent.group.journal import Journal
 from p4src.protocol import BLOCK_BYTES
 
-_SAMPLE_SECONDS = 0.14
+_SAMPLE_SECONDS = 0.04
 _SAMPLE_TRIALS = 3  # where the sums are over too soon to fill a sample
-_TRIAL_SECONDS, _FIRST_TRIAL_BLOCKS, _LEAST_TRIAL_BLOCKS = 0.25, 2048, 128
+_TRIAL_SECONDS, _FIRST_TRIAL_BLOCKS, _LEAST_TRIAL_BLOCKS = 0.25, 2048, 512
 _FIRST_GAP, _LONGEST_GAP = 2.0, 30.0  # seconds between trials, while sums are slow and otherwise
 _SPLIT_SECONDS = 0.5  # of split sums, that show whether they have become slower
+_RISE = 2  # at most, in one sample: a short one may show a burst, and no rate
 _DROP = 0.85  # of the rate before. Such a sample may be chance, so another follows.
 
 
@@ -57,7 +58,7 @@ class Meter:
     def follow(self, route: Route) -> None:
         """Begin with a new plan, whose first large sum is a trial. The engine is halted."""
         native, self._route = self._journal.native, route if route.on_servers else None
-        native.trial = self._trial_blocks * route.on_servers
+        native.trial = self._trial_blocks * (route.on_servers and route.splits)
         if route.on_servers:
             for address in self._servers.keys() - {tree.address for tree in route.trees}:
                 del self._servers[address]
@@ -65,16 +66,20 @@ class Meter:
         self._ring, self._split = _Flow(native.statistics.ring), _Flow(native.statistics.split)
         self._due, self._tried, self._gap = 0.0, 0.0, _FIRST_GAP
         self._trials, self._host_news, self._best_split = 0, False, 0.0
+        self._ended: int = native.statistics.trials
+        self._asked = route.splits  # for a trial, which has not been seen to end
 
     def look(self) -> None:
         """Call it a few times a second while the group sums."""
         if (route := self._route) is None:
             return
-        now, tried = time.monotonic(), self._ring.seconds > 0
-        if tried:
+        now, ended = time.monotonic(), self._journal.statistics.trials
+        if tried := ended > self._ended:
+            self._ended, self._trials, self._asked = ended, self._trials + 1, False
+        if tried and self._ring.seconds:
             self._hosts.append(self._ring.bits / self._ring.seconds)
             self._ring.take()
-            self._trials, self._host_news = self._trials + 1, True
+            self._host_news = True
         ample = max(flow.seconds for flow in self._trees) >= _SAMPLE_SECONDS
         if (ample and (tried or not route.splits)) or self._trials >= _SAMPLE_TRIALS:
             self._sample(route, now)
@@ -84,7 +89,9 @@ class Meter:
             self._best_split = max(self._best_split, rate)
             if rate < _DROP * self._best_split and self._due > now > self._tried + self._gap:
                 self._due, self._gap = now, min(2 * self._gap, _LONGEST_GAP)
-        self._journal.native.trial = self._trial_blocks * (now >= self._due)
+        # One at a time, or a sample would hold the start of the next.
+        if route.splits and now >= self._due and not self._asked:
+            self._journal.native.trial, self._asked = self._trial_blocks, True
 
     def _sample(self, route: Route, now: float) -> None:
         """A server's cores share its link, so they count together."""
@@ -101,7 +108,7 @@ class Meter:
         for address in (address for address, seconds in busy.items() if seconds):
             rates, rate = self._servers[address], bits[address] / busy[address]
             best = max(rates, default=0.0)
-            rates.append(rate)
+            rates.append(min(rate, _RISE * (best or rate)))
             dropped |= rate < _DROP * max(rates)
             changed |= max(rates) < _DROP * best
         together = bits.total() / longest

@@ -147,12 +147,12 @@ class Paths:
             detoured=self._group.detector.mesh.detoured(),
         )
         statements = self._regrouping.confer(self._said)
-        if self._agree(statements):
+        if agreed := self._agree(statements):
             self._damage.add(statements)
         self._judge_peers(statements)
 
         offers = {said.opinion.offer for said in statements}
-        if self._route.trees and (verdict := self._verdict(statements, offers)):
+        if self._route.trees and (verdict := self._verdict(statements, offers, agreed)):
             self._leave(verdict)
         adopts = len(offers) == 1 and self._said.offer > self._left
         if not adopts or plan.version != self._route.version:
@@ -211,8 +211,10 @@ class Paths:
             self._on_spare = True
             self._announce(Path.PEER, f"{text}, so the hosts use their second network")
 
-    def _verdict(self, statements: Sequence[Statement], offers: set[int]) -> Objection | None:
-        """Why the hosts give their plan up, if they do."""
+    def _verdict(
+        self, statements: Sequence[Statement], offers: set[int], agreed: bool
+    ) -> Objection | None:
+        """Why the hosts give their plan up, if they do. Ranks that disagree get no results."""
         opinions = [said.opinion for said in statements]
         if offers != {self._route.version}:
             text = f"the controller took the leases back: {self._plans.plan.reason}"
@@ -223,7 +225,7 @@ class Paths:
             reasons += sorted(damage, key=lambda each: not each.culprits)
         if all(each.slow for each in opinions):
             reasons.append(opinions[0].slow)
-        return next(filter(None, reasons), None)
+        return next(filter(None, reasons), None) if agreed else None
 
     def _leave(self, objection: Objection) -> None:
         self._left, self._left_why = self._route.version, objection.text
@@ -262,6 +264,7 @@ class Paths:
         return None
 
     def _follow_engine(self) -> None:
+        self._journal.native.ring_rate = int(self._plans.plan.ring_rate / 8)
         if self._route.trees and self._journal.statistics.proven == self._regrouping.epoch:
             self._take(Path.SWITCH, self._plans.plan.reason)
         if self._meter is not None:

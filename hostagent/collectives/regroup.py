@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from hostagent.collectives.routes import Route
 from hostagent.group.detector import FailureDetector
-from hostagent.group.journal import Trouble
+from hostagent.group.journal import Holding, Trouble
 from hostagent.group.layout import Layout
 from hostagent.group.requests import Contribution, RequestQueue
 from hostagent.transport.connection import Bytes, Tag
@@ -64,7 +64,7 @@ class Statement(BaseModel, frozen=True):
     description: str | None  # of that, once a rank has called it
     begun: int
     used: int
-    totals: dict[int, bool]
+    totals: dict[int, Holding]
     round: int
     written: list[tuple[int, int]]
 
@@ -144,8 +144,9 @@ class Regrouping:
         here, tag = self._group.layout.index, Tag(Kind.COPY, self.epoch)
         first, awaited = min(said.used for said in statements), []
         for number in sorted({n for said in statements for n in said.totals if n >= first}):
-            holders = [host for host, said in enumerate(statements) if number in said.totals]
-            sources = [host for host in holders if statements[host].totals[number]] or holders
+            kept = [said.totals.get(number, Holding.NOTHING) for said in statements]
+            best = max(kept)
+            sources = [host for host, holding in enumerate(kept) if holding == best]
             for host, said in enumerate(statements):
                 if number < said.used or number in said.totals:
                     continue

@@ -10,9 +10,12 @@ from controlplane.api import controller_pb2 as pb
 from hostagent.engine._native import lib
 from p4src.protocol import BLOCK_BYTES
 
+_BATCH_BLOCKS = 62  # that one system call sends
 # A switch takes whole batches best. Servers have to get their shares of a short tensor too.
-_STRIPE_OF_SWITCHES, _STRIPE_OF_SERVERS = 62, 2
+_STRIPE_OF_SWITCHES, _STRIPE_OF_SERVERS = _BATCH_BLOCKS, 2
 _LEAST_ON_SERVERS = 16  # blocks. So few would only wait for the peer path's many hops.
+# With its public words, three batches. A longer message leaves a core's cache before it is used.
+_SLOT_CHUNK_BLOCKS = 3 * _BATCH_BLOCKS - 1
 _SPARE_MESSAGES = 4  # beyond a lease's cells, so that a lost packet does not empty them
 # The ring needs a few messages for each link. More blocks in flight would leave the caches.
 _RING_MESSAGES, _LEAST_RING_WINDOW, _RING_BLOCKS = 3, 16, 8192
@@ -55,8 +58,8 @@ class Route:
             window = min(max(_RING_MESSAGES * hosts, _LEAST_RING_WINDOW), largest_window)
             self.shape = Shape(window, min(_RING_BLOCKS // window, lib.CHUNK_BLOCKS))
         elif whole or share >= 1:
-            window = min(len(self._cells) // lib.CHUNK_BLOCKS + _SPARE_MESSAGES, largest_window)
-            self.shape = Shape(window, lib.CHUNK_BLOCKS, lib.WHOLE_SHARE, 0, self.on_servers)
+            window = min(len(self._cells) // _SLOT_CHUNK_BLOCKS + _SPARE_MESSAGES, largest_window)
+            self.shape = Shape(window, _SLOT_CHUNK_BLOCKS, lib.WHOLE_SHARE, 0, self.on_servers)
         else:
             least = _LEAST_ON_SERVERS if self.on_servers else len(self._cells)
             part = min(max(round(share * lib.WHOLE_SHARE), 1), lib.WHOLE_SHARE - 1)

@@ -49,8 +49,8 @@ class SwitchWatch:
         culprit, trees = self._journal.native.culprit, self._route.trees
         blamed = trees[culprit : culprit + 1]
         text = (
-            f"sums through {self._name(blamed or trees)} keep arriving damaged at "
-            f"{self._group.layout.here}; check that machine, and the cables and cards on the way"
+            f"sums through {self._name(blamed or trees)} keep arriving damaged; check "
+            "it, and the cables and network cards between it and the hosts"
         )
         return self._blame(Fault.UNFIT, text, blamed)
 
@@ -58,7 +58,7 @@ class SwitchWatch:
         """A late rank makes results slow too, but not for its own host."""
         statistics = self._journal.statistics
         since = statistics.late_since
-        if not self._route.trees or not since or statistics.summed_at < since + 1e9 * _LATE_SECONDS:
+        if not self._route.trees or not since or statistics.late_at < since + 1e9 * _LATE_SECONDS:
             return None
         text = f"packets through {self._name(self._route.trees)} take too long, on every host"
         return Objection(fault=Fault.UNFIT, text=text)

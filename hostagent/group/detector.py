@@ -182,7 +182,7 @@ class FailureDetector:
 
     def _beat(self, tick: Tick, tag: Tag) -> None:
         """The tag's `attempt` says whether this host waits to hear where the others are."""
-        # A sum from the switch shows that every host is alive, and stands in for heartbeats.
+        # A sum shows that every host is alive, and stands in for heartbeats.
         summed = self._requests.summed_at
         if not self._told and tick.now <= summed + BEAT_SECONDS:
             return
@@ -224,7 +224,13 @@ class FailureDetector:
             self._waiting = number, now
         waited, timeout = now - max(self._waiting[1], requests.moved_at), min(timeouts)
         absent = self.absent() if waited > max(timeout, 3 * BEAT_SECONDS) else []
-        if absent and requests.number == number:
+        if not absent and waited > max(timeout, 2 * SILENCE_SECONDS) and requests.number == number:
+            self.stop(
+                f"nothing has reached {self._layout.here} for {waited:.0f} s, though every rank has "
+                "called and every agent is alive; the network may be dropping large packets",
+                at=number,
+            )
+        elif absent and requests.number == number:
             self.stop(
                 f"{self._layout.name(absent)} sent nothing for {timeout:g} s; the agent there is "
                 "alive, so the process is stuck or slow",

@@ -36,6 +36,20 @@ class Gate(enum.IntEnum):
     OPEN = lib.GATE_OPEN
 
 
+class Holding(enum.IntEnum):
+    """What a host has kept of a total."""
+
+    NOTHING = 0  # it has used it, and the message's root has kept it
+    FOLDED = 1
+    WHOLE = 2
+
+
+def _holding(message: Any) -> Holding:
+    if message.buffer == lib.NO_BUFFER:
+        return Holding.NOTHING
+    return Holding.WHOLE if message.whole else Holding.FOLDED
+
+
 class Journal:
     """It belongs to the group's thread. Others may read its counters."""
 
@@ -74,12 +88,12 @@ class Journal:
         """For an interruption."""
         lib.journal_await(self.native, -1.0 if seconds is None else seconds)
 
-    def totals(self) -> dict[int, bool]:
-        """The messages whose totals are here, and whether each is whole."""
+    def totals(self) -> dict[int, Holding]:
+        """The messages whose totals have come."""
         native, states = self.native, (lib.MESSAGE_CHECKED, lib.MESSAGE_COPIED)
         first = max(native.released, native.planned - lib.JOURNAL_MESSAGES)
         messages = {number: self._message(number) for number in range(first, native.planned)}
-        return {number: m.whole for number, m in messages.items() if m.state in states}
+        return {number: _holding(m) for number, m in messages.items() if m.state in states}
 
     def read(self, number: int) -> bytes:
         """One of those totals, for a host that lacks it."""
@@ -89,6 +103,7 @@ class Journal:
     def write(self, number: int, copy: memoryview) -> None:
         """Take another host's total. The engine checks it."""
         message = self._message(number)
+        lib.journal_take_buffer(self.native, message)
         extent = self._extent(message)
         # Its size differs only if the ranks disagree. The check then fails, which says so.
         size = extent.stop - extent.start
@@ -102,7 +117,7 @@ class Journal:
         os.close(self.poke)
 
     def _message(self, number: int) -> Any:
-        return self.native.messages[number % lib.JOURNAL_MESSAGES]
+        return self.native.messages + number % lib.JOURNAL_MESSAGES
 
     def _extent(self, message: Any) -> slice:
         start = lib.journal_bytes(message.buffer)

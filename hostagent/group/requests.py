@@ -70,7 +70,7 @@ class RequestQueue:
 
     @property
     def summed_at(self) -> float:
-        """When a switch last returned a sum, by `time.monotonic`."""
+        """When a sum last came, by `time.monotonic`."""
         return float(self.journal.statistics.summed_at / 1e9)
 
     @property

@@ -7,10 +7,12 @@
 #include "tensor.h"
 
 enum stage {
+    STAGE_SAMPLE,    /* whether the chunk is dense enough for STAGE_VALUES */
     STAGE_RUNS,      /* which runs of values are zero on every rank */
     STAGE_EXPONENTS, /* each block's scale */
     STAGE_TALLIES,
     STAGE_LANES,
+    STAGE_VALUES, /* floats in their place; see direct.h */
     STAGE_DOUBT_COUNT, /* an owner that alone has the lanes tells the others what it doubts */
     STAGE_DOUBT_LIST,
     STAGE_SECOND_SUM,
@@ -29,6 +31,7 @@ struct section {
     uint16_t *peaks;
     uint32_t *folded;    /* of a total: NULL if it has the bulk */
     uint32_t first, end; /* `compose` may narrow them to where its bulk is not zero */
+    const uint32_t *row; /* or say where that lies already, for a message that gathers */
 };
 
 /* An element that the lanes may have summed too coarsely, or all those of a block that came to 0. */
@@ -54,7 +57,9 @@ struct chunk {
     uint64_t start, bytes;
     uint32_t owner; /* the only host that wants its result, or EVERY_HOST */
     enum stage stage;
-    bool busy; /* its section is in a message */
+    bool busy;       /* its section is in a message */
+    enum stage then; /* what the total of that has led to, if it has been consumed; else `stage` */
+    bool consumed;
     struct extent extent;
     uint32_t words_at, peaks_at;
 

@@ -15,7 +15,8 @@ static inline int shift(const struct scale *s) {
 
 /* What 1 in a 32-bit lane stands for in the result. */
 static inline double unit(const struct scale *s) {
-    return wide_power_of_two(-shift(s)) / s->divisor;
+    const double step = wide_power_of_two(-shift(s));
+    return s->divisor == 1 ? step : step / s->divisor;
 }
 
 /* ---- 32-bit lanes ---- */

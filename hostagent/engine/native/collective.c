@@ -5,11 +5,14 @@
 #include "buffer.h"
 #include "counts.h"
 #include "refine.h"
+#include "stream.h"
 
 /* The first message is the *opening*. Its check covers the request, so ranks that disagree get no
  * total. Its first words offer the collectives that wait behind this one; those that all hosts
  * offer join it, so that the links have no pause between them. */
-enum { WORD_FOLLOWERS = 0, WORD_TRIAL = (MAX_PARTS - 1) * PRINT_WORDS, WORD_WANTED };
+enum { WORD_FOLLOWERS = 0, WORD_WISH = (MAX_PARTS - 1) * PRINT_WORDS, WORD_WANTED };
+/* The first host also names the blocks of a trial (split.h), or wishes for a direct sum. */
+#define WISH_DIRECT 0x80000000u
 
 enum {
     WIDE_FAN = 8,     /* of a tree for short frames */
@@ -21,10 +24,12 @@ enum {
 };
 
 static const struct stage_entry *const STAGES[STAGE_DONE] = {
+    [STAGE_SAMPLE] = &SAMPLE_STAGE,
     [STAGE_RUNS] = &RUNS_STAGE,
     [STAGE_EXPONENTS] = &EXPONENTS_STAGE,
     [STAGE_TALLIES] = &TALLIES_STAGE,
     [STAGE_LANES] = &LANES_STAGE,
+    [STAGE_VALUES] = &VALUES_STAGE,
     [STAGE_DOUBT_COUNT] = &DOUBT_COUNT_STAGE,
     [STAGE_DOUBT_LIST] = &DOUBT_LIST_STAGE,
     [STAGE_SECOND_SUM] = &SECOND_SUM_STAGE,
@@ -54,7 +59,7 @@ struct draft {
 static bool place(struct collective *c, struct draft *d, struct chunk *k) {
     struct message *m = &d->message;
     if (k->stage == STAGE_LANES && d->bulk) return false;
-    if (is_split(c, k) && split_holds(&c->split, &c->shape)) return false;
+    if (is_split(c, k) && split_holds(&c->split)) return false;
     const struct extent e = STAGES[k->stage]->measure(k, PUBLIC_WORDS - m->words);
     if ((e.bulk && d->bulk) || m->words + e.words > PUBLIC_WORDS || m->peaks + e.peaks > MAX_PEAKS)
         return false;
@@ -75,6 +80,18 @@ static bool place(struct collective *c, struct draft *d, struct chunk *k) {
     return true;
 }
 
+static bool may_go_directly(const struct collective *c, const struct tensor *t) {
+    return !c->shape.share && direct_suits(t) && wire_blocks(t) > SHORT_BLOCKS;
+}
+
+static enum stage first_stage(const struct collective *c, struct chunk *k) {
+    const struct tensor *t = k->tensor;
+    if (t->request.kind == KIND_EXACT) return STAGE_ROWS;
+    if (t->request.kind == KIND_BROADCAST) return STAGE_BYTES;
+    const enum stage stage = sum_begin(k, c->sparse);
+    return c->direct && !c->sparse && may_go_directly(c, t) ? STAGE_SAMPLE : stage;
+}
+
 /* Start the next chunk, if its first stage fits into the message. */
 static struct chunk *admit(struct collective *c, struct draft *d) {
     struct segment cut;
@@ -87,9 +104,7 @@ static struct chunk *admit(struct collective *c, struct draft *d) {
     k->owner = cut.owner;
     k->start = cut.start;
     k->bytes = cut.end - cut.start;
-    const enum kind kind = k->tensor->request.kind;
-    k->stage = kind == KIND_EXACT ? STAGE_ROWS
-               : kind == KIND_BROADCAST ? STAGE_BYTES : sum_begin(k, c->sparse);
+    k->stage = first_stage(c, k);
     /* The opening goes to the first host, which for a large broadcast would be a detour. */
     const bool detour = d->message.opening && k->stage == STAGE_BYTES && !request_in_slot(&k->tensor->request);
     if (detour || !place(c, d, k)) return NULL;
@@ -108,9 +123,10 @@ static void direct(struct collective *c, struct draft *d) {
     const struct chunk *k = d->bulk;
     const struct roster *roster = &journal_of(c)->roster;
     const bool streams = k && wire_blocks(k->tensor) > SHORT_BLOCKS;
-    m->on_peers = k ? spread_of(k->tensor, &c->shape) == SPREAD_PEERS : !c->shape.share;
+    /* Slots that take only a share are the bottleneck, so they get nothing but their lanes. */
+    m->on_peers = spread_of(k ? k->tensor : first_tensor(c), &c->shape) != SPREAD_SLOTS;
     m->measured = c->shape.measured && k && wire_blocks(k->tensor) >= MEASURED_BLOCKS;
-    if (k && is_split(c, k)) split_assign(&c->split, &c->shape, m);
+    if (k && is_split(c, k)) split_assign(&c->split, m);
     m->folds = k && (k->stage == STAGE_ROWS || k->owner != EVERY_HOST);
 
     const bool rooted = k && k->stage == STAGE_BYTES && !m->opening;
@@ -118,11 +134,13 @@ static void direct(struct collective *c, struct draft *d) {
     const uint32_t down = m->words + m->peaks / 2 + (m->folds ? m->folded : m->bulk);
     m->down = down <= SHORT_WORDS ? WIDE_FAN : ring ? 1 : 2;
     m->up = m->opening || rooted || m->bulk + m->words <= SHORT_WORDS ? WIDE_FAN : ring ? 1 : 2;
+    m->gathers = k && k->stage == STAGE_VALUES;
+    if (m->gathers) m->up = m->down = MOST_GATHERED_HOSTS;
     if (rooted)
         m->root = roster->placement[k->tensor->request.root];
     else if (k && k->owner != EVERY_HOST)
         m->root = (uint16_t)k->owner;
-    else if (!m->opening && (m->on_peers || c->shape.share == WHOLE_SHARE) && m->up != WIDE_FAN)
+    else if (!m->opening && (m->on_peers || c->shape.share == WHOLE_SHARE) && (m->gathers || m->up != WIDE_FAN))
         m->root = (uint16_t)(c->root++ % roster->hosts);
 }
 
@@ -132,7 +150,7 @@ static struct message *plan(struct collective *c, struct draft *d) {
     uint32_t ahead = 0;
     for (struct chunk *k = c->oldest; k; k = k->next) {
         if (!k->busy && k->stage != STAGE_DONE) place(c, d, k);
-        ahead += k->stage < STAGE_LANES || (k->stage == STAGE_LANES && !k->busy);
+        ahead += k->stage < STAGE_LANES || (k->stage <= STAGE_VALUES && !k->busy);
     }
     const uint32_t stages = 1 + c->sparse + (c->requests->codec->tally ? TALLY_ROUNDS : 0);
     const uint32_t most = c->shape.window * (d->message.opening ? 1 : stages);
@@ -200,7 +218,9 @@ void collective_begin(struct collective *c) {
     c->answered = c->cuts.turn = 0;
     c->reported = 0;
     c->salt = c->ledger->digest = c->part->digest;
-    c->trial = j->roster.host ? 0 : LOAD(j->trial);
+    c->direct = c->next_direct || j->roster.hosts == 2;
+    const uint32_t wish = (LOAD(j->trial) & ~WISH_DIRECT) | (race_pick(&c->race) ? WISH_DIRECT : 0);
+    c->wish = j->roster.host ? 0 : wish;
 
     const bool owned = goes_to_owners(t, &c->shape);
     for (c->parts = c->offered = 1; !owned && c->offered < MAX_PARTS && may_follow(c, c->offered);)
@@ -215,7 +235,7 @@ static void compose_opening(const struct collective *c, uint32_t *words) {
     const struct tensor *t = first_tensor(c);
     for (uint32_t i = 1; i < c->offered; i++)
         print_put(words + WORD_FOLLOWERS + (i - 1) * PRINT_WORDS, c->part[i].digest);
-    words[WORD_TRIAL] = c->trial;
+    words[WORD_WISH] = c->wish;
     for (uint32_t i = 0; goes_to_owners(t, &c->shape) && i < t->roster->local; i++) {
         const uint64_t wanted[] = {t->operands[i].first, t->operands[i].end};
         memcpy(words + WORD_WANTED + 4 * t->roster->ranks[i], wanted, sizeof wanted);
@@ -237,10 +257,13 @@ static void use_opening(struct collective *c, const uint32_t *words) {
     for (const struct part *p = c->part; p < c->part + c->parts; p++)
         blocks += spread_of(&p->tensor, &c->shape) == SPREAD_BOTH ? wire_blocks(&p->tensor) : 0;
     const uint64_t most = greatest(blocks * c->shape.share / WHOLE_SHARE, c->shape.least_blocks);
-    const uint64_t trial = blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_TRIAL], most);
+    const uint64_t trial = blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_WISH] & ~WISH_DIRECT, most);
     if (trial) STORE(j->trial, 0);
-    split_begin(&c->split, trial, &j->statistics);
+    split_begin(&c->split, trial, j->roster.hosts, c->shape.share, &j->statistics);
+    c->next_direct = words[WORD_WISH] & WISH_DIRECT;
     c->opened = true;
+    c->opened_at = clock_now();
+    c->received_before = j->statistics.received;
 }
 
 /* ---- As the ledger's author ---- */
@@ -250,10 +273,10 @@ static struct section section_of(const struct collective *c, const struct messag
     const struct ledger *l = c->ledger;
     return (struct section){message_bulk(l, m), message_words(l, m) + k->words_at,
                             message_peaks(l, m) + k->peaks_at,
-                            m->whole ? NULL : message_folded(l, m), 0, m->bulk};
+                            m->whole ? NULL : message_folded(l, m), m->first, m->end, NULL};
 }
 
-static bool compose(void *context, struct message *m) {
+static bool compose(void *context, struct message *m, const uint32_t **own) {
     struct collective *c = context;
     uint64_t starved = 0;
     for (const struct chunk *k = *sections_of(c, m->number); k; k = k->neighbour)
@@ -265,6 +288,7 @@ static bool compose(void *context, struct message *m) {
         struct section s = section_of(c, m, k);
         STAGES[k->stage]->compose(k, &s);
         if (k->extent.bulk) m->first = s.first, m->end = s.end;
+        if (s.row) *own = s.row;
     }
     return true;
 }
@@ -274,19 +298,44 @@ static void fold(void *context, const struct message *m) {
     rows_fold(*sections_of(c, m->number), message_bulk(c->ledger, m), message_folded(c->ledger, m));
 }
 
+static void sum_rows(void *context, const struct message *m, const uint32_t *const *rows) {
+    struct collective *c = context;
+    if (!(c->bench || (c->bench = bench_new(&journal_of(c)->roster))) ||
+        !bench_sum(c->bench, *sections_of(c, m->number), rows, message_bulk(c->ledger, m)))
+        journal_trouble(journal_of(c), TROUBLE_NO_MEMORY, 0);
+}
+
 /* ---- Using totals ---- */
 
 static enum path path_of(const struct collective *c) {
     return c->shape.share && journal_of(c)->route.tree_count ? PATH_SWITCH : PATH_PEER;
 }
 
+static void consume(struct collective *c, const struct message *m, struct chunk *k) {
+    if (k->consumed) return;
+    const struct section s = section_of(c, m, k);
+    k->then = STAGES[k->stage]->consume(k, &s);
+    k->consumed = true;
+    stream_end();
+}
+
+/* Results go to the ranks at once. What they lead to has to wait for the message's turn. */
+static bool arrived(void *context, const struct message *m) {
+    struct collective *c = context;
+    if (!c->opened) return false;
+    for (struct chunk *k = *sections_of(c, m->number); k; k = k->neighbour) consume(c, m, k);
+    return true;
+}
+
 static void use_section(struct collective *c, const struct message *m, struct chunk *k) {
     struct journal *j = journal_of(c);
-    const struct section s = section_of(c, m, k);
     const enum stage stage = k->stage;
-    if (is_split(c, k)) split_settle(&c->split, &c->shape, &j->statistics);
-    k->stage = STAGES[stage]->consume(k, &s);
-    k->busy = false;
+    const uint64_t trials = j->statistics.trials;
+    if (is_split(c, k)) split_settle(&c->split, &j->statistics);
+    if (j->statistics.trials != trials) journal_interrupt(j);
+    consume(c, m, k);
+    k->stage = k->then;
+    k->busy = k->consumed = false;
     if (stage == STAGE_RUNS) c->sparse = k->sparse;
     if (k->no_memory) journal_trouble(j, TROUBLE_NO_MEMORY, 0);
     if (stage == STAGE_LANES && k->misagreed) {
@@ -331,7 +380,11 @@ bool collective_complete(const struct collective *c) {
 
 void collective_finish(struct collective *c) {
     struct journal *j = journal_of(c);
-    split_end(&c->split, &j->statistics);
+    split_end(&c->split, true, &j->statistics);
+    if (c->split.phase != PHASE_BOTH) journal_interrupt(j);
+    if (may_go_directly(c, first_tensor(c)))
+        race_note(&c->race, c->direct, j->statistics.received - c->received_before,
+                  clock_now() - c->opened_at);
     c->active = false;
     STORE(j->number, j->number + c->parts);
     requests_answer(c->requests, j->number, path_of(c));
@@ -340,7 +393,7 @@ void collective_finish(struct collective *c) {
 bool collective_init(struct collective *c, struct requests *r, struct ledger *l) {
     c->requests = r;
     c->ledger = l;
-    ledger_init(l, r->journal, (struct author){c, compose, fold});
+    ledger_init(l, r->journal, (struct author){c, compose, fold, sum_rows, arrived});
     c->cuts.segments = calloc(segments_for(r->journal->roster.world), sizeof *c->cuts.segments);
     return c->cuts.segments;
 }
@@ -356,5 +409,6 @@ static void free_chunks(struct chunk *k) {
 void collective_free(struct collective *c) {
     free_chunks(c->oldest);
     free_chunks(c->spare);
+    bench_free(c->bench);
     free(c->cuts.segments);
 }

@@ -6,6 +6,7 @@
 
 #include "chunk.h"
 #include "cuts.h"
+#include "direct.h"
 #include "ledger.h"
 #include "requests.h"
 #include "split.h"
@@ -21,6 +22,9 @@ struct collective {
     struct requests *requests;
     struct ledger *ledger;
     struct chunk *spare;
+    struct bench *bench;
+    struct race race;
+    bool direct, next_direct; /* an opening has chunks already, so its wish is for the next */
     uint32_t root; /* of the next message on the ring */
 
     bool active;
@@ -28,7 +32,8 @@ struct collective {
     struct shape shape;
     uint64_t salt;
     uint32_t parts, offered, answered;
-    uint32_t trial; /* blocks that the first host asks for */
+    uint32_t wish;  /* of the first host, in the opening */
+    uint64_t opened_at, received_before;
     uint64_t reported;
     struct cuts cuts;
     struct split split;

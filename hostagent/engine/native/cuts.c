@@ -9,7 +9,7 @@ enum {
     /* Chunks for each host. A link of the ring needs one to carry while its host adds another. With
      * one root, the last link is idle until the first chunk has crossed all the others. */
     RING_PIECES = 3,
-    SPLIT_PIECES = 8,
+    SPLIT_PIECES = 24,
     ROOTED_PIECES = 16,
 };
 

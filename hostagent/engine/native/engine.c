@@ -2,6 +2,7 @@
 
 #include <fenv.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 
 #include "collective.h"
 #include "network.h"
@@ -18,8 +19,9 @@ struct engine {
 };
 
 struct engine *engine_new(struct requests *r, int udp, int poke, const int *links) {
-    struct engine *e = calloc(1, sizeof *e);
-    if (!e) return NULL;
+    /* Zeros that are aligned, and take no memory until they are used. */
+    struct engine *e = mmap(NULL, sizeof *e, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (e == MAP_FAILED) return NULL;
     e->requests = r;
     e->journal = r->journal;
     if (collective_init(&e->collective, r, &e->ledger) &&
@@ -31,7 +33,7 @@ struct engine *engine_new(struct requests *r, int udp, int poke, const int *link
 void engine_free(struct engine *e) {
     network_free(&e->network);
     collective_free(&e->collective);
-    free(e);
+    munmap(e, sizeof *e);
 }
 
 static inline bool halted(const struct journal *j) {

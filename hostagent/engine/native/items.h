@@ -59,6 +59,7 @@ static inline void item_read(const struct ledger *l, const struct message *m, st
                              uint32_t item, const word *from) {
     const uint32_t start = item * BLOCK_WORDS, end = (uint32_t)least(start + BLOCK_WORDS, it->end);
     const uint32_t plain = (uint32_t)(least(end, greatest(it->limbs, start)) - start);
+    prefetch_ahead(message_bulk(l, m) + start, 4 * plain);
     if (plain) swap_words(message_bulk(l, m) + start, from, plain);
     uint32_t at = start + plain;
     for (; at < least(end, it->rows); at++)

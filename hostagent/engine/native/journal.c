@@ -12,6 +12,16 @@ uint64_t journal_bytes(uint32_t buffers) {
     return divide_up(sizeof(struct journal), 4096) * 4096 + (uint64_t)buffers * MESSAGE_BYTES;
 }
 
+void journal_take_buffer(struct journal *j, struct message *m) {
+    if (m->buffer == NO_BUFFER)
+        m->buffer = j->free_count ? j->free[--j->free_count % JOURNAL_MESSAGES] : j->untouched++;
+}
+
+void journal_drop_buffer(struct journal *j, struct message *m) {
+    if (m->buffer != NO_BUFFER) j->free[j->free_count++] = (uint16_t)m->buffer;
+    m->buffer = NO_BUFFER;
+}
+
 void journal_interrupt(struct journal *j) {
     STORE(j->interrupted, 1);
     bell_ring(&j->alarm);

@@ -21,8 +21,10 @@ enum {
     MAX_TREES = 1024,
     MAX_CELLS = 32768,
     ROUTES = 2, /* to a peer: over the fabric, and the spare */
+    MOST_GATHERED_HOSTS = 8,
     WHOLE_SHARE = 65536,
     EVERY_HOST = MOST_RANKS,
+    NO_BUFFER = JOURNAL_MESSAGES,
 };
 
 /* What never changes in a group. */
@@ -45,7 +47,7 @@ struct message {
     uint64_t number;
     uint64_t floor; /* a host that gives its part has the totals before this one */
     uint64_t salt, check;
-    uint32_t buffer;
+    uint32_t buffer; /* or NO_BUFFER */
     uint32_t bulk, words, peaks; /* `words` counts the public ones */
     uint32_t folded;             /* words that stand for the bulk, if it folds */
     uint32_t first, end;         /* outside these words, this host's bulk is zeros */
@@ -53,6 +55,7 @@ struct message {
     uint8_t up, down;            /* the fans of the trees to that host and from it; 1 is the ring */
     uint8_t state;
     bool folds;    /* hosts other than the root need no bulk */
+    bool gathers;  /* the root gets each host's bulk as a row, and its author sums those */
     bool whole;    /* this host's total has it */
     bool opening;  /* of a collective, so it waits for the last rank to call */
     bool on_peers; /* even if there are slots */
@@ -128,17 +131,19 @@ struct flow {
 /* Times are on CLOCK_MONOTONIC. */
 struct statistics {
     uint64_t switch_bytes, peer_bytes; /* payload, with what was sent again */
+    uint64_t received;                 /* bytes from peers. What was sent may still be queued. */
     uint64_t retransmits;              /* packets */
     uint64_t damaged;                  /* blocks */
-    uint64_t summed_at;                /* when a result last came from a switch */
-    uint64_t late_since;               /* since when every such result has been slow to come */
+    uint64_t summed_at;                /* when something last came that every host had added to */
+    uint64_t late_since, late_at;      /* the first and last of a switch's results, if all were slow */
     uint64_t moved_at;                 /* when anything last came, or left for a peer */
     uint64_t alive_at;                 /* when the engine last ran */
     uint64_t starved;                  /* a bit for each local rank whose values it waits for */
     uint64_t proven;                   /* the last epoch in which slots have carried a message */
     uint32_t round;                    /* the highest that it has sent in this epoch */
     int32_t error;                     /* errno of the last packet that could not be sent */
-    struct flow ring;                  /* from this host, while only the peer path carried */
+    struct flow ring;                  /* to this host, while only the peer path carried */
+    uint64_t trials;                   /* that have ended; see split.h */
     struct flow split;                 /* lanes of sums that were split between the paths */
 };
 
@@ -151,6 +156,7 @@ struct journal {
     /* From Python. */
     uint32_t gate;
     uint32_t trial; /* blocks of the next split sum that are to show the servers' rates */
+    uint64_t ring_rate; /* bytes a second that servers leave of the link; 0 for no limit */
     uint64_t copied_bytes, damaged_frames; /* of the agents' own messages */
     /* To Python, from the engine or from another of the agent's threads. */
     uint32_t interrupted;
@@ -164,6 +170,9 @@ struct journal {
     /* Messages: every host has used the totals before `released`, this one those before `used`. */
     uint64_t released, used, planned;
     struct statistics statistics;
+    /* The last buffer to be freed is the next to be taken, so few are ever touched. */
+    uint32_t untouched, free_count;
+    uint16_t free[JOURNAL_MESSAGES];
 
     struct roster roster;
     struct message messages[JOURNAL_MESSAGES];
@@ -174,6 +183,9 @@ struct journal {
 
 /* The journal's memory has this size, and its first buffer starts where that of none would end. */
 uint64_t journal_bytes(uint32_t buffers);
+/* Give the message a buffer, unless it has one; or take that away, with what it holds. */
+void journal_take_buffer(struct journal *j, struct message *m);
+void journal_drop_buffer(struct journal *j, struct message *m);
 /* Wake the Python that waits for this journal. */
 void journal_interrupt(struct journal *j);
 /* Stop the engine, and have Python decide. The first trouble stands. */

@@ -20,7 +20,7 @@ struct message *ledger_plan(struct ledger *l, const struct message *draft) {
     m->number = j->planned++;
     m->floor = j->used;
     m->salt = stir(draft->salt, m->number);
-    m->buffer = l->free_count ? l->free[--l->free_count] : l->untouched++;
+    m->buffer = NO_BUFFER;
     m->state = MESSAGE_PLANNED;
     return m;
 }
@@ -41,24 +41,46 @@ static uint64_t check_total(const struct ledger *l, const struct message *m, boo
 }
 
 bool ledger_compose(struct ledger *l, struct message *m) {
+    const struct roster *roster = &l->journal->roster;
+    const uint32_t **own = &l->own[m->number % JOURNAL_MESSAGES];
     if (m->state != MESSAGE_PLANNED) return true;
+    journal_take_buffer(l->journal, m);
     memset(message_words(l, m), 0, 4 * (m->words + peak_words(m)));
+    *own = message_bulk(l, m);
     m->first = 0;
-    m->end = m->bulk;
-    if (!l->author.compose(l->author.context, m)) return l->starved = true, false;
+    m->end = m->gathers && m->root == roster->host ? 0 : m->bulk; /* the root's row goes nowhere */
+    if (!l->author.compose(l->author.context, m, own)) return l->starved = true, false;
     m->whole = true;
-    m->state = l->journal->roster.hosts > 1 ? MESSAGE_COMPOSED : MESSAGE_CHECKED;
+    m->state = roster->hosts > 1 ? MESSAGE_COMPOSED : MESSAGE_CHECKED;
     if (m->state == MESSAGE_COMPOSED)
         m->check = check_public(l, m, l->checker.own) +
-                   check_part(l, m, SALT_BULK, message_bulk(l, m), m->first, m->end);
+                   check_part(l, m, SALT_BULK, *own, m->first, m->end);
     return true;
 }
 
-bool ledger_check(struct ledger *l, struct message *m) {
-    const bool good = m->check == check_total(l, m, m->whole);
+static bool judge(struct ledger *l, struct message *m, bool good) {
     m->state = good ? MESSAGE_CHECKED : MESSAGE_PLANNED;
     if (!good) COUNT(l->journal->statistics.damaged, divide_up(m->bulk + m->words, BLOCK_WORDS));
     return good;
+}
+
+bool ledger_check(struct ledger *l, struct message *m) {
+    return judge(l, m, m->check == check_total(l, m, m->whole));
+}
+
+void ledger_take_row(struct ledger *l, struct message *m, const uint32_t *row) {
+    m->check -= check_part(l, m, SALT_BULK, row, 0, m->bulk);
+}
+
+bool ledger_sum_rows(struct ledger *l, struct message *m, const uint32_t *const *rows) {
+    if (m->check != check_public(l, m, l->checker.all)) return judge(l, m, false);
+    l->author.sum_rows(l->author.context, m, rows);
+    m->check = check_total(l, m, true);
+    return judge(l, m, !LOAD(l->journal->trouble));
+}
+
+bool ledger_arrived(struct ledger *l, const struct message *m) {
+    return l->author.arrived(l->author.context, m);
 }
 
 uint64_t ledger_fold(struct ledger *l, const struct message *m) {
@@ -75,5 +97,5 @@ struct message *ledger_next(const struct ledger *l) {
 void ledger_use(struct ledger *l) {
     struct journal *j = l->journal;
     for (const uint64_t floor = ledger_message(l, j->used++)->floor; j->released < floor;)
-        l->free[l->free_count++] = (uint16_t)ledger_message(l, j->released++)->buffer;
+        journal_drop_buffer(j, ledger_message(l, j->released++));
 }

@@ -8,11 +8,16 @@
 /* Who knows what the messages mean. */
 struct author {
     void *context;
-    /* Write this host's part, and narrow `first` and `end`. The public words and the peaks are
-     * zeros. False if its ranks have yet to give their values. It may be called again. */
-    bool (*compose)(void *context, struct message *m);
+    /* Write this host's part, and narrow `first` and `end`, or set `own`. The public words and the peaks
+     * are zeros. False if its ranks have yet to give their values. It may be called again. */
+    bool (*compose)(void *context, struct message *m, const uint32_t **own);
     /* Write the words that stand for the total's bulk. */
     void (*fold)(void *context, const struct message *m);
+    /* For a message that gathers: write the total's bulk, from a row for each host. */
+    void (*sum_rows)(void *context, const struct message *m, const uint32_t *const *rows);
+    /* The total has just been checked, and is still in the cache. Its turn may come much later.
+     * Returns whether it will not be read again. */
+    bool (*arrived)(void *context, const struct message *m);
 };
 
 struct ledger {
@@ -21,9 +26,7 @@ struct ledger {
     uint64_t digest; /* of the current collective's request */
     bool starved;    /* a message could not be composed */
     uint8_t *buffers;
-    /* The last to be freed is the next to be taken, so few are ever touched. */
-    uint32_t untouched, free_count;
-    uint16_t free[JOURNAL_MESSAGES];
+    const uint32_t *own[JOURNAL_MESSAGES]; /* where this host's bulk of each message lies */
     struct checker checker;
 };
 
@@ -35,6 +38,10 @@ static inline uint32_t peak_words(const struct message *m) { return (m->peaks + 
 
 static inline uint32_t *message_bulk(const struct ledger *l, const struct message *m) {
     return (uint32_t *)(l->buffers + (uint64_t)m->buffer * MESSAGE_BYTES);
+}
+
+static inline const uint32_t *message_own(const struct ledger *l, const struct message *m) {
+    return l->own[m->number % JOURNAL_MESSAGES];
 }
 
 static inline uint32_t *message_words(const struct ledger *l, const struct message *m) {
@@ -56,6 +63,12 @@ struct message *ledger_plan(struct ledger *l, const struct message *draft);
 bool ledger_compose(struct ledger *l, struct message *m);
 /* The message has a total, in the form that `whole` says. Returns whether it is the true one. */
 bool ledger_check(struct ledger *l, struct message *m);
+/* At the root of a message that gathers: a host's row has come. */
+void ledger_take_row(struct ledger *l, struct message *m, const uint32_t *row);
+/* All have. Returns whether they are the true ones; the message then has its total, checked. */
+bool ledger_sum_rows(struct ledger *l, struct message *m, const uint32_t *const *rows);
+/* Show the author a checked total, once it has been passed on. Returns what that does. */
+bool ledger_arrived(struct ledger *l, const struct message *m);
 /* Fold a checked message for the other hosts, and return the check of that form. */
 uint64_t ledger_fold(struct ledger *l, const struct message *m);
 /* The oldest message whose total has not been used, if that is checked. */

@@ -44,12 +44,14 @@ static size_t moved(struct link *k, ssize_t result, size_t wanted, bool *ready) 
 
 /* ---- Sending ---- */
 
-bool link_post(struct link *k, const struct frame *f, uint32_t *bulk, uint32_t *tail,
+bool link_post(struct link *k, const struct frame *f, const uint32_t *bulk, uint32_t *tail,
                uint32_t tail_words) {
     struct outgoing *o = malloc(sizeof *o);
     if (!o) return false;
-    *o = (struct outgoing){
-        NULL, *f, {{&o->frame, sizeof *f}, {bulk, 4 * (f->end - f->first)}, {tail, 4 * tail_words}}};
+    *o = (struct outgoing){.frame = *f};
+    o->parts[0] = (struct iovec){&o->frame, sizeof *f};
+    o->parts[1] = (struct iovec){(void *)bulk, 4 * (f->end - f->first)};
+    o->parts[2] = (struct iovec){tail, 4 * tail_words};
     k->newest = *(k->oldest ? &k->newest->next : &k->oldest) = o;
     return true;
 }
@@ -91,6 +93,7 @@ static uint32_t receive(struct link *k, uint8_t *to, uint32_t bytes, uint32_t mo
     const ssize_t result = recvmsg(k->socket, &message, MSG_DONTWAIT);
     const size_t read = moved(k, result, bytes + parts[1].iov_len, &k->readable);
     k->taken[k->route] += read;
+    COUNT(k->statistics->received, read);
     k->end += (uint32_t)(read - least(read, bytes));
     return (uint32_t)least(read, bytes);
 }

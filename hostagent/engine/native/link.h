@@ -50,7 +50,7 @@ void link_reset(struct link *k, uint32_t route, uint64_t stale, uint64_t *writte
 void link_free(struct link *k);
 
 /* Queue a frame, whose words must not change until they have left. False if there is no memory. */
-bool link_post(struct link *k, const struct frame *f, uint32_t *bulk, uint32_t *tail,
+bool link_post(struct link *k, const struct frame *f, const uint32_t *bulk, uint32_t *tail,
                uint32_t tail_words);
 void link_flush(struct link *k);
 
@@ -58,5 +58,5 @@ void link_flush(struct link *k);
 bool link_read_frame(struct link *k);
 /* At least `bytes` in the inbox, of the `due` that the frame still has. */
 bool link_await(struct link *k, uint32_t bytes, uint32_t due);
-/* All `bytes` of the frame, at `to`. */
+/* The frame's first `bytes`, at `to`. */
 bool link_copy(struct link *k, uint8_t *to, uint32_t bytes);

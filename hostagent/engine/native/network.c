@@ -48,6 +48,7 @@ void network_add(struct network *n, const struct message *m) {
         slots_add(n->slots, m);
     else
         peers_add(n->peers, m);
+    n->shared |= m->on_peers;
 }
 
 void network_work(struct network *n, uint64_t now) {
@@ -61,7 +62,9 @@ void network_work(struct network *n, uint64_t now) {
         n->resend_at = least(resend ? NEVER : n->resend_at, slots_send(n->slots, now, resend));
         n->looked = n->more;
     }
-    if (!n->slots || !slots_busy(n->slots)) n->resend_at = NEVER;
+    if (!n->slots || !slots_busy(n->slots)) n->resend_at = NEVER, n->shared = false;
+    /* TCP would push the servers' packets aside in bursts, and a server cannot catch up. */
+    peers_pace(n->peers, n->shared ? LOAD(j->ring_rate) : 0);
     peers_work(n->peers);
     n->starved_since = !l->starved ? 0 : n->starved_since ? n->starved_since : now;
 }

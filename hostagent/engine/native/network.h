@@ -13,6 +13,7 @@ struct network {
     struct peers *peers;
     bool more;   /* packets may be waiting */
     bool looked; /* that is fresh knowledge */
+    bool shared; /* both transports have work */
     uint64_t resend_at;
     uint64_t starved_since; /* 0 unless the ranks' values are awaited */
     struct pollfd *polls;

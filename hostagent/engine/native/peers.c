@@ -1,18 +1,29 @@
 #include "peers.h"
 
+#include <stddef.h>
 #include <string.h>
 #include <sys/socket.h>
 
 #include "link.h"
 #include "vector.h"
 
-/* A larger message is composed only when a child's part comes, so that it is still in the cache. */
+/* A larger message is handled while it is in the cache: it is composed only when a child's part
+ * comes, and passed on and used at once. Its buffer then serves the next. */
 enum { EAGER_WORDS = 8192 };
 
 /* What this host still waits for, of one message. */
 struct relay {
     bool carried;      /* by this transport */
     uint32_t children; /* whose parts have not come */
+    struct row *rows;  /* at the root of a message that gathers */
+};
+
+/* Where a host's part of such a message waits for the others. */
+struct row {
+    struct row *next;
+    uint32_t host;
+    bool checked;
+    _Alignas(64) uint32_t words[BULK_WORDS];
 };
 
 struct peers {
@@ -20,6 +31,8 @@ struct peers {
     uint32_t host, hosts;
     uint64_t added, started; /* numbers after the last message that was added, and started */
     uint32_t unsent;         /* links with a queue */
+    uint64_t rate;           /* that the ring is held to */
+    struct row *spare_rows;
     struct relay relays[JOURNAL_MESSAGES];
     uint16_t polled[MOST_RANKS];
     struct link links[];
@@ -80,17 +93,52 @@ static void post(struct peers *p, struct link *link, const struct message *m, en
     if (kind == FRAME_TOTAL) f.end = m->bulk;
     f.seal = seal_of(p, &f);
     p->unsent += !link->oldest;
-    if (!link_post(link, &f, message_bulk(l, m) + f.first, message_words(l, m), tail_words(m, kind)))
+    const uint32_t *bulk = kind == FRAME_PART ? message_own(l, m) : message_bulk(l, m);
+    if (!link_post(link, &f, bulk + f.first, message_words(l, m), tail_words(m, kind)))
         fail(p, link, TROUBLE_NO_MEMORY);
+}
+
+static void flush(struct peers *p) {
+    for (struct link *link = p->links; p->unsent && link < p->links + p->hosts; link++)
+        if (link->oldest && link->writable) {
+            link_flush(link);
+            p->unsent -= !link->oldest;
+            if (link->broken) fail(p, link, TROUBLE_LINK);
+        }
+}
+
+static void free_rows(struct peers *p, struct relay *relay) {
+    for (struct row *row; (row = relay->rows); p->spare_rows = row) {
+        relay->rows = row->next;
+        row->next = p->spare_rows;
+    }
+}
+
+static bool sum_rows(struct peers *p, struct message *m) {
+    struct relay *relay = relay_of(p, m->number);
+    const uint32_t *rows[MOST_GATHERED_HOSTS];
+    rows[p->host] = message_own(p->ledger, m);
+    for (const struct row *row = relay->rows; row; row = row->next) rows[row->host] = row->words;
+    const bool good = ledger_sum_rows(p->ledger, m, rows);
+    free_rows(p, relay);
+    return good;
 }
 
 /* The message has its total here, from the host at `source`. Check it, and pass it on. */
 static void send_down(struct peers *p, struct message *m, const struct link *source) {
-    if (!ledger_check(p->ledger, m)) return fail(p, source, TROUBLE_PEERS);
+    const bool gathered = m->gathers && m->root == p->host;
+    if (!(gathered ? sum_rows(p, m) : ledger_check(p->ledger, m)))
+        return fail(p, source, TROUBLE_PEERS);
+    struct statistics *statistics = &p->ledger->journal->statistics;
+    PUBLISH(statistics->summed_at, statistics->moved_at);
     const uint32_t place = place_of(p, m, p->host);
     const uint64_t check = m->folds && m->whole ? ledger_fold(p->ledger, m) : m->check;
     for (struct places to = children_of(p, place, m->down, false); to.first < to.end; to.first++)
         post(p, link_at(p, m, to.first), m, m->folds ? FRAME_FOLDED : FRAME_TOTAL, check);
+    if (m->bulk <= EAGER_WORDS) return;
+    flush(p);
+    /* The root keeps the total for hosts that miss it. */
+    if (ledger_arrived(p->ledger, m) && place && !p->unsent) journal_drop_buffer(p->ledger->journal, m);
 }
 
 /* The message has this host's part and all its children's. */
@@ -98,6 +146,9 @@ static void send_up(struct peers *p, struct message *m, const struct link *sourc
     const uint32_t place = place_of(p, m, p->host);
     if (!place) return send_down(p, m, source);
     post(p, link_at(p, m, parent_of(p, place, m->up, true)), m, FRAME_PART, m->check);
+    if (m->bulk <= EAGER_WORDS) return;
+    flush(p);
+    if (!p->unsent) journal_drop_buffer(p->ledger->journal, m);
 }
 
 void peers_add(struct peers *p, const struct message *m) {
@@ -106,7 +157,7 @@ void peers_add(struct peers *p, const struct message *m) {
     p->added++;
     const uint32_t place = place_of(p, m, p->host);
     const struct places children = children_of(p, place, m->up, true);
-    *relay_of(p, m->number) = (struct relay){true, children.end - children.first};
+    *relay_of(p, m->number) = (struct relay){true, children.end - children.first, NULL};
     for (uint32_t child = children.first; child < children.end; child++)
         link_at(p, m, child)->expected++;
     if (place) link_at(p, m, parent_of(p, place, m->down, false))->expected++;
@@ -136,6 +187,12 @@ static void raise_peaks(half_word *to, const half_word *from, uint32_t count) {
 
 enum verdict { FRAME_DUE, FRAME_EARLY, FRAME_WRONG };
 
+static struct row *row_of(const struct relay *relay, ptrdiff_t host) {
+    struct row *row = relay->rows;
+    while (row && row->host != host) row = row->next;
+    return row;
+}
+
 /* A host that is ahead sends frames of messages that are not planned here yet. Those can wait in
  * their stream: whatever this host needs to get that far was sent before them. */
 static enum verdict judge(struct peers *p, const struct link *link) {
@@ -151,7 +208,8 @@ static enum verdict judge(struct peers *p, const struct link *link) {
         return FRAME_WRONG;
     const uint32_t own = place_of(p, m, p->host), sender = place_of(p, m, (uint32_t)(link - p->links));
     if (f->kind == FRAME_PART) {
-        if (!sender || parent_of(p, sender, m->up, true) != own || !relay->children)
+        if (!sender || parent_of(p, sender, m->up, true) != own || !relay->children ||
+            (m->gathers && (f->first || f->end != m->bulk || row_of(relay, link - p->links))))
             return FRAME_WRONG;
         return ledger_compose(p->ledger, m) ? FRAME_DUE : FRAME_EARLY;
     }
@@ -162,10 +220,30 @@ static enum verdict judge(struct peers *p, const struct link *link) {
     return due ? FRAME_DUE : FRAME_WRONG;
 }
 
+/* Keep a child's bulk apart. Returns whether all of it has come. */
+static bool take_row(struct peers *p, struct link *link, struct message *m) {
+    struct relay *relay = relay_of(p, m->number);
+    struct row *row = row_of(relay, link - p->links);
+    if (!row) {
+        if (!(row = p->spare_rows ? p->spare_rows : aligned_alloc(_Alignof(struct row), sizeof *row)))
+            return fail(p, link, TROUBLE_NO_MEMORY), false;
+        p->spare_rows = p->spare_rows ? row->next : NULL;
+        row->next = relay->rows;
+        row->host = (uint32_t)(link - p->links);
+        row->checked = false;
+        relay->rows = row;
+    }
+    if (row->checked) return true;
+    if (!link_copy(link, (uint8_t *)row->words, 4 * m->bulk)) return false;
+    ledger_take_row(p->ledger, m, row->words);
+    return row->checked = true;
+}
+
 /* Add a child's part, as far as it has come. Returns whether that was all. */
 static bool take_part(struct peers *p, struct link *link, struct message *m) {
     const struct frame *f = &link->frame;
     const uint32_t bulk = f->end - f->first, words = bulk + m->words, all = words + peak_words(m);
+    if (m->gathers && !take_row(p, link, m)) return false;
     for (uint32_t at; (at = link->progress / 4) < all;) {
         if (!link_await(link, 4, 4 * (all - at))) return false;
         const uint32_t stop = at < bulk ? bulk : at < words ? words : all;
@@ -191,6 +269,7 @@ static bool take_part(struct peers *p, struct link *link, struct message *m) {
 
 static bool take_total(struct peers *p, struct link *link, struct message *m) {
     const struct frame *f = &link->frame;
+    journal_take_buffer(p->ledger->journal, m);
     uint32_t *to = message_words(p->ledger, m) - f->end;
     if (!link_copy(link, (uint8_t *)to, 4 * (f->end + tail_words(m, f->kind)))) return false;
     m->whole = f->kind == FRAME_TOTAL;
@@ -219,26 +298,24 @@ static bool take_frame(struct peers *p, struct link *link) {
 
 /* ---- Driving ---- */
 
-static void flush(struct peers *p) {
-    for (struct link *link = p->links; p->unsent && link < p->links + p->hosts; link++)
-        if (link->oldest && link->writable) {
-            link_flush(link);
-            p->unsent -= !link->oldest;
-            if (link->broken) fail(p, link, TROUBLE_LINK);
-        }
-}
-
 void peers_work(struct peers *p) {
     const struct journal *j = p->ledger->journal;
     start_messages(p);
     flush(p);
     for (struct link *link = p->links; link < p->links + p->hosts; link++) {
-        /* A large frame goes on at once, while its words are in the cache. */
-        while (link->expected && !LOAD(j->trouble) && take_frame(p, link))
-            if (link->frame.end - link->frame.first > EAGER_WORDS) flush(p);
+        while (link->expected && !LOAD(j->trouble) && take_frame(p, link)) continue;
         if (link->broken && link->expected) fail(p, link, TROUBLE_LINK);
     }
     flush(p);
+}
+
+void peers_pace(struct peers *p, uint64_t rate) {
+    if (rate == p->rate) return;
+    p->rate = rate;
+    const unsigned long limit = rate ? rate : ~0ul;
+    const struct link *next = &p->links[(p->host + 1) % p->hosts];
+    for (int route = 0; route < ROUTES; route++)
+        setsockopt(next->sockets[route], SOL_SOCKET, SO_MAX_PACING_RATE, &limit, sizeof limit);
 }
 
 bool peers_flushed(const struct peers *p) { return !p->unsent; }
@@ -270,6 +347,7 @@ void peers_reset(struct peers *p) {
         const uint32_t route = j->route.link[host] % ROUTES;
         link_reset(&p->links[host], route, j->route.stale[host][route], &j->written[host][route]);
     }
+    for (int i = 0; i < JOURNAL_MESSAGES; i++) free_rows(p, &p->relays[i]);
     p->added = p->started = j->used;
     p->unsent = 0;
 }
@@ -289,6 +367,9 @@ struct peers *peers_new(struct ledger *l, const int *sockets) {
 }
 
 void peers_free(struct peers *p) {
-    for (uint32_t host = 0; p && host < p->hosts; host++) link_free(&p->links[host]);
+    if (!p) return;
+    for (uint32_t host = 0; host < p->hosts; host++) link_free(&p->links[host]);
+    for (int i = 0; i < JOURNAL_MESSAGES; i++) free_rows(p, &p->relays[i]);
+    for (struct row *row; (row = p->spare_rows); free(row)) p->spare_rows = row->next;
     free(p);
 }

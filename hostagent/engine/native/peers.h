@@ -22,6 +22,8 @@ void peers_reset(struct peers *p);
 void peers_add(struct peers *p, const struct message *m);
 /* Whether all that this host owes the others so far is in the kernel's hands. */
 bool peers_flushed(const struct peers *p);
+/* Have the kernel send no more than so many bytes a second round the ring; 0 lifts that. */
+void peers_pace(struct peers *p, uint64_t rate);
 /* Do what needs no wait. */
 void peers_work(struct peers *p);
 /* List what to wait for, one entry a host at most, and return how many. Then take the answers. */

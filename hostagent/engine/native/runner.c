@@ -9,6 +9,8 @@
 #include "engine.h"
 #include "wait.h"
 
+#define IDLE (1000 * MILLISECONDS) /* after which the thread ends */
+
 struct runner {
     struct queue *queue;
     uint64_t journal_bytes;
@@ -41,11 +43,20 @@ static bool drive(struct runner *r, uint64_t end, uint64_t deadline, const uint3
     return false;
 }
 
+/* Whoever holds the lock is about to wake this thread, or to join it. */
+static bool retire(struct runner *r) {
+    if (pthread_mutex_trylock(&r->starting)) return false;
+    const bool idle = !has_work(r) && !LOAD(r->stopped);
+    if (idle) pthread_detach(r->thread), r->started = false;
+    pthread_mutex_unlock(&r->starting);
+    return idle;
+}
+
 static void *serve(void *runner) {
     struct runner *r = runner;
     for (uint32_t rings; rings = LOAD(r->work.rings), !LOAD(r->stopped);) {
         if (!has_work(r)) {
-            bell_wait(&r->work, rings, NEVER);
+            if (!bell_wait(&r->work, rings, clock_now() + IDLE) && retire(r)) break;
             continue;
         }
         pthread_mutex_lock(&r->driving);

@@ -1,5 +1,5 @@
 /* Runs the engine inside a host's only rank. A caller that waits for its collective runs it on its
- * own thread, which wakes nobody. For everything else a thread starts when it is first needed. */
+ * own thread, which wakes nobody. For everything else a thread starts when it is needed. */
 #pragma once
 
 #include "queue.h"

@@ -6,7 +6,7 @@
 #include "items.h"
 #include "window.h"
 
-enum { MOST_PACKETS = 32 };
+enum { MOST_PACKETS = 32, MOST_WAVES = 8 };
 /* A window that grew at the start of a sum would overflow the queue of a server's link. */
 enum { FILLING_INTERVALS = 2 };
 
@@ -145,8 +145,9 @@ static struct message *seek(struct slots *s, struct tree *t) {
 
 static void send_first(struct slots *s, struct tree *t, struct message *m, uint64_t now) {
     struct cell *c = cell_of(t, t->next++);
+    __builtin_prefetch(c + 2, 1);
     const uint32_t words = items_in(s, m->number)->end - t->item * BLOCK_WORDS;
-    const uint32_t parts = (uint32_t)least(t->packets, divide_up(4 * words, t->payload));
+    const uint32_t parts = (uint32_t)least(t->packets, divide_up((uint64_t)words * t->packets, BLOCK_WORDS));
     for (uint32_t part = 0; part < parts; part++)
         if (++t->rounds[c->position + part] > s->statistics->round) s->statistics->round++;
     c->message = m;
@@ -186,6 +187,13 @@ static void send_new(struct slots *s, struct tree *t, uint64_t now) {
     PUBLISH(t->statistics->awaited, (uint32_t)(t->next - t->ended));
 }
 
+/* No host knows whose packet was lost. While there is other work for that long, they resend in
+ * waves, two round trips apart, so that those after the loser's need not. */
+static uint32_t waves_of(const struct slots *s, const struct tree *t) {
+    const uint64_t trips = least(t->count - t->next, t->cell_count) / t->window.size;
+    return (uint32_t)greatest(least(least(MOST_WAVES, s->ledger->journal->roster.hosts), trips / 2), 1);
+}
+
 /* Resend what seems lost, and return when to look again.
  *
  * All hosts first send in order, so a tree's results come in order, and one that is overtaken was
@@ -198,18 +206,21 @@ static uint64_t resend_lost(struct slots *s, struct tree *t, uint64_t now) {
     uint64_t silence = t->active + window_timeout(&t->window, 0), wake = NEVER;
     struct cell *c = cell_of(t, t->oldest), *const end = t->cells + t->cell_count;
     if (t->oldest == t->ended && !c->tries && c->deadline == NEVER && now < silence) return silence;
+    const uint32_t waves = waves_of(s, t), host = s->ledger->journal->roster.host;
+    const uint64_t trip = t->window.smoothed * (waves > 1 ? 2 : 1);
     for (uint64_t turn = t->oldest; turn < t->next; turn++, c = c + 1 < end ? c + 1 : t->cells) {
         if (!c->missing) continue;
         if (c->serial < t->answered) {
-            uint64_t settled = c->tries ? c->sent + t->window.smoothed : 0;
-            c->deadline = least(c->deadline, greatest(settled, now) + REORDERING);
+            const uint64_t wave = (host + c->position + t->rounds[c->position]) % waves;
+            const uint64_t own = c->tries ? c->sent + waves * trip : now + wave * trip;
+            c->deadline = least(c->deadline, greatest(own, now) + REORDERING);
         }
         uint64_t due = c->deadline;
         if (!c->tries && (turn - t->oldest <= t->doubted || turn == t->next - 1))
             due = least(due, silence);
         if (due <= now) {
             transmit(s, t, c, now);
-            due = c->deadline = now + window_timeout(&t->window, ++c->tries);
+            due = c->deadline = now + (waves - 1) * trip + window_timeout(&t->window, ++c->tries);
             COUNT(s->statistics->retransmits, (uint64_t)__builtin_popcount(c->missing));
         }
         wake = least(wake, due);
@@ -247,7 +258,10 @@ static void end_message(struct slots *s, struct tree *t, struct message *m) {
     if (!ledger_check(s->ledger, m)) {
         const bool alone = s->route->apart || s->tree_count == 1;
         journal_trouble(j, TROUBLE_SLOTS, alone ? (uint32_t)(t - s->trees) : MAX_TREES);
-    } else if (s->statistics->proven != s->route->epoch) {
+        return;
+    }
+    ledger_arrived(s->ledger, m);
+    if (s->statistics->proven != s->route->epoch) {
         STORE(s->statistics->proven, s->route->epoch);
         journal_interrupt(j);
     }
@@ -260,11 +274,10 @@ static void time_item(struct slots *s, struct tree *t, const struct cell *c, uin
         COUNT(t->statistics->measured.time, now - greatest(t->ended_at, c->first_sent));
     }
     t->ended_at = now;
-    if (now - c->first_sent < LATE)
-        PUBLISH(s->statistics->late_since, 0);
-    else if (!s->statistics->late_since)
-        PUBLISH(s->statistics->late_since, now);
-    if (!m->opening) window_count(&t->window, c->tries > 0);
+    const uint64_t since = s->statistics->late_since ? s->statistics->late_since : now;
+    PUBLISH(s->statistics->late_since, now - c->first_sent < LATE ? 0 : since);
+    PUBLISH(s->statistics->late_at, now);
+    if (!m->opening) window_count(&t->window, c->tries > 0, c->first_serial < t->answered);
     if (!c->tries) window_sample(&t->window, c->sent, now, !m->opening && m->bulk);
 }
 
@@ -295,7 +308,8 @@ static void take_datagram(struct slots *s, const struct sockaddr_in *from, const
         position >= t->cell_count * t->packets || round != t->rounds[position] ||
         (slot ^ round) & 1)
         return;
-    struct cell *c = &t->cells[position / t->packets];
+    struct cell *c = &t->cells[position >> __builtin_ctz(t->packets)];
+    __builtin_prefetch(c + 2, 1);
     const uint32_t part = position - c->position;
     if (!(c->missing >> part & 1)) return;
 

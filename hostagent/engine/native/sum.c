@@ -21,7 +21,11 @@ static inline uint32_t block_runs(const struct chunk *c) {
 }
 
 static inline uint64_t all_runs(const struct chunk *c) { return UINT64_MAX >> (64 - block_runs(c)); }
-static inline uint32_t run_bytes(const struct chunk *c) { return BLOCK_BYTES / block_runs(c); }
+static inline uint32_t run_bytes(const struct chunk *c) { return RUN_VALUES * c->tensor->codec->precision / 8; }
+
+static inline uint32_t count_runs(const struct chunk *c, uint64_t runs) {
+    return runs == all_runs(c) ? block_runs(c) : (uint32_t)__builtin_popcountll(runs);
+}
 
 static inline struct scale scale_of(const struct chunk *c, uint32_t b) {
     const struct tensor *t = c->tensor;
@@ -39,8 +43,7 @@ enum stage sum_begin(struct chunk *c, bool likely_sparse) {
 }
 
 static void survey(struct chunk *c) {
-    for (uint32_t b = 0; !c->surveyed && b < c->blocks; b++)
-        block_survey(c->tensor, c->block + b, &c->surveys[b]);
+    if (!c->surveyed) tensor_survey(c->tensor, c->block, c->blocks, c->surveys);
     c->surveyed = true;
 }
 
@@ -79,7 +82,7 @@ static enum stage consume_runs(struct chunk *c, const struct section *s) {
         for (uint32_t run = 0; run < block_runs(c); run++) runs |= (uint64_t)counts_any(&counts) << run;
         c->runs[b] = runs;
         c->live += runs != 0;
-        c->live_runs += (uint32_t)__builtin_popcountll(runs);
+        c->live_runs += count_runs(c, runs);
         if (!runs) tensor_store(t, (c->block + b) * block_bytes(t), block_bytes(t), zeros);
     }
     c->has_runs = true;
@@ -104,7 +107,7 @@ static void compose_exponents(struct chunk *c, struct section *s) {
     uint32_t live_runs = 0, i = 0;
     FOR_EACH_LIVE(b, c) {
         s->peaks[i++] = c->surveys[b].exponent;
-        live_runs += (uint32_t)__builtin_popcountll(c->surveys[b].runs);
+        live_runs += count_runs(c, c->surveys[b].runs);
         if (c->tensor->codec->tally) counts_put(&dense, c->surveys[b].floor);
     }
     s->words[0] = worth_leaving_out(c, live_runs);
@@ -183,8 +186,8 @@ static struct extent measure_lanes(const struct chunk *c, uint32_t room) {
 
 static uint64_t print_of_exponents(const struct chunk *c) {
     uint64_t print = 0;
-    FOR_EACH_LIVE(b, c) print += stir(b, (uint64_t)c->exponents[b] << 32);
-    return print;
+    FOR_EACH_LIVE(b, c) print = (print + c->exponents[b]) * 0x9e3779b97f4a7c15u;
+    return stir(print, 0);
 }
 
 static uint8_t *pack_runs(const struct chunk *c, uint64_t runs, const uint8_t *lanes, uint8_t *to) {
@@ -277,7 +280,7 @@ static enum stage consume_lanes(struct chunk *c, const struct section *s) {
             refine_whole_block(c, b);
         else if (wanted)
             take_block(c, b, trust[b], packed);
-        packed += (uint32_t)__builtin_popcountll(c->runs[b]) * run_bytes(c);
+        packed += count_runs(c, c->runs[b]) * run_bytes(c);
     }
     return suspect && c->owner != EVERY_HOST ? STAGE_DOUBT_COUNT : refine_read_list(c);
 }

@@ -3,10 +3,11 @@
 #include <string.h>
 
 #include "lanes.h"
+#include "stream.h"
 #include "vector.h"
 #include "wait.h"
 
-enum { MAGNITUDE = 0x7fffffff, INFINITY_BITS = 0x7f800000, AHEAD_BYTES = 4096 };
+enum { MAGNITUDE = 0x7fffffff, INFINITY_BITS = 0x7f800000, STREAMS = 4 };
 
 #define FOR_EACH_OPERAND(o, t) \
     for (const struct operand *o = (t)->operands; o < (t)->operands + (t)->roster->local; o++)
@@ -34,15 +35,20 @@ bool tensors_overlap(const struct tensor *a, const struct tensor *b) {
     return false;
 }
 
-static void store(const struct operand *o, uint64_t offset, uint64_t bytes, const void *result) {
+static void store(const struct tensor *t, const struct operand *o, uint64_t offset, uint64_t bytes,
+                  const void *result) {
     const uint64_t start = greatest(offset, o->first), end = least(offset + bytes, o->end);
-    if (start < end)
-        memcpy(o->output + (start - o->first), (const uint8_t *)result + (start - offset),
-               end - start);
+    if (start >= end) return;
+    uint8_t *to = o->output + (start - o->first);
+    const uint8_t *from = (const uint8_t *)result + (start - offset);
+    if (t->bytes > CACHED_BYTES)
+        stream_copy(to, from, end - start);
+    else
+        memcpy(to, from, end - start);
 }
 
 void tensor_store(const struct tensor *t, uint64_t offset, uint64_t bytes, const void *result) {
-    FOR_EACH_OPERAND(o, t) store(o, offset, bytes, result);
+    FOR_EACH_OPERAND(o, t) store(t, o, offset, bytes, result);
 }
 
 uint32_t block_length(const struct tensor *t, uint64_t block) {
@@ -55,12 +61,6 @@ const float *block_input(const struct tensor *t, uint32_t member, uint64_t block
     if (length == t->codec->block_values) return (const float *)input;
     memset(spare + length, 0, block_bytes(t) - 4 * length);
     return memcpy(spare, input, 4 * length);
-}
-
-/* The processor does not look beyond a page by itself. */
-static inline void prefetch(const struct tensor *t, const uint8_t *block) {
-    for (uint32_t at = 0; at < block_bytes(t); at += 64)
-        __builtin_prefetch((const void *)((uintptr_t)block + AHEAD_BYTES + at), 0, 2);
 }
 
 /* ---- Surveys ---- */
@@ -101,7 +101,7 @@ VECTORIZED static uint64_t runs_of(const word *values, uint32_t runs) {
     return found;
 }
 
-void block_survey(const struct tensor *t, uint64_t block, struct survey *s) {
+static void block_survey(const struct tensor *t, uint64_t block, struct survey *s) {
     const uint32_t length = block_length(t, block), runs = t->codec->block_values / RUN_VALUES;
     const uint32_t world = t->roster->world;
     const union { float value; uint32_t bits; } given = {t->request.ceiling};
@@ -110,7 +110,6 @@ void block_survey(const struct tensor *t, uint64_t block, struct survey *s) {
     *s = (struct survey){.smallest = UINT32_MAX};
     FOR_EACH_OPERAND(o, t) {
         const word *values = (const word *)(o->input + block * block_bytes(t));
-        prefetch(t, (const uint8_t *)values);
         struct extremes found = extremes_of(values, length);
         if (!found.largest) continue;
         s->floor = (uint32_t)greatest(s->floor, found.least);
@@ -126,12 +125,19 @@ void block_survey(const struct tensor *t, uint64_t block, struct survey *s) {
     s->special |= s->exponent + headroom(world) + t->codec->growth >= 128 + EXPONENT_BIAS;
 }
 
+/* Memory delivers more when it is read in several places at once. */
+void tensor_survey(const struct tensor *t, uint64_t first, uint32_t count, struct survey *surveys) {
+    const uint32_t each = (uint32_t)divide_up(count, STREAMS);
+    for (uint32_t step = 0; step < each; step++)
+        for (uint32_t i = step; i < count; i += each) block_survey(t, first + i, &surveys[i]);
+}
+
 /* ---- Lanes ---- */
 
 void block_encode(const struct tensor *t, uint64_t block, const struct scale *s, uint8_t *lanes) {
     float spare[MAX_BLOCK_VALUES];
     for (uint32_t i = 0; i < t->roster->local; i++) {
-        prefetch(t, t->operands[i].input + block * block_bytes(t));
+        prefetch_ahead(t->operands[i].input + block * block_bytes(t), block_bytes(t));
         t->codec->encode(s, t->roster->ranks[i], block_input(t, i, block, spare), i > 0, lanes);
     }
 }
@@ -145,19 +151,9 @@ void block_tally(const struct tensor *t, uint64_t block, const struct scale *s, 
 
 void block_decode(const struct tensor *t, uint64_t block, const struct scale *s,
                   const uint8_t *lanes) {
-    const uint64_t offset = block * block_bytes(t), bytes = block_bytes(t);
-    float spare[MAX_BLOCK_VALUES], *result = NULL;
-    FOR_EACH_OPERAND(o, t) {
-        if (offset + bytes <= o->first || offset >= o->end) continue;
-        const bool whole = o->first <= offset && offset + bytes <= o->end;
-        if (whole) prefetch(t, o->output + (offset - o->first));
-        if (!result) {
-            result = whole ? (float *)(o->output + (offset - o->first)) : spare;
-            t->codec->decode(s, lanes, result);
-            if (whole) continue;
-        }
-        store(o, offset, bytes, result);
-    }
+    _Alignas(64) float result[MAX_BLOCK_VALUES];
+    t->codec->decode(s, lanes, result);
+    tensor_store(t, block * block_bytes(t), block_bytes(t), result);
 }
 
 /* A kept zero may stay as the result, which must not be -0 on some ranks. */
@@ -177,6 +173,6 @@ void block_store_except(const struct tensor *t, uint64_t block, const float *res
     float blended[MAX_BLOCK_VALUES];
     FOR_EACH_OPERAND(o, t) {
         blend(blended, (const word *)(o->input + offset), (const word *)result, kept, length);
-        store(o, offset, 4 * length, blended);
+        store(t, o, offset, 4 * length, blended);
     }
 }

@@ -48,7 +48,7 @@ void tensor_store(const struct tensor *t, uint64_t offset, uint64_t bytes, const
 uint32_t block_length(const struct tensor *t, uint64_t block);
 /* A local rank's block. A short one is padded with zeros, in `spare`. */
 const float *block_input(const struct tensor *t, uint32_t member, uint64_t block, float *spare);
-void block_survey(const struct tensor *t, uint64_t block, struct survey *s);
+void tensor_survey(const struct tensor *t, uint64_t first, uint32_t count, struct survey *surveys);
 /* Write the sum of the local ranks' lanes, or add their tallies. */
 void block_encode(const struct tensor *t, uint64_t block, const struct scale *s, uint8_t *lanes);
 void block_tally(const struct tensor *t, uint64_t block, const struct scale *s, uint32_t round,

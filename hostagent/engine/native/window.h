@@ -11,6 +11,8 @@
 /* More than the peer path's TCP keeps queued. A server's link is idle whenever its packets give
  * way, whereas the peer path can catch up. */
 #define RING_QUEUE_TARGET (16 * MILLISECONDS)
+/* Where packets are lost, short round trips matter more: each repair takes a few. */
+#define LOSSY_TARGET (1 * MILLISECONDS)
 #define SHORTEST_TIMEOUT (3 * MILLISECONDS)
 #define LONGEST_TIMEOUT (100 * MILLISECONDS)
 
@@ -25,6 +27,7 @@ enum {
     /* One host's loss stalls a block for all, so 1% on each of 8 links already means resending
      * 9% of the blocks. Only more than a quarter is taken for congestion. */
     LOSS_PERCENT = 25,
+    LOSSY_PERCENT = 2,
     LOSS_SAMPLE = 256,
 };
 
@@ -36,7 +39,8 @@ struct window {
     uint64_t smoothed;
     uint64_t shortest;  /* in this interval, which lasts about one round trip */
     uint64_t interval_start;
-    uint32_t answered, resent;
+    uint32_t answered, resent, overtaken;
+    bool lossy;
     uint32_t filling; /* intervals to come in which short trips only show that queues were empty */
 };
 
@@ -66,7 +70,7 @@ static inline void window_sample(struct window *w, uint64_t sent, uint64_t now, 
     w->shortest = trip < w->shortest ? trip : w->shortest;
     if (sent <= w->interval_start) return;
 
-    uint64_t wanted = w->base + (w->base / 2 > w->target ? w->base / 2 : w->target);
+    const uint64_t wanted = w->base + greatest(w->base / 2, w->lossy ? LOSSY_TARGET : w->target);
     uint64_t fitting = w->size * wanted / (w->shortest + 1);
     if (w->shortest > wanted)
         window_resize(w, fitting > w->size * 3 / 4 ? fitting : w->size * 3 / 4);
@@ -79,17 +83,19 @@ static inline void window_sample(struct window *w, uint64_t sent, uint64_t now, 
     w->filling -= w->filling > 0;
 }
 
-static inline void window_count(struct window *w, bool resent) {
+static inline void window_count(struct window *w, bool resent, bool overtaken) {
     w->resent += resent;
+    w->overtaken += overtaken; /* silence alone may be a host that is late */
     if (++w->answered < LOSS_SAMPLE) return;
     if (w->resent * 100 > w->answered * LOSS_PERCENT) window_resize(w, w->size / 2);
-    w->answered = w->resent = 0;
+    w->lossy = w->overtaken * 100 > w->answered * (w->lossy ? 0 : LOSSY_PERCENT);
+    w->answered = w->resent = w->overtaken = 0;
 }
 
 /* How long to wait for a block that has been resent `tries` times. */
 static inline uint64_t window_timeout(const struct window *w, uint32_t tries) {
     uint64_t trip = w->smoothed ? w->smoothed : w->base != UINT64_MAX ? w->base : 0;
-    uint64_t first = 2 * trip > SHORTEST_TIMEOUT ? 2 * trip : SHORTEST_TIMEOUT;
+    uint64_t first = greatest(2 * trip, SHORTEST_TIMEOUT);
     uint64_t later = first << (tries < 16 ? tries / 2 : 8);
     uint64_t most = w->base != UINT64_MAX && 2 * w->base > LONGEST_TIMEOUT ? 2 * w->base
                                                                            : LONGEST_TIMEOUT;

@@ -258,7 +258,7 @@ def test_damage_that_goes_on_moves_the_group_with_one_note(
         for host in hosts.each:
             ((path, reason),) = host.notes
             assert path == Path.PEER
-            assert f"sums through {name} keep arriving damaged at h1" in reason
+            assert f"sums through {name} keep arriving damaged" in reason
         assert fabric.abandoned == {1: culprits}
         assert {totals.path for totals in hosts.totals()} == {Path.PEER}
         assert hosts.totals()[1].damaged > 0
