@@ -18,7 +18,7 @@ from hostagent.collectives.routes import Route
 from hostagent.group.detector import FailureDetector
 from hostagent.group.journal import Holding, Trouble
 from hostagent.group.layout import Layout
-from hostagent.group.requests import Contribution, RequestQueue
+from hostagent.group.requests import RequestQueue
 from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Check, Kind
 
@@ -126,13 +126,12 @@ class Regrouping:
 
     def _statement(self, opinion: Opinion) -> Statement:
         requests, native = self._group.requests, self._journal.native
-        callers = [r for r, given in requests.contributions().items() if given != Contribution.NONE]
         return Statement(
             opinion=opinion,
             trouble=native.trouble,
             culprit=native.culprit,
             number=native.number,
-            description=requests.description(callers[0]) if callers else None,
+            description=requests.unproven_description(),
             begun=native.begun,
             used=native.used,
             totals=self._journal.totals(),

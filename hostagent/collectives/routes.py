@@ -19,6 +19,7 @@ _SLOT_CHUNK_BLOCKS = 3 * _BATCH_BLOCKS - 1
 _SPARE_MESSAGES = 4  # beyond a lease's cells, so that a lost packet does not empty them
 # The ring needs a few messages for each link. More blocks in flight would leave the caches.
 _RING_MESSAGES, _LEAST_RING_WINDOW, _RING_BLOCKS = 3, 16, 8192
+FAST_BITS = 1.2e9  # a second, on a link. Below that the cores are not the limit, and the ring wins.
 _SPLIT_CHUNK_BLOCKS = 64  # a share is met in whole chunks
 _PACKET_WORDS = 8, 16, 32, 64, 128, 256
 _MOST_POSITIONS = 1 << 15
@@ -31,6 +32,7 @@ class Shape(NamedTuple):
     chunk_blocks: int
     share: int = 0
     least_blocks: int = 0
+    fast_rate: float = 0.0
     measured: bool = False
 
 
@@ -56,10 +58,13 @@ class Route:
         share = round(sum(tree.share for tree in self.trees), 6)
         if not self.trees:
             window = min(max(_RING_MESSAGES * hosts, _LEAST_RING_WINDOW), largest_window)
-            self.shape = Shape(window, min(_RING_BLOCKS // window, lib.CHUNK_BLOCKS))
+            chunk = min(_RING_BLOCKS // window, lib.CHUNK_BLOCKS)
+            self.shape = Shape(window, chunk, fast_rate=FAST_BITS / 8e9)
         elif whole or share >= 1:
             window = min(len(self._cells) // _SLOT_CHUNK_BLOCKS + _SPARE_MESSAGES, largest_window)
-            self.shape = Shape(window, _SLOT_CHUNK_BLOCKS, lib.WHOLE_SHARE, 0, self.on_servers)
+            self.shape = Shape(
+                window, _SLOT_CHUNK_BLOCKS, lib.WHOLE_SHARE, measured=self.on_servers
+            )
         else:
             least = _LEAST_ON_SERVERS if self.on_servers else len(self._cells)
             part = min(max(round(share * lib.WHOLE_SHARE), 1), lib.WHOLE_SHARE - 1)

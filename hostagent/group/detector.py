@@ -226,8 +226,8 @@ class FailureDetector:
         absent = self.absent() if waited > max(timeout, 3 * BEAT_SECONDS) else []
         if not absent and waited > max(timeout, 2 * SILENCE_SECONDS) and requests.number == number:
             self.stop(
-                f"nothing has reached {self._layout.here} for {waited:.0f} s, though every rank has "
-                "called and every agent is alive; the network may be dropping large packets",
+                f"nothing has reached {self._layout.here} for {waited:.0f} s, though every rank "
+                "has called and every agent is alive; the network may be dropping large packets",
                 at=number,
             )
         elif absent and requests.number == number:

@@ -113,15 +113,20 @@ class RequestQueue:
             name = layout.name([layout.local[native.culprit]])
             raise GroupError(f"the agent refused {name}: {_REFUSALS[native.refusal]}")
         if trouble == Trouble.DISAGREEMENT:
-            layout.require_agreement(([rank], self.description(rank)) for rank in layout.local)
+            layout.require_agreement(([rank], self._description(rank)) for rank in layout.local)
             raise GroupError("ranks on one host gave the same description of different requests")
         if trouble == Trouble.NO_MEMORY:
             raise MemoryError
 
-    def description(self, rank: int) -> str:
-        """Of the request that this rank has posted for the current collective."""
-        request = self._posted(rank)
-        return bytes(ffi.buffer(request.description)[: request.described]).decode(errors="replace")
+    def unproven_description(self) -> str | None:
+        """Of the current collective, if a rank has called it and the hosts may yet disagree on it.
+
+        One that has its answer while those that joined it go on may have lost its slot to another.
+        """
+        callers = [r for r, given in self.contributions().items() if given != Contribution.NONE]
+        if not callers or self._native.members[0].queue.answered > self.number:
+            return None
+        return self._description(callers[0])
 
     def tell(self, rank: int, message: bytes) -> None:
         """Send a message that the rank reads during its current or next collective."""
@@ -168,4 +173,8 @@ class RequestQueue:
 
     def _posted(self, rank: int) -> Any:
         queue = self._native.members[self._layout.local.index(rank)].queue
-        return queue.slots[self.number % lib.QUEUE_SLOTS].request
+        return queue.slots[max(self.number, queue.answered) % lib.QUEUE_SLOTS].request
+
+    def _description(self, rank: int) -> str:
+        request = self._posted(rank)
+        return bytes(ffi.buffer(request.description)[: request.described]).decode(errors="replace")

@@ -72,7 +72,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     while (in.left) {
         while (ledger_next(&ledger) && peers_flushed(p)) ledger_use(&ledger);
-        while (j->planned - j->used < WINDOW) peers_add(p, plan_any(&ledger, seed));
+        while (j->planned - j->used < WINDOW) peers_add(p, plan_any(&ledger, seed, true));
         const uint32_t choice = (uint32_t)take(&in, 1), sender = choice % 8 % hosts;
         const size_t length = make_record(p, &in, bytes), cut = length * (choice / 8) / 32;
         for (size_t start = 0, end = cut; start < length; start = end, end = length) {

@@ -38,7 +38,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct queue *queue = r->members[0].queue;
     for (queue->posted = 0; in.left && queue->posted < MOST_REQUESTS; queue->posted++) {
         struct slot *slot = &queue->slots[queue->posted];
-        for (int i = 0; i < 3; i++) memcpy((char *)&slot->request + 8 * i, &(uint64_t){take(&in, 8)}, 8);
+        for (int i = 0; i < 3; i++)
+            memcpy((char *)&slot->request + 8 * i, &(uint64_t){take(&in, 8)}, 8);
         slot->buffer = take(&in, 8);
         slot->first = take(&in, 8);
         slot->end = take(&in, 8);

@@ -1,6 +1,7 @@
 /* Any datagrams into the transport through slots, in the middle of a transfer.
  *
- * Input: two bytes of set-up, then records of a 16-byte header, a length, a filling and a sender. */
+ * Input: two bytes of set-up, then records of a 16-byte header, a length, a filling and a
+ * sender. */
 #include "slots.c"
 
 #include "host.h"
@@ -26,7 +27,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     uint64_t now = 0;
     for (data += 2, size -= 2; size >= RECORD; data += RECORD, size -= RECORD) {
         while (ledger_next(&ledger)) ledger_use(&ledger);
-        while (j->planned - j->used < WINDOW) slots_add(s, plan_any(&ledger, seed));
+        while (j->planned - j->used < WINDOW) slots_add(s, plan_any(&ledger, seed, false));
         slots_send(s, now += data[18] * 50 * MICROSECONDS, true);
 
         const struct tree *t = &s->trees[data[18] & 1];

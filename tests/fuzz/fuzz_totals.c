@@ -42,8 +42,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct journal *j = fresh_journal(mode >> 7, hosts, 1);
     j->route.later.share = mode & 64 ? WHOLE_SHARE / 2 : 0;
     j->route.later.chunk_blocks = 16;
-    struct request request = {.kind = 1 + mode % 4, .operation = mode >> 4 & 1, .type = TYPE_FLOAT32};
-    request.count = 1 + take(&in, 2) % (request.kind == KIND_EXACT ? PAYLOAD_BYTES / 4 : MOST_COUNT);
+    struct request request = {
+        .kind = 1 + mode % 4, .operation = mode >> 4 & 1, .type = TYPE_FLOAT32};
+    request.count =
+        1 + take(&in, 2) % (request.kind == KIND_EXACT ? PAYLOAD_BYTES / 4 : MOST_COUNT);
     uint32_t pattern[VALUES];
     for (int i = 0; i < VALUES; i++) pattern[i] = (uint32_t)take(&in, 4);
     queue.posted = 1 + (mode >> 5 & 1);

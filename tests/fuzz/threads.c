@@ -16,7 +16,8 @@
 #include "engine.h"
 #include "wait.h"
 
-#define REQUIRE(fact) ((fact) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #fact), abort()))
+#define REQUIRE(fact) \
+    ((fact) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #fact), abort()))
 
 enum { HOSTS = 3, WORLD = 4, CALLERS = 3, CALLS = 12, WINDOW = 6, MAPPED_BYTES = 1 << 28 };
 
@@ -150,7 +151,8 @@ static void *make_calls(void *argument) {
 /* ---- Agents ---- */
 
 static void copy_totals(const struct journal *from, struct journal *to) {
-    for (uint64_t n = greatest(from->released, to->used); n < least(from->planned, to->planned); n++) {
+    for (uint64_t n = greatest(from->released, to->used); n < least(from->planned, to->planned);
+         n++) {
         const struct message *has = &from->messages[n % JOURNAL_MESSAGES];
         struct message *lacks = &to->messages[n % JOURNAL_MESSAGES];
         if (has->state < MESSAGE_COPIED || lacks->state >= MESSAGE_COPIED) continue;
@@ -178,7 +180,8 @@ static void *regroup(void *unused) {
             }
             j->route.epoch = peek(&epochs);
         }
-        for (struct host *h = hosts; h < hosts + HOSTS; h++) journal_resume(h->journal, GATE_OPEN, h->poke);
+        for (struct host *h = hosts; h < hosts + HOSTS; h++)
+            journal_resume(h->journal, GATE_OPEN, h->poke);
     }
     return NULL;
 }
@@ -235,7 +238,8 @@ static void set_up_rank(struct rank *rank, struct host *h) {
     REQUIRE(!requests_add_rank(&h->requests, dup(memory)));
     REQUIRE(rank->client = client_new(memory, &(struct memory_limit){0}, &rank->totals));
     if (h->journal->roster.local == 1)
-        REQUIRE(!client_adopt_engine(rank->client, h->memory, -1, h->poke, *h->links, HOSTS * ROUTES));
+        REQUIRE(
+            !client_adopt_engine(rank->client, h->memory, -1, h->poke, *h->links, HOSTS * ROUTES));
     rank->background = start(finish_in_background, rank->client);
 }
 

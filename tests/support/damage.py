@@ -16,7 +16,7 @@ BLOCKS = 34  # enough for the ring, and for a scatter to go to its owners
 KINDS = "sum", "sparse sum", "scatter", "broadcast", "exact", "barrier"
 
 # Words of the opening, and of a message with lanes.
-_OPENING = {"followers": range(28), "trial": range(28, 29), "wanted": range(29, 1 << 16)}
+_OPENING = {"followers": range(28), "wish": range(28, 29), "wanted": range(29, 1 << 16)}
 _PROOFS = {"print": range(2), "objections": range(2, 3), "counts": range(3, 1 << 16)}
 
 

@@ -12,7 +12,7 @@ uint64_t buffer_bytes(const struct request *r);
 uint8_t *buffer_values(struct buffer_header *b);
 /* Let the engine have that many leading bytes. */
 void buffer_publish(struct buffer_header *b, uint64_t bytes);
-/* Copy bytes `start` to `end` of a tensor of `size` bytes in, and publish them as they get there. */
+/* Copy bytes `start` to `end` of a tensor of `size` bytes in, and publish them on the way. */
 void buffer_fill(struct buffer_header *b, const void *tensor, uint64_t size, uint64_t start,
                  uint64_t end);
 /* Copy those bytes of the result out. */

@@ -13,9 +13,11 @@ void checker_init(struct checker *c, uint64_t key, uint32_t host, uint32_t hosts
     for (uint32_t each = 0; each < hosts; each++) c->all += stir(key, BLOCK_WORDS + each);
 }
 
-static uint64_t weigh(const struct checker *c, const uint32_t *block, uint32_t first, uint32_t end) {
+static uint64_t weigh(const struct checker *c, const uint32_t *block, uint32_t first,
+                      uint32_t end) {
     uint64_t sum = 0;
-    for (uint32_t i = first; i < end; i++) sum += (uint32_t)c->weights[i % 2][i / 2] * (uint64_t)block[i];
+    for (uint32_t i = first; i < end; i++)
+        sum += (uint32_t)c->weights[i % 2][i / 2] * (uint64_t)block[i];
     return sum;
 }
 
@@ -86,7 +88,8 @@ uint64_t check_words(const struct checker *c, uint64_t salt, const uint32_t *wor
     const uint32_t stop = end - end % BLOCK_WORDS;
     if (start < stop && __builtin_cpu_supports("avx2"))
         return weigh_any(c, salt, words, first, start) + weigh_any(c, salt, words, stop, end) +
-               (__builtin_cpu_supports("avx512dq") ? weigh_512 : weigh_256)(c, salt, words, start, stop);
+               (__builtin_cpu_supports("avx512dq") ? weigh_512 : weigh_256)(c, salt, words, start,
+                                                                            stop);
 #endif
     return weigh_any(c, salt, words, first, end);
 }

@@ -9,7 +9,8 @@
 #include "codec.h"
 
 struct checker {
-    _Alignas(64) uint64_t weights[2][BLOCK_WORDS / 2]; /* of a block's even words, and of its odd ones */
+    /* Of a block's even words, and of its odd ones. */
+    _Alignas(64) uint64_t weights[2][BLOCK_WORDS / 2];
     uint64_t own, all; /* this host's factor for a message's salt, and the sum of all hosts' */
 };
 

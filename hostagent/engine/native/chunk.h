@@ -34,7 +34,7 @@ struct section {
     const uint32_t *row; /* or say where that lies already, for a message that gathers */
 };
 
-/* An element that the lanes may have summed too coarsely, or all those of a block that came to 0. */
+/* An element that the lanes may have summed too coarsely, or all of a block's that came to 0. */
 struct doubt {
     uint32_t at; /* in the chunk */
     uint8_t kind, level;
@@ -69,7 +69,9 @@ struct chunk {
     bool surveyed, has_runs, has_exponents;
     bool sparse;    /* leaving its zeros out has paid */
     bool misagreed; /* its exponents were damaged, so it starts again */
+    bool agreed_in_slots;
     bool no_memory;
+    bool in_cache;  /* this host has just read its values, as the root of a direct sum */
     uint32_t live, live_runs; /* blocks and runs that are sent */
     uint32_t round;           /* of tallies */
     struct survey surveys[CHUNK_BLOCKS];

@@ -46,7 +46,8 @@ static inline bool gives(const struct call *call) {
 
 static void collect(struct client *c, struct call *call) {
     const uint64_t unit = request_unit(call->request), start = call->first * unit;
-    const uint64_t end = request_in_slot(call->request) ? least(call->end * unit, PAYLOAD_BYTES) : 0;
+    const uint64_t end =
+        request_in_slot(call->request) ? least(call->end * unit, PAYLOAD_BYTES) : 0;
     if (start < end) memcpy(call->result, slot_of(c, call)->payload + start, end - start);
     call->answered = true;
 }
@@ -74,7 +75,8 @@ static void exchange_slots(struct client *c) {
         *c->totals = (struct totals){LOAD(totals->switch_bytes), LOAD(totals->peer_bytes),
                                      LOAD(totals->retransmits), LOAD(totals->damaged),
                                      LOAD(totals->path)};
-    for (; c->collected < answered; c->collected++, c->oldest = c->oldest->next) collect(c, c->oldest);
+    for (; c->collected < answered; c->collected++, c->oldest = c->oldest->next)
+        collect(c, c->oldest);
     for (; c->unposted && c->posted < c->collected + QUEUE_SLOTS; c->posted++) {
         post(c, c->unposted);
         c->unposted = c->unposted->next;
@@ -211,7 +213,7 @@ static void read_result(const struct call *call, uint64_t finished) {
 static bool await_news(struct client *c, const struct call *call, uint32_t rings, uint32_t notices,
                        uint64_t deadline) {
     bool interrupted;
-    /* The background thread has results to copy and callbacks to run, so it drives only if it must. */
+    /* The background thread has results to copy, so it runs the engine only if no other can. */
     if (c->runner && !(call->background && runner_wake(c->runner)) &&
         runner_drive(c->runner, call->number + 1, deadline, notices, &interrupted))
         return !interrupted;

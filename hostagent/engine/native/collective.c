@@ -38,7 +38,9 @@ static const struct stage_entry *const STAGES[STAGE_DONE] = {
 };
 
 static inline struct journal *journal_of(const struct collective *c) { return c->ledger->journal; }
-static inline const struct tensor *first_tensor(const struct collective *c) { return &c->part->tensor; }
+static inline const struct tensor *first_tensor(const struct collective *c) {
+    return &c->part->tensor;
+}
 
 static inline struct chunk **sections_of(struct collective *c, uint64_t number) {
     return &c->sections[number % JOURNAL_MESSAGES];
@@ -106,7 +108,8 @@ static struct chunk *admit(struct collective *c, struct draft *d) {
     k->bytes = cut.end - cut.start;
     k->stage = first_stage(c, k);
     /* The opening goes to the first host, which for a large broadcast would be a detour. */
-    const bool detour = d->message.opening && k->stage == STAGE_BYTES && !request_in_slot(&k->tensor->request);
+    const bool detour =
+        d->message.opening && k->stage == STAGE_BYTES && !request_in_slot(&k->tensor->request);
     if (detour || !place(c, d, k)) return NULL;
     cuts_take(&c->cuts, &cut);
     c->spare = k->next;
@@ -140,7 +143,8 @@ static void direct(struct collective *c, struct draft *d) {
         m->root = roster->placement[k->tensor->request.root];
     else if (k && k->owner != EVERY_HOST)
         m->root = (uint16_t)k->owner;
-    else if (!m->opening && (m->on_peers || c->shape.share == WHOLE_SHARE) && (m->gathers || m->up != WIDE_FAN))
+    else if (!m->opening && (m->on_peers || c->shape.share == WHOLE_SHARE) &&
+             (m->gathers || m->up != WIDE_FAN))
         m->root = (uint16_t)(c->root++ % roster->hosts);
 }
 
@@ -219,8 +223,8 @@ void collective_begin(struct collective *c) {
     c->reported = 0;
     c->salt = c->ledger->digest = c->part->digest;
     c->direct = c->next_direct || j->roster.hosts == 2;
-    const uint32_t wish = (LOAD(j->trial) & ~WISH_DIRECT) | (race_pick(&c->race) ? WISH_DIRECT : 0);
-    c->wish = j->roster.host ? 0 : wish;
+    const uint32_t direct = race_pick(&c->race, c->shape.fast_rate) ? WISH_DIRECT : 0;
+    c->wish = j->roster.host ? 0 : (LOAD(j->trial) & ~WISH_DIRECT) | direct;
 
     const bool owned = goes_to_owners(t, &c->shape);
     for (c->parts = c->offered = 1; !owned && c->offered < MAX_PARTS && may_follow(c, c->offered);)
@@ -257,7 +261,8 @@ static void use_opening(struct collective *c, const uint32_t *words) {
     for (const struct part *p = c->part; p < c->part + c->parts; p++)
         blocks += spread_of(&p->tensor, &c->shape) == SPREAD_BOTH ? wire_blocks(&p->tensor) : 0;
     const uint64_t most = greatest(blocks * c->shape.share / WHOLE_SHARE, c->shape.least_blocks);
-    const uint64_t trial = blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_WISH] & ~WISH_DIRECT, most);
+    const uint64_t trial =
+        blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_WISH] & ~WISH_DIRECT, most);
     if (trial) STORE(j->trial, 0);
     split_begin(&c->split, trial, j->roster.hosts, c->shape.share, &j->statistics);
     c->next_direct = words[WORD_WISH] & WISH_DIRECT;
@@ -338,11 +343,14 @@ static void use_section(struct collective *c, const struct message *m, struct ch
     k->busy = k->consumed = false;
     if (stage == STAGE_RUNS) c->sparse = k->sparse;
     if (k->no_memory) journal_trouble(j, TROUBLE_NO_MEMORY, 0);
-    if (stage == STAGE_LANES && k->misagreed) {
-        COUNT(j->statistics.damaged, k->live);
-        const bool slots = j->route.tree_count && !m->on_peers;
-        journal_trouble(j, slots ? TROUBLE_SLOTS : TROUBLE_PEERS, slots ? MAX_TREES : EVERY_HOST);
-    }
+    if (stage == STAGE_EXPONENTS) k->agreed_in_slots = m->in_slots;
+    if (stage != STAGE_LANES || !k->misagreed) return;
+    COUNT(j->statistics.damaged, k->live);
+    /* The exponents came a window ago, perhaps through a switch that the hosts have left since. */
+    if (!k->agreed_in_slots)
+        journal_trouble(j, TROUBLE_PEERS, EVERY_HOST);
+    else if (j->route.tree_count)
+        journal_trouble(j, TROUBLE_SLOTS, MAX_TREES);
 }
 
 /* Let the ranks have what is done. The last part's answer is the collective's end. */

@@ -53,8 +53,10 @@ void cuts_add(struct cuts *c, const struct tensor *t, uint32_t part, const struc
     } else if (blocks > SHORT_BLOCKS && t->request.kind == KIND_BROADCAST) {
         s.pieces = pieces_of(shape, blocks, hosts * ROOTED_PIECES);
     } else if (blocks > SHORT_BLOCKS || spread == SPREAD_BOTH) {
-        s.pieces = pieces_of(shape, blocks, hosts * (spread == SPREAD_BOTH ? SPLIT_PIECES : RING_PIECES));
-        if (s.pieces > hosts) s.pieces = (uint32_t)least(blocks, divide_up(s.pieces, hosts) * hosts);
+        s.pieces =
+            pieces_of(shape, blocks, hosts * (spread == SPREAD_BOTH ? SPLIT_PIECES : RING_PIECES));
+        if (s.pieces > hosts)
+            s.pieces = (uint32_t)least(blocks, divide_up(s.pieces, hosts) * hosts);
     }
     if (t->bytes) c->segments[c->count++] = s;
 }
@@ -87,7 +89,8 @@ void cuts_add_owned(struct cuts *c, const struct tensor *t, const struct shape *
     for (uint32_t rank = 0; rank < t->roster->world; rank++) {
         const struct stretch_of_result own = wanted_by(wanted, rank);
         if (own.first >= own.end) continue;
-        if (own.first < reached || own.end > t->bytes) return c->count = 0, cuts_add(c, t, 0, shape);
+        if (own.first < reached || own.end > t->bytes)
+            return c->count = 0, cuts_add(c, t, 0, shape);
         /* A block that another rank may want too goes to all. */
         const uint64_t inner = divide_up(own.first, unit), end = divide_up(own.end, unit);
         const uint64_t inner_end = greatest(inner, own.end == t->bytes ? blocks : own.end / unit);
@@ -106,7 +109,8 @@ void cuts_add_owned(struct cuts *c, const struct tensor *t, const struct shape *
 bool cuts_peek(struct cuts *c, struct segment *chunk) {
     if (!c->count) return false;
     *chunk = c->segments[c->turn %= c->count];
-    const uint64_t units = divide_up(divide_up(chunk->end - chunk->start, chunk->unit), chunk->pieces);
+    const uint64_t units =
+        divide_up(divide_up(chunk->end - chunk->start, chunk->unit), chunk->pieces);
     chunk->end = least(chunk->end, chunk->start + units * chunk->unit);
     return true;
 }
@@ -121,4 +125,6 @@ void cuts_take(struct cuts *c, const struct segment *chunk) {
         c->turn += c->by_turns;
 }
 
-bool cuts_have(const struct cuts *c, uint32_t part) { return c->count && c->segments[0].part <= part; }
+bool cuts_have(const struct cuts *c, uint32_t part) {
+    return c->count && c->segments[0].part <= part;
+}

@@ -20,7 +20,10 @@ struct cuts {
     bool by_turns; /* each segment gives a chunk in turn, so that every link of the ring has work */
 };
 
-enum { MAX_PARTS = 15, SHORT_BLOCKS = 32 /* a tensor up to this is one chunk, and takes no ring */ };
+enum {
+    MAX_PARTS = 15,
+    SHORT_BLOCKS = 32 /* a tensor up to this is one chunk, and takes no ring */
+};
 
 /* Room for the segments of a group with that many ranks. */
 static inline uint32_t segments_for(uint32_t world) { return 2 * world + MAX_PARTS; }

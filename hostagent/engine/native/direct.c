@@ -15,16 +15,14 @@ enum {
     BENCH_WORDS = BENCH_BLOCKS * BLOCK_WORDS,
 };
 
-#define FAST_RATE 0.15 /* 1.2 Gbit/s */
-
 bool direct_suits(const struct tensor *t) {
     const struct roster *r = t->roster;
     return t->request.kind == KIND_SUM && t->codec->precision == 32 && r->world == r->hosts &&
            r->hosts > 1 && r->hosts <= MOST_GATHERED_HOSTS;
 }
 
-bool race_pick(const struct race *r) {
-    if (r->rates[false] < FAST_RATE) return false;
+bool race_pick(const struct race *r, double fast_rate) {
+    if (r->rates[false] <= fast_rate) return false;
     const bool quicker = r->direct_runs < 2 || r->rates[true] > r->rates[false];
     return r->runs % RERUN == 0 ? !quicker : quicker;
 }
@@ -73,11 +71,15 @@ static struct extent measure_values(const struct chunk *c, uint32_t room) {
 }
 
 static void compose_values(struct chunk *c, struct section *s) {
+    c->in_cache = !s->end;
     s->row = (const uint32_t *)(c->tensor->operands->input + c->start);
 }
 
 static enum stage consume_values(struct chunk *c, const struct section *s) {
-    tensor_store(c->tensor, c->start, c->bytes, s->bulk);
+    if (c->in_cache)
+        tensor_store_cached(c->tensor, c->start, c->bytes, s->bulk);
+    else
+        tensor_store(c->tensor, c->start, c->bytes, s->bulk);
     return STAGE_DONE;
 }
 
@@ -123,7 +125,8 @@ static void take_stages(struct bench *b) {
     }
 }
 
-bool bench_sum(struct bench *b, const struct chunk *c, const uint32_t *const *rows, uint32_t *result) {
+bool bench_sum(struct bench *b, const struct chunk *c, const uint32_t *const *rows,
+               uint32_t *result) {
     struct tensor *t = &b->tensor;
     t->codec = c->tensor->codec;
     t->request = c->tensor->request;

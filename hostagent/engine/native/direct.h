@@ -21,7 +21,7 @@ struct race {
 };
 
 /* Whether the next sum is to go directly. */
-bool race_pick(const struct race *r);
+bool race_pick(const struct race *r, double fast_rate);
 /* A sum has brought so many bytes in so many nanoseconds. */
 void race_note(struct race *r, bool direct, uint64_t bytes, uint64_t time);
 
@@ -30,4 +30,5 @@ struct bench;
 struct bench *bench_new(const struct roster *roster);
 void bench_free(struct bench *b);
 /* Sum a chunk's rows, one for each host. False if there is no memory. */
-bool bench_sum(struct bench *b, const struct chunk *c, const uint32_t *const *rows, uint32_t *result);
+bool bench_sum(struct bench *b, const struct chunk *c, const uint32_t *const *rows,
+               uint32_t *result);

@@ -20,7 +20,8 @@ struct engine {
 
 struct engine *engine_new(struct requests *r, int udp, int poke, const int *links) {
     /* Zeros that are aligned, and take no memory until they are used. */
-    struct engine *e = mmap(NULL, sizeof *e, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct engine *e =
+        mmap(NULL, sizeof *e, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (e == MAP_FAILED) return NULL;
     e->requests = r;
     e->journal = r->journal;

@@ -8,7 +8,9 @@
 
 /* ---- A small tensor: a row for each rank, which are reduced in rank order ---- */
 
-static inline uint32_t row_words(const struct chunk *c) { return 2 * (uint32_t)divide_up(c->bytes, 8); }
+static inline uint32_t row_words(const struct chunk *c) {
+    return 2 * (uint32_t)divide_up(c->bytes, 8);
+}
 
 static struct extent measure_rows(const struct chunk *c, uint32_t room) {
     (void)room;
@@ -28,8 +30,9 @@ static void compose_rows(struct chunk *c, struct section *s) {
 void rows_fold(const struct chunk *c, const uint32_t *rows, uint32_t *result) {
     const struct request *r = &c->tensor->request;
     _Alignas(64) uint8_t aligned[PAYLOAD_BYTES];
-    reduce_rows(rows, c->tensor->roster->world, 4 * row_words(c) / reduced_size(r->type, r->operation),
-                r->type, r->operation, aligned);
+    reduce_rows(rows, c->tensor->roster->world,
+                4 * row_words(c) / reduced_size(r->type, r->operation), r->type, r->operation,
+                aligned);
     memcpy(result, aligned, 4 * row_words(c));
 }
 

@@ -4,7 +4,8 @@
 
 #include "wait.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "hosts add each other's words as they lie");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "hosts add each other's words as they lie");
 
 #define HALTING (50 * MILLISECONDS)
 

@@ -59,6 +59,7 @@ struct message {
     bool whole;    /* this host's total has it */
     bool opening;  /* of a collective, so it waits for the last rank to call */
     bool on_peers; /* even if there are slots */
+    bool in_slots; /* its total has come through them, or is to */
     bool measured; /* it shows the rates of servers */
 };
 
@@ -68,6 +69,7 @@ struct shape {
     uint32_t chunk_blocks; /* at most */
     uint32_t share;        /* of a large sum that goes through slots, out of WHOLE_SHARE */
     uint32_t least_blocks; /* a tensor with no more is not split, if there are slots at all */
+    float fast_rate;       /* of links on which sums may go directly, in bytes a nanosecond */
     bool measured;         /* servers take whole sums, so each large one shows their rates */
 };
 
@@ -135,7 +137,7 @@ struct statistics {
     uint64_t retransmits;              /* packets */
     uint64_t damaged;                  /* blocks */
     uint64_t summed_at;                /* when something last came that every host had added to */
-    uint64_t late_since, late_at;      /* the first and last of a switch's results, if all were slow */
+    uint64_t late_since, late_at; /* the first and last of a switch's results, if all were slow */
     uint64_t moved_at;                 /* when anything last came, or left for a peer */
     uint64_t alive_at;                 /* when the engine last ran */
     uint64_t starved;                  /* a bit for each local rank whose values it waits for */

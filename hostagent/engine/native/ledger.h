@@ -8,8 +8,8 @@
 /* Who knows what the messages mean. */
 struct author {
     void *context;
-    /* Write this host's part, and narrow `first` and `end`, or set `own`. The public words and the peaks
-     * are zeros. False if its ranks have yet to give their values. It may be called again. */
+    /* Write this host's part, and narrow `first` and `end`, or set `own`. The public words and the
+     * peaks are zeros. False if its ranks have yet to give their values. It may be called again. */
     bool (*compose)(void *context, struct message *m, const uint32_t **own);
     /* Write the words that stand for the total's bulk. */
     void (*fold)(void *context, const struct message *m);

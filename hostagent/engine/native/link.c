@@ -34,7 +34,7 @@ void link_free(struct link *k) {
     free(k->inbox);
 }
 
-/* What a call that asked for `wanted` bytes has moved. Fewer show that the socket is not `ready`. */
+/* What a call that asked for `wanted` bytes has moved. With fewer, the socket is not `ready`. */
 static size_t moved(struct link *k, ssize_t result, size_t wanted, bool *ready) {
     *ready = result == (ssize_t)wanted;
     if (result <= 0) return k->broken |= !result || (errno != EAGAIN && errno != EINTR), 0;
@@ -62,7 +62,8 @@ void link_flush(struct link *k) {
         struct msghdr message = {.msg_iov = parts};
         size_t wanted = 0;
         for (struct outgoing *o = k->oldest; o && message.msg_iovlen < SENT_PARTS; o = o->next)
-            for (int i = 0; i < 3; i++) wanted += (parts[message.msg_iovlen++] = o->parts[i]).iov_len;
+            for (int i = 0; i < 3; i++)
+                wanted += (parts[message.msg_iovlen++] = o->parts[i]).iov_len;
         const ssize_t result = sendmsg(k->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
         size_t sent = moved(k, result, wanted, &k->writable);
         *k->written += sent;
@@ -82,9 +83,10 @@ void link_flush(struct link *k) {
 
 /* ---- Receiving ---- */
 
-/* Read up to `bytes` to `to`, and then up to `more` into the inbox. Returns how many the first got. */
+/* Read up to `bytes` to `to`, and then up to `more` into the inbox. Returns what `to` got. */
 static uint32_t receive(struct link *k, uint8_t *to, uint32_t bytes, uint32_t more) {
-    if (!k->inbox && !(k->inbox = malloc(INBOX_BYTES))) return k->broken = true, k->readable = false;
+    if (!k->inbox && !(k->inbox = malloc(INBOX_BYTES)))
+        return k->broken = true, k->readable = false;
     memmove(k->inbox, k->inbox + k->start, k->end - k->start);
     k->end -= k->start;
     k->start = 0;

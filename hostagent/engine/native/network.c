@@ -42,9 +42,9 @@ void network_follow(struct network *n) {
     }
 }
 
-void network_add(struct network *n, const struct message *m) {
+void network_add(struct network *n, struct message *m) {
     if (n->ledger->journal->roster.hosts == 1) return;
-    if (n->slots && !m->on_peers)
+    if ((m->in_slots = n->slots && !m->on_peers))
         slots_add(n->slots, m);
     else
         peers_add(n->peers, m);
@@ -74,7 +74,8 @@ bool network_wait(struct network *n, uint64_t now, uint64_t deadline) {
     if (summing && n->more) return true;
     uint64_t wake = least(deadline, n->resend_at);
     if (n->starved_since)
-        wake = least(wake, now + least(SHORTEST_PAUSE + (now - n->starved_since) / 8, LONGEST_PAUSE));
+        wake =
+            least(wake, now + least(SHORTEST_PAUSE + (now - n->starved_since) / 8, LONGEST_PAUSE));
     n->polls[POLL_POKE] = (struct pollfd){n->poke, POLLIN, 0};
     n->polls[POLL_UDP] = (struct pollfd){summing ? n->udp : -1, POLLIN, 0};
     const uint32_t links = peers_interests(n->peers, n->polls + POLL_PEERS);

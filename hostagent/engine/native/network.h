@@ -25,7 +25,7 @@ void network_free(struct network *n);
 
 /* Follow the route, if Python has changed it: each message without a total starts again. */
 void network_follow(struct network *n);
-void network_add(struct network *n, const struct message *m);
+void network_add(struct network *n, struct message *m);
 /* Do what needs no wait. */
 void network_work(struct network *n, uint64_t now);
 /* Wait until there is more to do, somebody pokes, or `deadline`. False if a signal came. */

@@ -127,8 +127,12 @@ static bool sum_rows(struct peers *p, struct message *m) {
 /* The message has its total here, from the host at `source`. Check it, and pass it on. */
 static void send_down(struct peers *p, struct message *m, const struct link *source) {
     const bool gathered = m->gathers && m->root == p->host;
-    if (!(gathered ? sum_rows(p, m) : ledger_check(p->ledger, m)))
-        return fail(p, source, TROUBLE_PEERS);
+    if (!(gathered ? sum_rows(p, m) : ledger_check(p->ledger, m))) {
+        /* A root cannot tell whose part it was. */
+        const bool known = m->root != p->host || p->hosts == 2;
+        return journal_trouble(p->ledger->journal, TROUBLE_PEERS,
+                               known ? (uint32_t)(source - p->links) : EVERY_HOST);
+    }
     struct statistics *statistics = &p->ledger->journal->statistics;
     PUBLISH(statistics->summed_at, statistics->moved_at);
     const uint32_t place = place_of(p, m, p->host);
@@ -138,7 +142,8 @@ static void send_down(struct peers *p, struct message *m, const struct link *sou
     if (m->bulk <= EAGER_WORDS) return;
     flush(p);
     /* The root keeps the total for hosts that miss it. */
-    if (ledger_arrived(p->ledger, m) && place && !p->unsent) journal_drop_buffer(p->ledger->journal, m);
+    if (ledger_arrived(p->ledger, m) && place && !p->unsent)
+        journal_drop_buffer(p->ledger->journal, m);
 }
 
 /* The message has this host's part and all its children's. */
@@ -206,7 +211,8 @@ static enum verdict judge(struct peers *p, const struct link *link) {
     if (f->number < j->used || f->number >= p->added || !relay->carried ||
         m->state == MESSAGE_CHECKED || f->first > f->end || f->end > m->bulk)
         return FRAME_WRONG;
-    const uint32_t own = place_of(p, m, p->host), sender = place_of(p, m, (uint32_t)(link - p->links));
+    const uint32_t own = place_of(p, m, p->host),
+                   sender = place_of(p, m, (uint32_t)(link - p->links));
     if (f->kind == FRAME_PART) {
         if (!sender || parent_of(p, sender, m->up, true) != own || !relay->children ||
             (m->gathers && (f->first || f->end != m->bulk || row_of(relay, link - p->links))))
@@ -225,7 +231,8 @@ static bool take_row(struct peers *p, struct link *link, struct message *m) {
     struct relay *relay = relay_of(p, m->number);
     struct row *row = row_of(relay, link - p->links);
     if (!row) {
-        if (!(row = p->spare_rows ? p->spare_rows : aligned_alloc(_Alignof(struct row), sizeof *row)))
+        if (!(row =
+                  p->spare_rows ? p->spare_rows : aligned_alloc(_Alignof(struct row), sizeof *row)))
             return fail(p, link, TROUBLE_NO_MEMORY), false;
         p->spare_rows = p->spare_rows ? row->next : NULL;
         row->next = relay->rows;

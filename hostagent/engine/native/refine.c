@@ -90,8 +90,8 @@ static inline uint64_t bits_of(const uint8_t *bytes, int shift) {
 }
 
 /* Marks a sum of 0 with 1, and any other within `trusted` of it with 2. Returns the marks used. */
-VECTORIZED static uint32_t mark_small(const uint32_t *restrict lanes, uint32_t zero, uint32_t trusted,
-                                      uint8_t *restrict marks) {
+VECTORIZED static uint32_t mark_small(const uint32_t *restrict lanes, uint32_t zero,
+                                      uint32_t trusted, uint8_t *restrict marks) {
     uint8_t used = 0;
     for (int i = 0; i < BLOCK_WORDS; i++) {
         const uint32_t sum = lanes[i] - zero, small = sum + trusted <= 2 * trusted;
@@ -192,7 +192,8 @@ static inline struct levels levels_of(const struct chunk *c) {
     return (struct levels){world, headroom(world) + 1, 29 - 2 * headroom(world)};
 }
 
-static inline int level_power(const struct chunk *c, const struct levels *l, const struct doubt *d) {
+static inline int level_power(const struct chunk *c, const struct levels *l,
+                              const struct doubt *d) {
     const uint32_t exponent = c->exponents[d->at / c->tensor->codec->block_values];
     const int first = d->kind == DOUBT_EXACT ? (int)exponent - EXPONENT_BIAS
                                              : step_power(exponent, l->world);

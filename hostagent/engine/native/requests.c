@@ -92,8 +92,9 @@ static enum refusal check_request(const struct requests *r, const struct request
         if (request->type != TYPE_FLOAT32 || request->operation > OP_AVG)
             return REFUSAL_UNKNOWN_OPERATION;
         if (!request->count) return REFUSAL_MALFORMED;
-        return divide_up(request->count, r->codec->block_values) > MOST_BLOCKS ? REFUSAL_LARGE_TENSOR
-                                                                              : REFUSAL_NONE;
+        return divide_up(request->count, r->codec->block_values) > MOST_BLOCKS
+                   ? REFUSAL_LARGE_TENSOR
+                   : REFUSAL_NONE;
     }
 }
 
@@ -180,7 +181,8 @@ void requests_interrupt(struct requests *r, int poke) {
 enum contribution requests_contribution(const struct requests *r, uint32_t member) {
     const struct journal *j = r->journal;
     if (LOAD(r->members[member].queue->posted) <= LOAD(j->number)) return CONTRIBUTION_NONE;
-    const bool stopped = r->local == 1 && LOAD(j->statistics.alive_at) + STANDING_STILL < clock_now();
+    const bool stopped =
+        r->local == 1 && LOAD(j->statistics.alive_at) + STANDING_STILL < clock_now();
     return stopped || LOAD(j->statistics.starved) >> member & 1 ? CONTRIBUTION_PARTIAL
                                                                 : CONTRIBUTION_WHOLE;
 }

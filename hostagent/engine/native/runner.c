@@ -38,7 +38,8 @@ static bool drive(struct runner *r, uint64_t end, uint64_t deadline, const uint3
     while (!LOAD(r->stopped)) {
         const enum event event = engine_run(r->engine, end, deadline, watched, calm);
         if (event != EVENT_HALTED) return event == EVENT_IDLE;
-        if (LOAD(*watched) != calm || clock_now() >= deadline || !engine_await_poke(r->engine)) break;
+        if (LOAD(*watched) != calm || clock_now() >= deadline || !engine_await_poke(r->engine))
+            break;
     }
     return false;
 }

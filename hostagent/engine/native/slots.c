@@ -147,7 +147,8 @@ static void send_first(struct slots *s, struct tree *t, struct message *m, uint6
     struct cell *c = cell_of(t, t->next++);
     __builtin_prefetch(c + 2, 1);
     const uint32_t words = items_in(s, m->number)->end - t->item * BLOCK_WORDS;
-    const uint32_t parts = (uint32_t)least(t->packets, divide_up((uint64_t)words * t->packets, BLOCK_WORDS));
+    const uint32_t parts =
+        (uint32_t)least(t->packets, divide_up((uint64_t)words * t->packets, BLOCK_WORDS));
     for (uint32_t part = 0; part < parts; part++)
         if (++t->rounds[c->position + part] > s->statistics->round) s->statistics->round++;
     c->message = m;
@@ -191,7 +192,8 @@ static void send_new(struct slots *s, struct tree *t, uint64_t now) {
  * waves, two round trips apart, so that those after the loser's need not. */
 static uint32_t waves_of(const struct slots *s, const struct tree *t) {
     const uint64_t trips = least(t->count - t->next, t->cell_count) / t->window.size;
-    return (uint32_t)greatest(least(least(MOST_WAVES, s->ledger->journal->roster.hosts), trips / 2), 1);
+    return (uint32_t)greatest(least(least(MOST_WAVES, s->ledger->journal->roster.hosts), trips / 2),
+                              1);
 }
 
 /* Resend what seems lost, and return when to look again.

@@ -20,7 +20,8 @@ struct split {
     uint64_t began, received; /* of this phase: the clock, and the host's counter */
 };
 
-static inline void split_enter(struct split *s, enum phase phase, const struct statistics *counted) {
+static inline void split_enter(struct split *s, enum phase phase,
+                               const struct statistics *counted) {
     s->phase = phase;
     s->sent = s->chunks = 0;
     s->began = clock_now();
@@ -45,7 +46,8 @@ static inline bool split_holds(const struct split *s) {
 /* Give the next chunk's message its path. The slots never get more than their share: the ring can
  * catch up. */
 static inline void split_assign(struct split *s, struct message *m) {
-    const int64_t blocks = (int64_t)divide_up(m->bulk, BLOCK_BYTES / 4), whole = blocks * WHOLE_SHARE;
+    const int64_t blocks = (int64_t)divide_up(m->bulk, BLOCK_BYTES / 4),
+                  whole = blocks * WHOLE_SHARE;
     s->credit += blocks * s->share;
     m->on_peers = s->phase == PHASE_BOTH ? s->credit < whole : s->phase == PHASE_PEERS_ALONE;
     /* The first quarter only fills the queues on the way. */
@@ -64,7 +66,8 @@ static inline void split_end(const struct split *s, bool last, struct statistics
                                                   : counted->received - s->received);
         COUNT(flow->time, clock_now() - s->began);
     }
-    COUNT(counted->trials, s->phase == PHASE_PEERS_ALONE || (s->phase == PHASE_SLOTS_ALONE && last));
+    COUNT(counted->trials,
+          s->phase == PHASE_PEERS_ALONE || (s->phase == PHASE_SLOTS_ALONE && last));
 }
 
 /* A chunk's total has come. */

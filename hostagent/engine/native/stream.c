@@ -22,11 +22,12 @@ static void stream_128(uint8_t *to, const uint8_t *from, size_t lines) {
 }
 
 void stream_copy(void *to, const void *from, size_t bytes) {
-    const size_t head = least(-(uintptr_t)to % LINE_BYTES, bytes), lines = (bytes - head) / LINE_BYTES;
+    const size_t head = least(-(uintptr_t)to % LINE_BYTES, bytes),
+                 lines = (bytes - head) / LINE_BYTES;
     const size_t tail = head + lines * LINE_BYTES;
     if (head) memcpy(to, from, head);
-    (__builtin_cpu_supports("avx512f") ? stream_512 : stream_128)((uint8_t *)to + head,
-                                                                 (const uint8_t *)from + head, lines);
+    (__builtin_cpu_supports("avx512f") ? stream_512 : stream_128)(
+        (uint8_t *)to + head, (const uint8_t *)from + head, lines);
     if (tail < bytes) memcpy((uint8_t *)to + tail, (const uint8_t *)from + tail, bytes - tail);
 }
 

@@ -4,7 +4,8 @@
 
 #include <stddef.h>
 
-enum { CACHED_BYTES = 5 << 20 }; /* a larger tensor has left the cache by the time that it is read */
+/* A larger tensor has left the cache by the time that it is read. */
+enum { CACHED_BYTES = 5 << 20 };
 
 void stream_copy(void *to, const void *from, size_t bytes);
 /* Before another thread may read what was copied. */

@@ -20,8 +20,12 @@ static inline uint32_t block_runs(const struct chunk *c) {
     return c->tensor->codec->block_values / RUN_VALUES;
 }
 
-static inline uint64_t all_runs(const struct chunk *c) { return UINT64_MAX >> (64 - block_runs(c)); }
-static inline uint32_t run_bytes(const struct chunk *c) { return RUN_VALUES * c->tensor->codec->precision / 8; }
+static inline uint64_t all_runs(const struct chunk *c) {
+    return UINT64_MAX >> (64 - block_runs(c));
+}
+static inline uint32_t run_bytes(const struct chunk *c) {
+    return RUN_VALUES * c->tensor->codec->precision / 8;
+}
 
 static inline uint32_t count_runs(const struct chunk *c, uint64_t runs) {
     return runs == all_runs(c) ? block_runs(c) : (uint32_t)__builtin_popcountll(runs);
@@ -49,7 +53,9 @@ static void survey(struct chunk *c) {
 
 static enum stage after_agreement(struct chunk *c) {
     c->round = 0;
-    return !c->has_exponents ? STAGE_EXPONENTS : c->tensor->codec->tally ? STAGE_TALLIES : STAGE_LANES;
+    return !c->has_exponents         ? STAGE_EXPONENTS
+           : c->tensor->codec->tally ? STAGE_TALLIES
+                                     : STAGE_LANES;
 }
 
 /* ---- Runs: a count for each, of the hosts on which it is not zero ---- */
@@ -61,7 +67,8 @@ static struct extent measure_runs(const struct chunk *c, uint32_t room) {
 
 static bool worth_leaving_out(const struct chunk *c, uint32_t live_runs) {
     const uint32_t saved = (c->blocks * block_runs(c) - live_runs) * run_bytes(c);
-    return hosts_of(c) > 1 && saved >= greatest(LEAST_SAVED_BYTES, 2 * 4 * measure_runs(c, 0).words);
+    return hosts_of(c) > 1 &&
+           saved >= greatest(LEAST_SAVED_BYTES, 2 * 4 * measure_runs(c, 0).words);
 }
 
 static void compose_runs(struct chunk *c, struct section *s) {
@@ -79,7 +86,8 @@ static enum stage consume_runs(struct chunk *c, const struct section *s) {
     c->live = c->live_runs = 0;
     for (uint32_t b = 0; b < c->blocks; b++) {
         uint64_t runs = 0;
-        for (uint32_t run = 0; run < block_runs(c); run++) runs |= (uint64_t)counts_any(&counts) << run;
+        for (uint32_t run = 0; run < block_runs(c); run++)
+            runs |= (uint64_t)counts_any(&counts) << run;
         c->runs[b] = runs;
         c->live += runs != 0;
         c->live_runs += count_runs(c, runs);
@@ -124,7 +132,8 @@ static enum stage consume_exponents(struct chunk *c, const struct section *s) {
     return !c->has_runs && s->words[0] == hosts_of(c) ? STAGE_RUNS : after_agreement(c);
 }
 
-const struct stage_entry EXPONENTS_STAGE = {measure_exponents, compose_exponents, consume_exponents};
+const struct stage_entry EXPONENTS_STAGE = {measure_exponents, compose_exponents,
+                                            consume_exponents};
 
 /* Whether this host's values go into the block's lanes. */
 static inline bool fits(const struct chunk *c, uint32_t b) {
@@ -180,8 +189,9 @@ static inline uint32_t counts_for_block(const struct chunk *c) {
 
 static struct extent measure_lanes(const struct chunk *c, uint32_t room) {
     (void)room;
-    return (struct extent){.bulk = c->live_runs * run_bytes(c) / 4,
-                           .words = WORD_COUNTS + count_words(hosts_of(c), c->live * counts_for_block(c))};
+    return (struct extent){
+        .bulk = c->live_runs * run_bytes(c) / 4,
+        .words = WORD_COUNTS + count_words(hosts_of(c), c->live * counts_for_block(c))};
 }
 
 static uint64_t print_of_exponents(const struct chunk *c) {
@@ -198,7 +208,8 @@ static uint8_t *pack_runs(const struct chunk *c, uint64_t runs, const uint8_t *l
 }
 
 /* The runs that were left out read as zeros in 32-bit lanes. */
-static void unpack_runs(const struct chunk *c, uint64_t runs, const uint8_t *from, uint32_t *lanes) {
+static void unpack_runs(const struct chunk *c, uint64_t runs, const uint8_t *from,
+                        uint32_t *lanes) {
     const uint32_t world = c->tensor->roster->world;
     for (int i = 0; i < BLOCK_WORDS; i++) lanes[i] = world * lane_bias(world);
     for (const uint32_t size = run_bytes(c); runs; runs &= runs - 1)

@@ -35,20 +35,25 @@ bool tensors_overlap(const struct tensor *a, const struct tensor *b) {
     return false;
 }
 
-static void store(const struct tensor *t, const struct operand *o, uint64_t offset, uint64_t bytes,
-                  const void *result) {
+static void store(const struct operand *o, uint64_t offset, uint64_t bytes, const void *result,
+                  bool cached) {
     const uint64_t start = greatest(offset, o->first), end = least(offset + bytes, o->end);
     if (start >= end) return;
     uint8_t *to = o->output + (start - o->first);
     const uint8_t *from = (const uint8_t *)result + (start - offset);
-    if (t->bytes > CACHED_BYTES)
-        stream_copy(to, from, end - start);
-    else
+    if (cached)
         memcpy(to, from, end - start);
+    else
+        stream_copy(to, from, end - start);
 }
 
 void tensor_store(const struct tensor *t, uint64_t offset, uint64_t bytes, const void *result) {
-    FOR_EACH_OPERAND(o, t) store(t, o, offset, bytes, result);
+    FOR_EACH_OPERAND(o, t) store(o, offset, bytes, result, t->bytes <= CACHED_BYTES);
+}
+
+void tensor_store_cached(const struct tensor *t, uint64_t offset, uint64_t bytes,
+                         const void *result) {
+    FOR_EACH_OPERAND(o, t) store(o, offset, bytes, result, true);
 }
 
 uint32_t block_length(const struct tensor *t, uint64_t block) {
@@ -105,7 +110,8 @@ static void block_survey(const struct tensor *t, uint64_t block, struct survey *
     const uint32_t length = block_length(t, block), runs = t->codec->block_values / RUN_VALUES;
     const uint32_t world = t->roster->world;
     const union { float value; uint32_t bits; } given = {t->request.ceiling};
-    const uint32_t ceiling = given.bits ? (uint32_t)least(given.bits, INFINITY_BITS) : INFINITY_BITS;
+    const uint32_t ceiling =
+        given.bits ? (uint32_t)least(given.bits, INFINITY_BITS) : INFINITY_BITS;
     uint32_t largest = 0;
     *s = (struct survey){.smallest = UINT32_MAX};
     FOR_EACH_OPERAND(o, t) {
@@ -117,7 +123,8 @@ static void block_survey(const struct tensor *t, uint64_t block, struct survey *
         /* Only a block with a zero is searched. A short one goes whole: it may be rotated. */
         const bool whole = found.least || length < t->codec->block_values;
         s->runs |= whole ? UINT64_MAX >> (64 - runs) : runs_of(values, runs);
-        if (!found.least || found.largest >= INFINITY_BITS) found = ordinary_extremes(values, length);
+        if (!found.least || found.largest >= INFINITY_BITS)
+            found = ordinary_extremes(values, length);
         s->smallest = (uint32_t)least(s->smallest, found.least);
         largest = (uint32_t)greatest(largest, found.largest);
     }
@@ -173,6 +180,6 @@ void block_store_except(const struct tensor *t, uint64_t block, const float *res
     float blended[MAX_BLOCK_VALUES];
     FOR_EACH_OPERAND(o, t) {
         blend(blended, (const word *)(o->input + offset), (const word *)result, kept, length);
-        store(t, o, offset, 4 * length, blended);
+        store(o, offset, 4 * length, blended, true);
     }
 }

@@ -43,6 +43,9 @@ uint64_t tensor_starved(const struct tensor *t, uint64_t bytes);
 bool tensors_overlap(const struct tensor *a, const struct tensor *b);
 /* Give the ranks what they want of these bytes of the result. */
 void tensor_store(const struct tensor *t, uint64_t offset, uint64_t bytes, const void *result);
+/* The same, where their memory is in the cache. */
+void tensor_store_cached(const struct tensor *t, uint64_t offset, uint64_t bytes,
+                         const void *result);
 
 /* How many values a block has. Only the last can be short. */
 uint32_t block_length(const struct tensor *t, uint64_t block);

@@ -26,7 +26,7 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-/* Fetch memory that lies a little ahead of `at`. The processor itself does not look beyond a page. */
+/* Fetch memory that lies a little ahead of `at`. The processor does not look beyond a page. */
 static inline void prefetch_ahead(const void *at, uint32_t bytes) {
     for (uint32_t line = 0; line < bytes; line += 64)
         __builtin_prefetch((const void *)((uintptr_t)at + 4096 + line), 0, 2);

@@ -124,7 +124,19 @@ def changes_to(field):
 @pytest.mark.parametrize(("kind", "precision"), damage.cases())
 def test_damage_to_any_field_is_counted_and_mended(kind, precision, monkeypatch):
     damage.forgive(monkeypatch)
-    placement, rng = damage.placement_for(kind, precision), random.Random(precision)
+    placement = damage.placement_for(kind, precision)
+    spoil_every_field(kind, precision, placement, damage.stages_of(kind, precision))
+
+
+def test_the_same_where_floats_go_straight_to_a_root(monkeypatch):
+    damage.forgive(monkeypatch)
+    seen = spoil_every_field("sum", 32, [0, 1], {"opening", "bulk"})
+    assert not [field for field in seen if field[2] == "exponents"]
+
+
+def spoil_every_field(kind, precision, placement, stages):
+    """Returns the fields."""
+    rng = random.Random(precision)
     collective, seen, aims = damage.draw(kind, len(placement), precision), set(), []
 
     def fields_in(sender, frame, fields):
@@ -145,7 +157,7 @@ def test_damage_to_any_field_is_counted_and_mended(kind, precision, monkeypatch)
     with wired(placement, precision) as (wires, hosts):
         wires.tamper = note
         hosts.run(collective)
-        assert {stage for stage, *_ in seen} >= damage.stages_of(kind, precision)
+        assert {stage for stage, *_ in seen} >= stages
         assert hosts.damaged() == 0
         wires.tamper = spoil
         for field in sorted(seen):
@@ -157,12 +169,14 @@ def test_damage_to_any_field_is_counted_and_mended(kind, precision, monkeypatch)
                         hosts.run(collective)
                 assert not aims
                 assert hosts.damaged() > before, field
+    return seen
 
 
 @pytest.mark.parametrize("placement", [[0, 1], [0, 0, 1, 1]], ids=["in ranks", "in agents"])
 @pytest.mark.parametrize("field", ["seal", "bulk", "exponents"])
 def test_damage_that_goes_on_ends_the_group(placement, field):
-    rng, collective, errors = random.Random(1), damage.draw("sum", len(placement), 32), []
+    precision = 16 if field == "exponents" else 32  # floats need none between two lone ranks
+    rng, collective, errors = random.Random(1), damage.draw("sum", len(placement), precision), []
 
     def spoil(sender, frame, fields, data):
         if sender == 1 and field in fields:
@@ -173,7 +187,7 @@ def test_damage_that_goes_on_ends_the_group(placement, field):
             hosts.call(collective, rank)
         errors.append(str(ended.value))
 
-    with wired(placement, 32) as (wires, hosts):
+    with wired(placement, precision) as (wires, hosts):
         wires.tamper = spoil
         hosts.on_every_rank(be_rank)
     origin = "" if field == "exponents" else " from h1"

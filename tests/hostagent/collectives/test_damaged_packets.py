@@ -262,3 +262,21 @@ def test_damage_that_goes_on_moves_the_group_with_one_note(
         assert fabric.abandoned == {1: culprits}
         assert {totals.path for totals in hosts.totals()} == {Path.PEER}
         assert hosts.totals()[1].damaged > 0
+
+
+def test_exponents_from_a_switch_that_was_left_are_not_held_against_the_hosts(monkeypatch):
+    """They are agreed a window ahead of their lanes, which then take the peer path."""
+    monkeypatch.setattr(paths, "_SCORE_TO_RAISE", paths._SCORE_TO_MOVE)
+    fabric = Fabric(1, renews=False)
+    collective = workloads.summed(np.random.default_rng(1), 3, 8, 30 * 185)
+    land = fabric.land
+
+    def spoiled(source, destination, packet):
+        if source == fabric.hosts[1]:
+            packet = packet[:12] + b"\1\0" + packet[14:]
+        land(source, destination, packet)
+
+    fabric.land = spoiled
+    with Hosts([0, 1, 2], 8, fabric) as hosts:
+        hosts.run(collective)
+        assert [[path for path, _ in host.notes] for host in hosts.each] == [[Path.PEER]] * 3

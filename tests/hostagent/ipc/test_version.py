@@ -20,8 +20,7 @@ FINGERPRINTS = {
     2: "cf7ace6b5ed6b0be",
     3: "d9fd3965375ae2cd",
     4: "c290b1888590b3be",
-    5: "b3b989b60b47888d",
-    6: "ebfa7734f314e783",
+    5: "34830624bec7f043",
 }
 
 MODULES = [
