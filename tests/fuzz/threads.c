@@ -28,6 +28,7 @@ void *map_once(void *address, size_t bytes, int protection, int flags, int file,
     static struct { ino_t inode; uint8_t *start; } known[HOSTS + WORLD], *k;
     struct stat facts;
     if (flags & MAP_FIXED) return address;
+    if (flags & MAP_ANONYMOUS) return mmap(address, bytes, protection, flags, file, offset);
     REQUIRE(!fstat(file, &facts) && offset + bytes <= MAPPED_BYTES);
     pthread_mutex_lock(&lock);
     for (k = known; k->start && k->inode != facts.st_ino;) k++;
@@ -155,7 +156,9 @@ static void copy_totals(const struct journal *from, struct journal *to) {
          n++) {
         const struct message *has = &from->messages[n % JOURNAL_MESSAGES];
         struct message *lacks = &to->messages[n % JOURNAL_MESSAGES];
-        if (has->state < MESSAGE_COPIED || lacks->state >= MESSAGE_COPIED) continue;
+        if (has->state < MESSAGE_COPIED || has->buffer == NO_BUFFER) continue;
+        if (lacks->state >= MESSAGE_COPIED) continue;
+        journal_take_buffer(to, lacks);
         memcpy((char *)to + journal_bytes(lacks->buffer), (char *)from + journal_bytes(has->buffer),
                4 * (has->bulk + has->words + (has->peaks + 1) / 2 + has->folded));
         lacks->check = has->check;
