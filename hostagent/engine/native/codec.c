@@ -2,6 +2,9 @@
 
 #include <math.h>
 #include <stddef.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #include "codec8.h"
 #include "lanes.h"
@@ -31,13 +34,31 @@ static inline uint32_t round_nearest(float value, float first, float second, uin
     return (uint32_t)(lane > limit ? limit : lane) + offset;
 }
 
+#ifdef __x86_64__
+/* Compilers round and convert in two instructions, where one does both. */
+__attribute__((target("avx2"))) static void scale_256(const float *x, float scale, uint32_t offset,
+                                                      bool add, __m256i *lanes) {
+    const __m256i bias = _mm256_set1_epi32((int)offset), limit = _mm256_set1_epi32((int)offset - 1);
+    _Pragma("GCC unroll 8") for (int i = 0; i < BLOCK_WORDS / 8; i++) {
+        const __m256 scaled = _mm256_mul_ps(_mm256_loadu_ps(x + 8 * i), _mm256_set1_ps(scale));
+        __m256i some = _mm256_add_epi32(_mm256_min_epi32(_mm256_cvtps_epi32(scaled), limit), bias);
+        if (add) some = _mm256_add_epi32(some, _mm256_loadu_si256(lanes + i));
+        _mm256_storeu_si256(lanes + i, some);
+    }
+}
+#endif
+
 VECTORIZED static void encode_32(const struct scale *s, uint32_t rank, const float *restrict x,
                                  bool add, uint8_t *restrict bytes) {
     (void)rank;
     word *lanes = (word *)bytes;
     const uint32_t offset = lane_bias(s->world);
-    /* In two factors, because one float cannot hold the scale that denormals need. */
     const int power = shift(s);
+#ifdef __x86_64__
+    if (power < 128 && __builtin_cpu_supports("avx2") && !__builtin_cpu_supports("avx512f"))
+        return scale_256(x, power_of_two(power), offset, add, (__m256i *)bytes);
+#endif
+    /* In two factors, because one float cannot hold the scale that denormals need. */
     const float first = power_of_two(power / 2), second = power_of_two(power - power / 2);
     if (add)
         for (int i = 0; i < BLOCK_WORDS; i++)

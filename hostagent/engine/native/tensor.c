@@ -158,9 +158,16 @@ void block_tally(const struct tensor *t, uint64_t block, const struct scale *s, 
 
 void block_decode(const struct tensor *t, uint64_t block, const struct scale *s,
                   const uint8_t *lanes) {
-    _Alignas(64) float result[MAX_BLOCK_VALUES];
+    const uint64_t start = block * block_bytes(t);
+    const struct operand *first = t->operands;
+    const bool inside = first->first <= start && start + block_bytes(t) <= first->end;
+    _Alignas(64) float spare[MAX_BLOCK_VALUES];
+    const bool in_place = inside && t->bytes <= CACHED_BYTES;
+    float *result = in_place ? (float *)(first->output + (start - first->first)) : spare;
     t->codec->decode(s, lanes, result);
-    tensor_store(t, block * block_bytes(t), block_bytes(t), result);
+    FOR_EACH_OPERAND(o, t)
+        if (o > first || !in_place)
+            store(o, start, block_bytes(t), result, t->bytes <= CACHED_BYTES);
 }
 
 /* A kept zero may stay as the result, which must not be -0 on some ranks. */

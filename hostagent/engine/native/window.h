@@ -27,7 +27,7 @@ enum {
     /* One host's loss stalls a block for all, so 1% on each of 8 links already means resending
      * 9% of the blocks. Only more than a quarter is taken for congestion. */
     LOSS_PERCENT = 25,
-    LOSSY_PERCENT = 2,
+    LOSSY_PERCENT = 1,
     LOSS_SAMPLE = 256,
 };
 
@@ -85,7 +85,8 @@ static inline void window_sample(struct window *w, uint64_t sent, uint64_t now, 
 
 static inline void window_count(struct window *w, bool resent, bool overtaken) {
     w->resent += resent;
-    w->overtaken += overtaken; /* silence alone may be a host that is late */
+    /* Silence alone may be a host that is late, and overtaking alone a busy kernel. */
+    w->overtaken += overtaken && resent;
     if (++w->answered < LOSS_SAMPLE) return;
     if (w->resent * 100 > w->answered * LOSS_PERCENT) window_resize(w, w->size / 2);
     w->lossy = w->overtaken * 100 > w->answered * (w->lossy ? 0 : LOSSY_PERCENT);
