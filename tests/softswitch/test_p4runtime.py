@@ -1,6 +1,8 @@
 """The P4Runtime server, through finsy and, for requests that finsy would not send, bare gRPC."""
 
 import asyncio
+import functools
+import itertools
 import contextlib
 import queue
 
@@ -62,9 +64,14 @@ def refusal(function, *arguments, **keywords):
     return caught.value
 
 
+ELECTIONS = itertools.count(10)
+
+
 def connect(address, program, **options):
-    schema = {"p4info": program.p4info, "p4blob": program.encoded()}
-    return fy.Switch("s1", address, fy.SwitchOptions(**schema, **options))
+    """As the primary, even if the switch has not yet seen the last connection close."""
+    options |= {"p4info": program.p4info, "p4blob": program.encoded()}
+    options.setdefault("initial_election_id", next(ELECTIONS))
+    return fy.Switch("s1", address, fy.SwitchOptions(**options))
 
 
 def route(prefix, port):
@@ -115,7 +122,8 @@ def test_finsy_programs_a_router(datapath, address):
 
 def test_a_second_finsy_with_the_same_election_id_becomes_a_backup(address):
     async def scenario():
-        async with connect(address, router()) as first, connect(address, router()) as second:
+        same = functools.partial(connect, address, router(), initial_election_id=10)
+        async with same() as first, same() as second:
             assert (first.is_primary, second.is_primary) == (True, False)
             await first.insert([route("10.0.0.0/8", 1)])
             assert len([entry async for entry in second.read(fy.P4TableEntry())]) == 1

@@ -124,7 +124,7 @@ def shares(rank, own, op, seed):
 def sums_of_any_values(rank, seeds, flushing=False):
     world, digests = dist.get_world_size(), []
     for seed in seeds:
-        size = [1100 // world + seed, 2 * BLOCK + 1, 5003, 8 * BLOCK, 70_001][seed % 5]
+        size = [1100 // world + seed, 2 * BLOCK + 1, 5003, 8 * BLOCK, 210_003 // world][seed % 5]
         inputs = draw(seed, world, world * size)
         own, untouched = inputs[rank], digest(inputs[rank])
         for op in ReduceOp.SUM, ReduceOp.AVG:
