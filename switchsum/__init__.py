@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from switchsum import _imports, _reports, _stats
 
 if TYPE_CHECKING:
-    from switchsum.adaptive.wrapper import AdaptiveDataParallel
+    from switchsum.adaptive.integrations.wrapper import AdaptiveDataParallel
     from switchsum.masking.schedule import BlockMasking
 
 __all__ = ["AdaptiveDataParallel", "BlockMasking", "report", "stats", "torchft_group"]
 
 _NEED_TORCH = {
-    "AdaptiveDataParallel": "switchsum.adaptive.wrapper",
+    "AdaptiveDataParallel": "switchsum.adaptive.integrations.wrapper",
     "BlockMasking": "switchsum.masking.schedule",
 }
 

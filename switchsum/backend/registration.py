@@ -40,9 +40,9 @@ def _create(options: Any, asked: object) -> dist.ProcessGroup:
 
     patches.install()
     if settings.fallback() == "gossip" and settings.forced_path() in (None, "gossip"):
-        from switchsum.adaptive import fallback
+        from switchsum.adaptive.integrations import stock
 
-        fallback.install()
+        stock.install()
     return ProcessGroupSwitchsum(
         options.store,
         options.group_rank,

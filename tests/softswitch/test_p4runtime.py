@@ -1,9 +1,9 @@
 """The P4Runtime server, through finsy and, for requests that finsy would not send, bare gRPC."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
-import contextlib
 import queue
 
 import finsy as fy

@@ -21,7 +21,7 @@ from multiprocessing import connection, reduction
 
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Word
-from switchsum.adaptive import ddp
+from switchsum.adaptive.integrations import ddp
 from tests.support.ranks import PATIENCE
 
 

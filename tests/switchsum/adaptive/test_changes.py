@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import switchsum
-from switchsum.adaptive import client
+from switchsum.adaptive.modes import client
 from tests.support import labs
 from tests.support.labs import eventually
 from tests.support.learning import fingerprint, loss_of, same, small_net

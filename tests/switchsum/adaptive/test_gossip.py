@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import switchsum
-from switchsum.adaptive.phase import MOST_STEPS_ALONE
+from switchsum.adaptive.modes.phase import MOST_STEPS_ALONE
 from tests.support.faults import nft
 from tests.support.labs import eventually, needs_mininet
 from tests.support.learning import GOSSIP, accuracy, fingerprint, same, small_net, take_step

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from switchsum import compat
-from switchsum.adaptive.structure import Entry, Kind
+from switchsum.adaptive.state.structure import Entry, Kind
 from switchsum.masking.layers import masked_weights
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hostagent.ipc.model import Copy
-from switchsum.adaptive.weights import Weights, is_mask
+from switchsum.adaptive.state.weights import Weights, is_mask
 from switchsum.backend import gpus
 
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Set
 
 from hostagent.ipc.signals import Word
-from switchsum.adaptive.client import GossipClient
-from switchsum.adaptive.replica import Replica
-from switchsum.adaptive.weights import Weights
+from switchsum.adaptive.modes.client import GossipClient
+from switchsum.adaptive.state.replica import Replica
+from switchsum.adaptive.state.weights import Weights
 from switchsum.backend.connection import Failure
 from switchsum.backend.group import ProcessGroupSwitchsum
 

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from switchsum import _imports, compat
-from switchsum.adaptive import ddp as adaptive
 from switchsum.adaptive import obstacles
+from switchsum.adaptive.integrations import ddp as adaptive
 from switchsum.backend.group import ProcessGroupSwitchsum
 from switchsum.optimizers import held_by
 

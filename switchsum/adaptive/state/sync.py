@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from switchsum.adaptive import structure
+from switchsum.adaptive.state import structure
+from switchsum.adaptive.state.weights import Weights, is_mask, real
 from switchsum.adaptive.steps import Steps
-from switchsum.adaptive.weights import Weights, is_mask, real
 from switchsum.backend.group import ProcessGroupSwitchsum
 from switchsum.optimizers import held_by
 

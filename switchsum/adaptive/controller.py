@@ -23,13 +23,13 @@ from torch.optim import Optimizer
 from hostagent.ipc.signals import Word
 from switchsum import compat, settings
 from switchsum.adaptive import obstacles, rates
-from switchsum.adaptive.client import GossipClient
 from switchsum.adaptive.graphs import Graphs
-from switchsum.adaptive.phase import GossipPhase
+from switchsum.adaptive.modes.client import GossipClient
+from switchsum.adaptive.modes.phase import GossipPhase
+from switchsum.adaptive.state.sync import StateSync
+from switchsum.adaptive.state.weights import Weights
 from switchsum.adaptive.steps import Pass, Steps
-from switchsum.adaptive.sync import StateSync
 from switchsum.adaptive.vote import Outcome, Vote
-from switchsum.adaptive.weights import Weights
 from switchsum.backend.group import ProcessGroupSwitchsum
 from switchsum.optimizers import held_by
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from switchsum import compat
 from switchsum.adaptive import obstacles
-from switchsum.adaptive.modes import ModeController
+from switchsum.adaptive.controller import ModeController
 
 _KEY = "_switchsum_modes"  # holds the controller, or False once DDP is left to itself
 

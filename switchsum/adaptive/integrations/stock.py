@@ -20,11 +20,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from switchsum import compat, optimizers
-from switchsum.adaptive import ddp as adaptive
-from switchsum.adaptive import frameworks, obstacles
+from switchsum.adaptive import obstacles
+from switchsum.adaptive.controller import ModeController
 from switchsum.adaptive.graphs import Graphs
-from switchsum.adaptive.modes import ModeController
-from switchsum.adaptive.wrapper import AdaptiveDataParallel
+from switchsum.adaptive.integrations import ddp as adaptive
+from switchsum.adaptive.integrations import frameworks
+from switchsum.adaptive.integrations.wrapper import AdaptiveDataParallel
 from switchsum.backend.group import ProcessGroupSwitchsum
 
 _Original = Callable[..., Any]

@@ -1,0 +1,1 @@
+"""Where scripts and frameworks meet a `ModeController`."""

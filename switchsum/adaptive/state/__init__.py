@@ -1,0 +1,1 @@
+"""A replica's tensors, and how the ranks' copies become one model."""
