@@ -76,6 +76,7 @@ struct chunk {
     uint32_t round;           /* of tallies */
     struct survey surveys[CHUNK_BLOCKS];
     uint64_t runs[CHUNK_BLOCKS];
+    uint64_t prints[CHUNK_BLOCKS]; /* see equal.h */
     uint16_t exponents[CHUNK_BLOCKS];
     bool dense[CHUNK_BLOCKS];
     uint16_t tallies[CHUNK_BLOCKS][TALLY_ROUNDS * TALLIES];

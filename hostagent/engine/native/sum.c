@@ -5,6 +5,7 @@
 #include "check.h"
 #include "chunk.h"
 #include "counts.h"
+#include "equal.h"
 #include "lanes.h"
 #include "refine.h"
 
@@ -179,7 +180,7 @@ const struct stage_entry TALLIES_STAGE = {measure_tallies, compose_tallies, cons
  *
  * No check covers the exponents, so the words here prove them: all hosts have the same ones, no
  * host has asked for a larger one, and for each block some host has asked for just that. Further
- * counts for each block say whether it needs a second sum. */
+ * counts for each block say whether it needs a second sum. Narrow lanes have prints after those. */
 
 enum { WORD_PRINT = 0, WORD_OBJECTIONS = PRINT_WORDS, WORD_COUNTS };
 
@@ -187,11 +188,18 @@ static inline uint32_t counts_for_block(const struct chunk *c) {
     return c->tensor->codec->refines ? 4 : 2;
 }
 
+static inline uint32_t first_print(const struct chunk *c) {
+    return WORD_COUNTS + count_words(hosts_of(c), c->live * counts_for_block(c));
+}
+
+static inline uint32_t print_words(const struct chunk *c) {
+    return c->tensor->codec->refines ? 0 : EQUAL_WORDS;
+}
+
 static struct extent measure_lanes(const struct chunk *c, uint32_t room) {
     (void)room;
-    return (struct extent){
-        .bulk = c->live_runs * run_bytes(c) / 4,
-        .words = WORD_COUNTS + count_words(hosts_of(c), c->live * counts_for_block(c))};
+    return (struct extent){.bulk = c->live_runs * run_bytes(c) / 4,
+                           .words = first_print(c) + c->live * print_words(c)};
 }
 
 static uint64_t print_of_exponents(const struct chunk *c) {
@@ -221,6 +229,7 @@ static void compose_lanes(struct chunk *c, struct section *s) {
     const struct tensor *t = c->tensor;
     struct counts counts = counts_at(s->words + WORD_COUNTS, hosts_of(c));
     uint8_t *to = (uint8_t *)s->bulk, spare[BLOCK_BYTES];
+    uint32_t *prints = s->words + first_print(c);
     print_put(s->words + WORD_PRINT, print_of_exponents(c));
     FOR_EACH_LIVE(b, c) {
         const struct survey *own = &c->surveys[b];
@@ -235,6 +244,8 @@ static void compose_lanes(struct chunk *c, struct section *s) {
         s->words[WORD_OBJECTIONS] |= own->exponent > scale.exponent;
         counts_put(&counts, own->exponent == scale.exponent);
         counts_put(&counts, own->special);
+        if (print_words(c)) c->prints[b] = equal_put(t, c->block + b, prints);
+        prints += print_words(c);
         if (!t->codec->refines) continue;
         counts_put(&counts, refine_has_coarse_value(own, &scale));
         counts_put(&counts, refine_vouches(own, &scale));
@@ -283,14 +294,17 @@ static enum stage consume_lanes(struct chunk *c, const struct section *s) {
     if ((c->misagreed = !read_trust(c, s, trust))) return STAGE_EXPONENTS;
     const bool wanted = c->owner == EVERY_HOST || c->owner == c->tensor->roster->host;
     const uint8_t *packed = (const uint8_t *)s->bulk;
+    const uint32_t *prints = s->words + first_print(c);
     bool suspect = false;
     refine_begin(c);
     FOR_EACH_LIVE(b, c) {
         suspect |= trust[b] == TRUST_LARGE;
         if (trust[b] == TRUST_NONE)
             refine_whole_block(c, b);
-        else if (wanted)
+        else if (wanted &&
+                 !(print_words(c) && equal_take(c->tensor, c->block + b, c->prints[b], prints)))
             take_block(c, b, trust[b], packed);
+        prints += print_words(c);
         packed += count_runs(c, c->runs[b]) * run_bytes(c);
     }
     return suspect && c->owner != EVERY_HOST ? STAGE_DOUBT_COUNT : refine_read_list(c);

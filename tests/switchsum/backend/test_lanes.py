@@ -86,7 +86,7 @@ def errors(rank):
     means = []
     for small in 1e-5, -3e-5, 0.3333:
         tensor = torch.full((2000, 512), small)
-        tensor[:, 0] = 1
+        tensor[:, 0] = 1 + rank / 8  # equal blocks would not be rounded
         result, sent = summed(tensor)
         error = (result[:, 1:].double() - 4 * small) / 2**-12
         means.append((error.mean().item(), error.std().item(), sent / tensor.nbytes))
