@@ -25,6 +25,7 @@ from hostagent import threads
 from hostagent.control.reports import Reports
 from hostagent.cpu import affinity
 from hostagent.cpu.limits import Cpus
+from hostagent.gossip.member import Calls
 from hostagent.group.layout import GroupError
 from hostagent.group.lobby import Lobby
 from hostagent.ipc import address, descriptors, messages
@@ -197,10 +198,13 @@ class _Agent:
                 raise ValueError("the process group has ended")
             with open(rank.take_memory(), "rb", buffering=0) as memory:
                 copy = Copy(memory.fileno())
-            group.sessions.serve(rank, attach, copy)
+            group.sessions.serve(rank, attach, copy, functools.partial(self._calls, rank.pid()))
         except (ValueError, OSError) as error:
             rank.send(Signal(Word.ENDED, number=Cause.FAULT, text=str(error)).pack(), optional=True)
         rank.close()
+
+    def _calls(self, pid: int) -> dict[str, Calls]:
+        return {group.name: calls for group in self.groups() if (calls := group.calls(pid))}
 
     @staticmethod
     def _read_hello(body: bytes) -> messages.Hello:

@@ -13,6 +13,7 @@ from hostagent.collectives.paths import Paths
 from hostagent.collectives.regroup import Group
 from hostagent.control.activity import Activity
 from hostagent.control.plans import PlanWatcher
+from hostagent.gossip.member import Calls
 from hostagent.gossip.session import GossipSession
 from hostagent.gossip.sessions import GossipSessions
 from hostagent.group.detector import FailureDetector
@@ -35,6 +36,7 @@ class GroupService:
         """Connect to the other hosts. Raises GroupError or OSError."""
         self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
+        self._by_pid = {connection.pid(): rank for rank, connection in lobby.ranks.items()}
         self._udp, self._told = lobby.udp, False
         declines = join.forced in ("peer", "gossip")
         insists = join.forced == "switch" and len(layout.hosts) > 1
@@ -94,6 +96,11 @@ class GroupService:
 
     def stop(self, text: str) -> None:
         self._detector.stop(text, Cause.DEATH, at=self._requests.number)
+
+    def calls(self, pid: int) -> Calls | None:
+        """Those of the rank with that process id, if it is in this group."""
+        counts = self._requests.counts(self._by_pid[pid]) if pid in self._by_pid else None
+        return None if counts is None else Calls(*counts)
 
     def _tell_end(self) -> None:
         end = self._detector.end

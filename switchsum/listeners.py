@@ -14,6 +14,9 @@ class Listeners:
     def __init__(self) -> None:
         self._methods: list[weakref.WeakMethod[Callable[..., None]]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._methods)
+
     def add(self, method: Callable[..., None]) -> None:
         self._methods = [each for each in self._methods if each() is not None]
         self._methods.append(weakref.WeakMethod(method))

@@ -16,15 +16,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hostagent.gossip.runs import Values, pack, unpack
 from hostagent.ipc.model import Copy
 from hostagent.transport.mesh import Kind
 
 PIECE_VALUES = 1 << 16
 _WINDOW_PIECES = 8
 
-Values = NDArray[np.float32]
 Send = Callable[[Kind, int, int, Values], None]  # kind, other rank, piece or phase, body
 _NOTHING = np.empty(0, np.float32)
 
@@ -63,7 +62,7 @@ class _Distance:
 
 
 class Exchanger:
-    """Runs one rank's exchanges. `run` needs a thread of its own; only `pause` also blocks."""
+    """Runs one rank's exchanges. `run` needs a thread of its own; `pause` and `hold` block."""
 
     def __init__(self, rank: int, world: int, copy: Copy, send: Send) -> None:
         self._copy, self._send = copy, send
@@ -79,6 +78,9 @@ class Exchanger:
 
     def pause(self) -> None:
         """Return once no exchange that this rank has started is under way, or will be."""
+
+    def hold(self, held: bool) -> None:
+        """The same for a while. Exchanges that are asked for meanwhile start afterwards."""
 
     def request_exchange(self) -> None:
         """Start an exchange with a random neighbour soon."""
@@ -107,13 +109,19 @@ class Caller(Exchanger):
         super().__init__(rank, world, copy, send)
         self._changed = threading.Condition()
         self._partners: deque[int] = deque()
-        self._busy = self._closed = False
+        self._busy = self._closed = self._held = False
 
     def pause(self) -> None:
         with self._changed:
             self._phase = 0
             self._partners.clear()
             self._changed.wait_for(lambda: self._closed or not self._busy)
+
+    def hold(self, held: bool) -> None:
+        with self._changed:
+            self._held = held
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._closed or not (held and self._busy))
 
     def request_exchange(self) -> None:
         if not self._partners:
@@ -130,7 +138,7 @@ class Caller(Exchanger):
             with self._changed:
                 self._busy = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._closed or self._partners)
+                self._changed.wait_for(lambda: self._closed or (self._partners and not self._held))
                 if self._closed:
                     return
                 partner, self._busy = self._partners.popleft(), True
@@ -155,7 +163,7 @@ class Caller(Exchanger):
             while offered < min(index + _WINDOW_PIECES, pieces):
                 with self._copy.locked():
                     offer = self._piece(offered).copy()
-                self._send(Kind.OFFER, partner, offered, offer)
+                self._send(Kind.OFFER, partner, offered, pack(offer))
                 offered += 1
             if (answer := self._inbox.get()) is None:
                 return
@@ -164,7 +172,7 @@ class Caller(Exchanger):
                 raise ValueError("a peer answered an offer that it was not made")
             with self._copy.locked():
                 piece = self._piece(index)
-                piece -= moved
+                piece -= (moved := unpack(moved, len(piece)))
             distance.add(_squares(moved), piece)
         self._copy.status.distance = distance.value
         self._copy.status.exchanges += 1
@@ -183,6 +191,7 @@ class Answerer(Exchanger):
             source, index, moved = offer
             with self._copy.locked(), np.errstate(all="ignore"):
                 piece = self._piece(index)
+                moved = unpack(moved, len(piece))
                 moved -= piece
                 moved *= 0.5
                 if not math.isfinite(squares := _squares(moved)):
@@ -192,6 +201,6 @@ class Answerer(Exchanger):
             distances[source].add(squares, piece)
             if last := index + 1 == self._pieces():
                 self._copy.status.distance = distances.pop(source).value
-            self._send(Kind.ANSWER, source, index, moved)
+            self._send(Kind.ANSWER, source, index, pack(moved))
             if last:
                 self._copy.status.exchanges += 1  # only now, when all its bytes are counted

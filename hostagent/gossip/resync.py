@@ -5,6 +5,7 @@ have arrived. It aborts if a lease is lost, a rank misses the step, or the wait 
 no part in any exchange, and leaves sockets and the clock to its caller.
 
 A job that has leases but cannot return gives them back, until its ranks are close enough again.
+If a rank objects to gossip, the job resyncs without leases, however long that takes.
 """
 
 from __future__ import annotations
@@ -12,28 +13,15 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
-from hostagent.ipc.signals import Signal, Word
+from hostagent.gossip.progress import Progress
+from hostagent.ipc.signals import Ending, Signal, Word
 
 _MARGIN_SECONDS = 0.3  # for a proposal to reach every rank; it doubles when one comes too late
 _MOST_MARGIN_SECONDS = 10.0
 # In units of the longest wait:
 _KEEP_LEASES = 2  # for so long, while the job cannot return
 _PAUSE = 4  # after ranks have waited in vain
-
-
-class Progress(NamedTuple):
-    """The latest report on a rank, from its agent to the coordinator."""
-
-    phase: int
-    step: int
-    step_seconds: float
-    idle: float  # seconds since its last step
-    arrived: int  # the proposed step at which it waits, or 0
-    finished: bool
-    leased: bool
-    distance: float
 
 
 class _State(enum.Enum):
@@ -69,6 +57,13 @@ class ResyncCoordinator:
         if self._state is _State.COMMITTED or not working:
             return None
         timed = all(report.step_seconds for report in working.values())
+        if any(report.finished == Ending.EXIT for report in self.progress.values()):
+            return self._abort("") if self._state is _State.PROPOSED else None
+        if any(report.objects for report in self.progress.values()):
+            self._unblock()
+            if self._state is _State.PROPOSED:
+                return self._check_arrivals(working, now, math.inf)
+            return self._propose(working, math.inf) if timed else None
         if self.declines:
             # Half the bound, so that a job near it does not take and give leases in turns.
             if (
@@ -83,13 +78,14 @@ class ResyncCoordinator:
             self._obstacle_logged = False
             return self._abort("") if self._state is _State.PROPOSED else None
         if self._state is _State.PROPOSED:
-            return self._check_arrivals(working, now)
+            return self._check_arrivals(working, now, self._longest_wait)
         if self.obstacle:
             self._blocked_at = min(self._blocked_at, now)
         if self.obstacle and now - self._blocked_at > _KEEP_LEASES * self._longest_wait:
             self.declines = True
             return self._abort(f"{self.obstacle}; it gives its leases back until that changes")
-        return self._propose(working) if timed and now >= self._next_try else None
+        due = timed and now >= self._next_try
+        return self._propose(working, self._longest_wait) if due else None
 
     def stuck(self, timeout: float) -> list[int]:
         """The ranks that finished ones wait for, if none of them has stepped for that long."""
@@ -114,9 +110,9 @@ class ResyncCoordinator:
         last = max(due, key=due.__getitem__)
         return step, due[last] - min(due.values()), last
 
-    def _propose(self, working: dict[int, Progress]) -> Signal | None:
+    def _propose(self, working: dict[int, Progress], bound: float) -> Signal | None:
         step, wait, last = self._forecast(working)
-        if wait <= self._longest_wait:
+        if wait <= bound:
             self._state, self._step = _State.PROPOSED, step
             self.obstacle, self._first_arrival = "", None
             return Signal(Word.PROPOSE, self._phase, step)
@@ -128,7 +124,9 @@ class ResyncCoordinator:
         logged, self._obstacle_logged = self._obstacle_logged, True
         return None if logged else self._abort(self.obstacle)
 
-    def _check_arrivals(self, working: dict[int, Progress], now: float) -> Signal | None:
+    def _check_arrivals(
+        self, working: dict[int, Progress], now: float, bound: float
+    ) -> Signal | None:
         if any(map(self._missed, working.values())):
             self._margin = min(2 * self._margin, _MOST_MARGIN_SECONDS)
             return self._abort("")
@@ -138,7 +136,7 @@ class ResyncCoordinator:
             return Signal(Word.COMMIT, self._phase, self._step)
         if len(late) < len(working) and self._first_arrival is None:
             self._first_arrival = now
-        if self._first_arrival is None or now - self._first_arrival <= self._longest_wait:
+        if self._first_arrival is None or now - self._first_arrival <= bound:
             return None
         self._next_try, self._obstacle_logged = now + _PAUSE * self._longest_wait, True
         self.obstacle = (

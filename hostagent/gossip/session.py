@@ -1,4 +1,4 @@
-"""One model's gossip on this host: its ranks' exchanges, progress reports and resyncs."""
+"""One model's gossip on this host: its ranks' exchanges, progress reports, meetings and resyncs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import json
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -14,17 +14,23 @@ from controlplane.api import controller_pb2 as pb
 from hostagent import threads
 from hostagent.collectives.paths import Paths
 from hostagent.control.plans import PlanWatcher
-from hostagent.gossip.exchange import Answerer, Caller, Exchanger, Values
-from hostagent.gossip.resync import Progress, ResyncCoordinator
+from hostagent.gossip.exchange import Answerer, Caller
+from hostagent.gossip.mean import Mean
+from hostagent.gossip.meetings import Meeting, MeetingPlanner
+from hostagent.gossip.member import Calls, Member
+from hostagent.gossip.progress import Progress
+from hostagent.gossip.resync import ResyncCoordinator
+from hostagent.gossip.runs import Values
 from hostagent.group.detector import FailureDetector
-from hostagent.group.layout import Layout
+from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.model import Copy
-from hostagent.ipc.signals import Attach, Signal, Word
+from hostagent.ipc.signals import Attach, Ending, Signal, Word
 from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Kind
 
 _TICK_SECONDS = 0.1
+_HURRIED_TICK_SECONDS = 0.02  # while a rank waits for a meeting
 _PUBLISH_SECONDS = 1.0
 _COORDINATOR = 0  # the host that runs the ResyncCoordinator
 
@@ -34,23 +40,12 @@ def route(tag: Tag) -> tuple[int, int, int]:
     return tag.collective >> 32, tag.collective >> 16 & 0xFFFF, tag.collective & 0xFFFF
 
 
-@dataclass
-class Member:
-    """A rank on this host."""
-
-    connection: RankConnection
-    copy: Copy
-    exchanger: Exchanger
-    phase: int = 0  # of gossip; 0 outside it
-    arrived: int = 0  # the proposed step at which it waits, or 0
-    finished: bool = False
-
-
 class GossipSession:
     """Routes messages between this host's ranks and the other agents.
 
     One thread reports the ranks' progress to the coordinator ten times a second, and each rank
-    has one for its exchanges. An error in any of them ends the group.
+    has one for its exchanges. A meeting gets one too. An error in any of them ends the group.
+    `_wishes` guards the members' wishes and the counts of meetings.
     """
 
     def __init__(
@@ -65,6 +60,11 @@ class GossipSession:
         self._layout, self._detector = layout, detector
         self._paths, self._plans = paths, plans
         self._coordinator = ResyncCoordinator(layout.world, attach.longest_wait, layout.name)
+        self._planner = MeetingPlanner(layout.world, attach.longest_wait, layout.name)
+        self._mean = Mean(detector.mesh, layout, attach.model)
+        self._wishes = threading.Condition()
+        self._meetings_begun = self._meetings_ended = 0
+        self._hurry_until = 0.0
         self._progress: dict[int, Progress] = {}
         self._gossiping, self._published = False, 0.0
         self._wake, self._closed = threading.Event(), False
@@ -72,10 +72,16 @@ class GossipSession:
         self.members: dict[int, Member] = {}
         threads.start("gossip status", self._tick, detector.fail)
 
-    def add_rank(self, rank: int, connection: RankConnection, copy: Copy) -> Member:
+    def add_rank(
+        self,
+        rank: int,
+        connection: RankConnection,
+        copy: Copy,
+        calls: Callable[[], Mapping[str, Calls]],
+    ) -> Member:
         send = functools.partial(self._send_exchange, rank, copy)
         exchanger = (Answerer if rank % 2 else Caller)(rank, self._layout.world, copy, send)
-        member = self.members[rank] = Member(connection, copy, exchanger)
+        member = self.members[rank] = Member(connection, copy, exchanger, calls)
         self._refresh(member)
         threads.start("gossip exchanges", exchanger.run, self._detector.fail)
         return member
@@ -98,13 +104,24 @@ class GossipSession:
                 member.arrived = signal.number
                 return self._wake.set()
             case Word.FINISHED:
-                member.finished = True
+                member.note_calls()
+                member.finished = Ending(signal.number)
+                return self._wake.set()
+            case Word.LOAD | Word.LOOK | Word.GATHER:
+                with self._wishes:
+                    member.note_calls()
+                    member.wish = signal
+                    if self._meetings_begun == self._meetings_ended and member.has_seen():
+                        member.grant()
                 return self._wake.set()
             case Word.BEGIN:
                 member.exchanger.begin(signal.phase, signal.number)
-                member.phase, member.arrived, member.finished = signal.phase, 0, False
+                member.count, member.copy.status.mean_step = signal.number, -1
+                member.phase, member.arrived, member.finished = signal.phase, 0, 0
             case Word.PAUSE:
-                member.phase = 0
+                with self._wishes:  # Ctrl-C may have left a wish, and its meeting
+                    member.phase, member.wish = 0, None
+                    self._wishes.wait_for(lambda: self._meetings_begun == self._meetings_ended)
                 member.exchanger.pause()
             case Word.PATH:
                 why = self._paths.why_no_switch()
@@ -121,14 +138,59 @@ class GossipSession:
         if tag.kind == Kind.PROGRESS:
             for row in json.loads(body.tobytes()):
                 report = self._progress[row[0]] = Progress(*row[1:])
-                if report.arrived and self._layout.host_of(row[0]) != _COORDINATOR:
+                news = report.arrived or report.wish or report.finished
+                if news and self._layout.host_of(row[0]) != _COORDINATOR:
                     self._wake.set()
+        elif tag.kind == Kind.HURRY:
+            self._hurry_until = time.monotonic() + 3 * _TICK_SECONDS
+            self._wake.set()
+        elif tag.kind == Kind.MEETING:
+            meeting = Meeting(*json.loads(body.tobytes()))
+            with self._wishes:
+                self._meetings_begun += 1
+            threads.start("gossip meeting", lambda: self._meet(meeting), self._detector.fail)
         elif tag.kind == Kind.DECISION:
             for member in list(self.members.values()):
                 if not member.finished:
                     member.connection.send(body.tobytes(), optional=True)
         elif (addressee := self.members.get(rank)) is not None:
             addressee.exchanger.deliver(tag.kind, source, tag.attempt, body.view(np.float32))
+
+    def _meet(self, meeting: Meeting) -> None:
+        members = dict(self.members)
+        try:
+            if meeting.word != Word.GATHER and members:
+                self._take_mean(meeting, members)
+        except GroupError:
+            members = {}  # the ranks hear why
+        finally:
+            everyone = len(meeting.ranks) == self._layout.world
+            with self._wishes:
+                for rank, member in members.items():
+                    asked = member.wish and member.wish.word == meeting.word
+                    if member.has_seen() or (asked and rank in meeting.ranks):
+                        member.grant(everyone)
+                self._meetings_ended += 1
+                self._wishes.notify_all()
+            self._wake.set()
+
+    def _take_mean(self, meeting: Meeting, members: Mapping[int, Member]) -> None:
+        copies = {rank: member.copy for rank, member in members.items()}
+        count = max(member.count for member in members.values())
+        for member in members.values():
+            member.exchanger.hold(True)
+        self._mean.barrier()
+        if meeting.word == Word.LOAD:
+            self._mean.of_offers(copies, count, meeting.ranks)
+        else:
+            self._mean.of_copies(copies, count)
+        self._mean.barrier()
+        for member in members.values():
+            member.holds_mean = True
+            if meeting.word == Word.LOOK:
+                member.copy.status.mean_step = meeting.step
+            self._report_bytes(member.copy)
+            member.exchanger.hold(False)
 
     def _send_exchange(
         self, source: int, copy: Copy, kind: Kind, rank: int, number: int, body: Values
@@ -146,6 +208,10 @@ class GossipSession:
     def _send_control(self, host: int, kind: Kind, message: bytes) -> None:
         self._send(host, Tag(kind, self._model << 32), np.frombuffer(message, np.uint8))
 
+    def _tell_all(self, kind: Kind, message: bytes) -> None:
+        for host in range(len(self._layout.hosts)):
+            self._send_control(host, kind, message)
+
     def _refresh(self, member: Member) -> None:
         status = member.copy.status
         status.heartbeat += 1
@@ -158,7 +224,8 @@ class GossipSession:
 
     def _tick(self) -> None:
         while not self._closed:
-            self._wake.wait(_TICK_SECONDS)
+            hurried = time.monotonic() < self._hurry_until
+            self._wake.wait(_HURRIED_TICK_SECONDS if hurried else _TICK_SECONDS)
             self._wake.clear()
             members, now = dict(self.members), time.monotonic()
             if (end := self._detector.ended) is not None:
@@ -171,19 +238,35 @@ class GossipSession:
             self._detector.mesh.in_use = True  # ranks wait for their peers outside collectives
             for member in members.values():
                 self._refresh(member)
-            if rows := [(r, *_progress_of(m, now)) for r, m in members.items() if m.phase]:
+            if rows := self._report(members, now):
                 self._send_control(_COORDINATOR, Kind.PROGRESS, json.dumps(rows).encode())
                 if self._layout.index == _COORDINATOR:
                     self._coordinate(now)
             if self._gossiping and now > self._published + _PUBLISH_SECONDS:
                 self._publish_path(True)
 
+    def _report(self, members: Mapping[int, Member], now: float) -> list[tuple[object, ...]]:
+        with self._wishes:
+            meetings, hurried = self._meetings_ended, now < self._hurry_until
+            for member in members.values() if self._meetings_begun == meetings else ():
+                member.drop_stale_mean()
+            gossiping = ((rank, member) for rank, member in members.items() if member.phase)
+            return [(rank, *member.progress(now, meetings, hurried)) for rank, member in gossiping]
+
     def _coordinate(self, now: float) -> None:
         coordinator = self._coordinator
-        coordinator.progress = dict(self._progress)
+        coordinator.progress = progress = dict(self._progress)
         if (decision := coordinator.decide(now)) is not None:
-            for host in range(len(self._layout.hosts)):
-                self._send_control(host, Kind.DECISION, decision.pack())
+            self._tell_all(Kind.DECISION, decision.pack())
+        if (meeting := self._planner.decide(progress, now)) is not None:
+            self._tell_all(Kind.MEETING, json.dumps(meeting).encode())
+        # Hurried reports name the ranks' collectives, which one that has exited will never join.
+        exited = any(p.finished == Ending.EXIT for p in progress.values())
+        wished = any(p.wish for p in progress.values())
+        if (wished or exited) and now > self._hurry_until + (-2 if wished else 7) * _TICK_SECONDS:
+            self._tell_all(Kind.HURRY, b"")
+        if fault := self._planner.fault(progress, self._timeout):
+            self._detector.stop(fault)
         if stuck := coordinator.stuck(self._timeout):
             self._detector.stop(
                 f"{self._layout.name(stuck)} took no step for {self._timeout:g} s while the others "
@@ -199,17 +282,3 @@ class GossipSession:
             reason=reason, distance=distance, declines=in_phase and self._coordinator.declines
         )
         self._plans.publish(gossip if gossiping else None)
-
-
-def _progress_of(member: Member, now: float) -> Progress:
-    status = member.copy.status
-    return Progress(
-        member.phase,
-        status.step,
-        status.step_seconds,
-        now - status.stepped_at,
-        member.arrived,
-        member.finished,
-        bool(status.leased),
-        status.distance,
-    )

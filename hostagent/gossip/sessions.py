@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from hostagent.gossip.member import Calls
 from hostagent.gossip.session import GossipSession, route
 from hostagent.ipc.connection import RankConnection, RankGone
 from hostagent.ipc.model import Copy
@@ -23,14 +24,20 @@ class GossipSessions:
         self._by_model: dict[int, GossipSession] = {}
         mesh.handlers.update(dict.fromkeys(GOSSIP_KINDS, self._deliver))
 
-    def serve(self, connection: RankConnection, attach: Attach, copy: Copy) -> None:
+    def serve(
+        self,
+        connection: RankConnection,
+        attach: Attach,
+        copy: Copy,
+        calls: Callable[[], Mapping[str, Calls]],
+    ) -> None:
         """Return when the rank drops its model, or the group ends. Raises ValueError."""
         with self._lock:
             session = self._by_model.get(attach.model) or self._create(attach)
             if attach.rank in session.members:
                 raise ValueError(f"two processes claim to be rank {attach.rank}")
             self._by_model[attach.model] = session
-            session.add_rank(attach.rank, connection, copy)
+            session.add_rank(attach.rank, connection, copy, calls)
         try:
             connection.send(Signal(Word.OK).pack())
             with contextlib.suppress(RankGone):

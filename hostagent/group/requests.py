@@ -38,7 +38,7 @@ class Contribution(enum.IntEnum):
 
 
 class RequestQueue:
-    """It belongs to the group's thread. Others may read it, and call the last four methods."""
+    """It belongs to the group's thread. Others may read it, and call the last five methods."""
 
     def __init__(self, layout: Layout, ranks: Mapping[int, RankConnection], key: str) -> None:
         """It takes over the shared memory that each rank has sent. Raises GroupError or OSError."""
@@ -147,6 +147,14 @@ class RequestQueue:
         with self._closing:
             if not self._closed:
                 lib.requests_interrupt(self._native, self.journal.poke)
+
+    def counts(self, rank: int) -> tuple[int, int] | None:
+        """The requests that this rank has posted, and those answered; None after `close`."""
+        with self._closing:
+            if self._closed:
+                return None
+            queue = self._native.members[self._layout.local.index(rank)].queue
+            return queue.posted, queue.answered
 
     def contributions(self) -> dict[int, Contribution]:
         return {

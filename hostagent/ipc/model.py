@@ -12,8 +12,11 @@ from collections.abc import Iterator
 from ctypes import c_double, c_int64
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hostagent.ipc import shared
+
+RUN_VALUES = 16  # each tensor starts on such a run, since exchanges leave out those of zeros
 
 
 class SharedStatus(ctypes.Structure):
@@ -24,7 +27,12 @@ class SharedStatus(ctypes.Structure):
         ("step", c_int64),
         ("stepped_at", c_double),  # when that step began, on the monotonic clock
         ("step_seconds", c_double),  # 0 until it is known
+        ("mark", c_int64),  # how far its script has come, as `signals.mark` counts
+        ("merges", c_int64),  # goes up whenever it adds a step to its copy
+        ("objects", c_int64),  # whether it wants gossip to end
         # From the agent.
+        ("mean_step", c_int64),  # of the meeting whose result lies in `mean`; else negative
+        ("mean_merges", c_int64),  # `merges` when that meeting began
         ("heartbeat", c_int64),  # goes up for as long as the agent runs
         ("leased", c_int64),  # whether this host could sum on the switches
         ("exchanges", c_int64),  # that have ended; `sent` already includes their bytes
@@ -35,19 +43,26 @@ class SharedStatus(ctypes.Structure):
 
 
 class Copy:
-    """A page that holds `status`, then the model's `values` as float32."""
+    """A page that holds `status`, then three arrays of float32 with room for the model.
+
+    values  the copy
+    mean    of all copies, from a meeting until the rank's next step
+    offer   what the script has loaded, during a meeting
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._memory = shared.attach(descriptor)
         self._descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor)
         self.status = SharedStatus.from_buffer(self._memory)
-        self.values = np.frombuffer(self._memory, np.float32, offset=mmap.PAGESIZE)
+        arrays = np.frombuffer(self._memory, np.float32, offset=mmap.PAGESIZE)
+        self.values, self.mean, self.offer = np.split(arrays, 3)
 
     @staticmethod
     def allocate(values: int) -> int:
         """Return a descriptor of new memory. It takes no room until it is written."""
-        return shared.allocate(mmap.PAGESIZE + 4 * values)
+        pages = max(-(-4 * values // mmap.PAGESIZE), 1)
+        return shared.allocate(mmap.PAGESIZE * (1 + 3 * pages))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -58,6 +73,7 @@ class Copy:
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
-    def discard(self) -> None:
-        """Give the values' memory back."""
-        self._memory.madvise(mmap.MADV_REMOVE, mmap.PAGESIZE)
+    def discard(self, array: NDArray[np.float32]) -> None:
+        """Give the memory of one of the three back."""
+        start = mmap.PAGESIZE + array.ctypes.data - self.values.ctypes.data
+        self._memory.madvise(mmap.MADV_REMOVE, start, array.nbytes)

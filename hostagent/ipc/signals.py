@@ -32,13 +32,34 @@ class Word(enum.IntEnum):
     PAUSE = 3  # start no more exchanges; answered when none is under way
     EXCHANGE = 4  # it wants an exchange
     ARRIVED = 5  # it waits at step `number`
-    FINISHED = 6  # it takes no more steps
+    FINISHED = 6  # it takes no more steps; `number` is the Ending
+    # It asks for a meeting, at the mark in `number`. Of one step's, the lowest word comes first.
+    LOAD = 12  # every copy is to become the mean of the `offer`s
+    LOOK = 13  # it wants the mean of all copies
+    GATHER = 14  # it wants to know whether all ranks ask the same
     # From the agent.
     OK = 7
     PROPOSE = 8  # resync at step `number`: wait there
     COMMIT = 9  # all ranks have arrived at that step
     ABORT = 10  # go on gossiping; the text, if any, is the reason to log
     ENDED = 11  # the group has ended; `number` is the messages.Cause, and the text explains it
+    MET = 15  # the meeting at that mark is over
+    ALL_MET = 16  # and every rank had asked for it
+
+
+class Ending(enum.IntEnum):
+    DATA = 1  # it has run out, and waits for the others to do so
+    LAST_STEP = 2  # the same in a script whose ranks must all end at that step
+    EXIT = 3  # its script has ended well. The process stays until the others have finished.
+
+
+def mark(step: int, updates: int, passes: int) -> int:
+    """A place in a script: a step, its optimizers' calls so far, and the forward passes since."""
+    return step << 24 | min(updates, 0xFF) << 16 | min(passes, 0xFFFF)
+
+
+def step_of(mark: int) -> int:
+    return mark >> 24
 
 
 class Signal(NamedTuple):

@@ -35,9 +35,17 @@ class Kind(enum.IntEnum):
     INVITE = 7
     PROGRESS = 8
     DECISION = 9
+    HURRY = 10  # a rank waits for the others, so report more often
+    MEETING = 11
+    TURN = 12  # a host has come to the start of a meeting's mean, or to its end
+    PART = 13
+    MEAN = 14
 
 
-GOSSIP_KINDS = Kind.OFFER, Kind.ANSWER, Kind.INVITE, Kind.PROGRESS, Kind.DECISION
+GOSSIP_KINDS = (
+    *(Kind.OFFER, Kind.ANSWER, Kind.INVITE),
+    *(Kind.PROGRESS, Kind.DECISION, Kind.HURRY, Kind.MEETING),
+)
 
 
 class Mesh:

@@ -13,7 +13,8 @@ from switchsum import compat
 class Graphs:
     """True while one of them could still have its backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_backward: Callable[[], None] = lambda: None) -> None:
+        self._before_backward = before_backward
         self._hooks: weakref.WeakSet[Callable[[Tensor], None]] = weakref.WeakSet()
         self.any_used = False  # by a backward pass
 
@@ -30,6 +31,7 @@ class Graphs:
 
     def used(self, hook: _Hook) -> None:
         self._hooks.discard(hook)
+        self._before_backward()
         self.any_used = True
 
 
@@ -39,5 +41,6 @@ class _Hook:
     def __init__(self, graphs: Graphs) -> None:
         self._graphs = graphs
 
+    @compat.hide_from_compiler
     def __call__(self, _: Tensor) -> None:
         self._graphs.used(self)

@@ -15,8 +15,15 @@ HOOK = "its DDP has a comm hook, which gossip would pass by"
 SHARDED_OPTIMIZER = "its optimizer is sharded, so no rank can take a step alone"
 NO_OPTIMIZER = "no torch optimizer steps its weights"
 JOIN = "the script uses torch's Join, which has a collective in every step"
-BARRIERS = "the script calls barrier() after every step"
 NO_DDP = "its weights are in no DistributedDataParallel, as with FSDP or DeepSpeed"
+BARRIERS = "the script calls barrier() after nearly every step"
+LOOKS = "the script saves or evaluates in nearly every step"
+LOADS = "the script writes to its weights in nearly every step, outside its optimizer"
+SWAPS = (
+    "the script saves or evaluates weights that it has put in for a while, such as a moving average"
+)
+VOTED = BARRIERS, LOOKS, LOADS, SWAPS
+"""One rank may find these alone. The others get an index."""
 
 
 def needs_stock_ddp(ddp: DistributedDataParallel) -> str:

@@ -6,17 +6,19 @@ not the optimizer's calls keeps ranks in line when GradScaler skips a call on on
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import statistics
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from hostagent.ipc.signals import mark
 from switchsum import compat, optimizers
 from switchsum.optimizers import held_by
 
@@ -42,14 +44,18 @@ class Steps:
         self.optimizers: list[Optimizer] = []  # as they show up
         self.sharded = False  # one of them keeps a part of its state on each rank
         self.count = 0
+        self.updates = 0  # calls of optimizers since the last step's backward pass
+        self.in_forward = False  # of a training pass
         self.syncing = True  # whether the last forward pass was outside `no_sync`
         self.pending = False  # there are gradients that the optimizer has not used
         self.scaler: torch.amp.GradScaler | None = None
         self.opened_at = time.monotonic()
         self._stepping, self._stepped = _weakly(stepping), _weakly(stepped)
         self._watched: dict[int, torch.Tensor] = {}
+        self._passes = self._busy = 0
+        self._post_hooks: dict[int, RemovableHandle] = {}
         self._open = self._complete = False
-        self._in_optimizer = self._in_closure = self._has_run = False
+        self.in_optimizer = self._in_closure = self._has_run = False
         self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
         self.watch(parameters)
         if optimizer is not None:
@@ -61,6 +67,33 @@ class Steps:
     def awaits_backward(self) -> bool:
         return self._open and not self._complete
 
+    @property
+    def done(self) -> int:
+        """The steps that have had their backward pass."""
+        return self.count + (self._open and self._complete)
+
+    @property
+    def mark(self) -> int:
+        return mark(
+            self.count + self._open, self.updates * (not self.awaits_backward), self._passes
+        )
+
+    @property
+    def occupied(self) -> bool:
+        """Whether the weights are in use, or our own code is at work."""
+        return bool(self._busy or self.in_forward or self.in_optimizer)
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
+
+    def count_pass(self) -> None:
+        self._passes += 1
+
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
             if parameter.requires_grad and id(parameter) not in self._watched:
@@ -69,7 +102,8 @@ class Steps:
 
     def open(self) -> Pass:
         """A training forward pass begins."""
-        again, self._in_closure = self._in_closure, self._in_optimizer
+        again, self._in_closure = self._in_closure, self.in_optimizer
+        self.count_pass()
         if self.awaits_backward:
             return Pass.FURTHER
         if self._open and again:
@@ -78,7 +112,7 @@ class Steps:
         if self._open:
             self._durations.append(time.monotonic() - self.opened_at)
         self.close()
-        self._open = True
+        self._open, self._passes = True, 1
         self.start_clock()
         return Pass.FIRST
 
@@ -98,7 +132,8 @@ class Steps:
 
     def _on_gradient(self, _: torch.Tensor) -> None:
         self.pending = True
-        self._complete |= self.syncing
+        if self.syncing and not self._complete:
+            self._complete, self.updates = True, 0
 
     def _on_any_optimizer(self, optimizer: Optimizer) -> None:
         if self.sharded or optimizer in self.optimizers or not self._trains(optimizer):
@@ -108,7 +143,7 @@ class Steps:
             return
         self.optimizers.append(optimizer)
         self._keep(optimizer.register_step_pre_hook(_weakly(self._before_optimizer)))
-        self._keep(optimizer.register_step_post_hook(_weakly(self._after_optimizer)))
+        weakref.finalize(self, _remove, self._post_hooks).atexit = False
 
     def _on_any_scaler(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
         if optimizer in self.optimizers or self._trains(optimizer):
@@ -118,16 +153,27 @@ class Steps:
         return not self._watched.keys().isdisjoint(held_by(optimizer))
 
     def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        self._in_optimizer = self._has_run = True
+        # Ours comes last, so that what other hooks write counts as a part of the step.
+        if (earlier := self._post_hooks.get(id(optimizer))) is not None:
+            earlier.remove()
+        hook = _weakly(self._after_optimizer)
+        self._post_hooks[id(optimizer)] = optimizer.register_step_post_hook(hook)
+        self.in_optimizer = self._has_run = True
         self._stepping(optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         first, self.pending = self.pending, False
-        self._in_optimizer = self._in_closure = False
+        self.in_optimizer = self._in_closure = False
+        self.updates, self._passes = self.updates + 1, 0
         self._stepped(optimizer, first)
 
     def _keep(self, handle: RemovableHandle) -> None:
         weakref.finalize(self, handle.remove).atexit = False
+
+
+def _remove(handles: dict[int, RemovableHandle]) -> None:
+    for handle in handles.values():
+        handle.remove()
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

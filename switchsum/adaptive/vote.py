@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Outcome(NamedTuple):
     pending: bool  # some rank holds gradients that its optimizer has not used
     changed: bool  # some working rank's model has gained or lost tensors
     trained: bool  # some rank may have changed its weights since they were last averaged
+    apart: bool  # the ranks that gave a digest of their weights gave different ones
     leader: int  # the first rank with the most steps, a working one if there is any
     steps: int  # that the leader has taken
     rates: list[float]  # the highest learning rates and momenta among the working ranks
@@ -37,6 +39,7 @@ class Vote:
         pending: bool,
         changed: bool,
         trained: bool,
+        digest: int | None,
     ) -> None:
         """Start the all-reduce. If ranks' collectives differ, the error names `description`."""
         self._world = world = group.size()
@@ -44,14 +47,24 @@ class Vote:
         key = steps * world + world - 1 - group.rank()
         flags = [working, not working, no_switch, leaving, pending, changed, trained]
         self.rates = rates
-        values = [key if working else -1, key, *flags, *(r * working for r in rates)]
+        digests = (-math.inf, -math.inf) if digest is None else (digest, -digest)
+        values = [key if working else -1, key, *digests, *flags, *(r * working for r in rates)]
         self._values = torch.tensor(values, dtype=torch.float64, device="cpu")
         self._work = group.maximum(description, self._values, timeout, wait=False)
 
     def wait(self) -> Outcome:
         self._work.wait()
-        of_working, of_all, *rest = self._values.tolist()
+        of_working, of_all, highest, minus_lowest, *rest = self._values.tolist()
         working, finished, no_switch, leaving, pending, changed, trained = map(bool, rest[:7])
         steps, place = divmod(int(of_working if working else of_all), self._world)
-        flags = working, finished, no_switch, leaving, pending, changed, trained
+        flags = (
+            working,
+            finished,
+            no_switch,
+            leaving,
+            pending,
+            changed,
+            trained,
+            highest > -minus_lowest,
+        )
         return Outcome(*flags, self._world - 1 - place, steps, rest[7:])

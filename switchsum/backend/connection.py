@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from hostagent.ipc import address, messages
 from hostagent.ipc.messages import Cause
-from switchsum.backend import agents
+from switchsum.backend import agents, exits
 from switchsum.backend.interruptions import ignoring
 from switchsum.backend.losses import LossReporter
 
@@ -83,6 +83,7 @@ class Connection:
         self._socket.settimeout(None)
         self.ended: str | None = None  # why the agent will answer nothing more
         self.death = False  # and it is because some process vanished
+        self._deferred = False  # the goodbye
         self._descriptors: list[int] = []
         self._inbox: list[_Received] = []  # a message stays here until it has had its effect
         self._losses = LossReporter(self.agent.name, group)
@@ -112,8 +113,15 @@ class Connection:
         self._read()
         return self.ended
 
+    def defer_goodbye(self) -> None:
+        """Stay in the group until the very end of the process."""
+        if not (self._deferred or self.ended):
+            self._deferred = exits.say_last(self._socket, messages.BYE, _GOODBYE_SECONDS, True)
+
     def say_goodbye(self) -> None:
         """Wait until the other hosts have every result, since the agent may die with this rank."""
+        if self._deferred:
+            return
         with ignoring(OSError):
             self._socket.send(messages.BYE, socket.MSG_NOSIGNAL)
         self._socket.settimeout(_GOODBYE_SECONDS)

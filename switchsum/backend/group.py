@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import itertools
 import sys
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from switchsum import compat
-from switchsum.backend import gpus, rendezvous
+from switchsum.backend import exits, gpus, rendezvous
 from switchsum.backend.advice import tally
 from switchsum.backend.calls import (
     Sides,
@@ -48,6 +47,7 @@ from switchsum.backend.short_way import ShortWay
 from switchsum.backend.tensors import Stage
 from switchsum.backend.work import Several, Timeout, Work
 from switchsum.compat import c10d
+from switchsum.listeners import Listeners
 
 _AllreduceOptions, _BroadcastOptions = c10d.AllreduceOptions, c10d.BroadcastOptions
 _BarrierOptions = c10d.BarrierOptions
@@ -75,10 +75,11 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self.bound_gpu = asked.device
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
+        self.before_barrier = Listeners()  # called for a blocking one
         self._first = labels[rank] == 0 and dist.group.WORLD is None
         self._short = ShortWay(carriers, rank, size)
         self._batches: list[list[dist.Work]] = []
-        atexit.register(self._leave)
+        exits.register(self._leave)
 
         compat.attach_backend(self, "cpu", carriers.gloo.backend, "gloo")
         if carriers.nccl is not None:
@@ -116,7 +117,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self._carriers.timeout = timeout.total_seconds()
         super().set_timeout(timeout)
 
-    def finish_models(self) -> None:
+    def _finish_models(self) -> None:
         """Wait for the ranks that still gossip, and average with them."""
         for finish in list(self.before_shutdown) if self.connection.ended is None else ():
             with contextlib.suppress(Failure):
@@ -124,7 +125,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if (error := sys.exception()) is None:
-            self.finish_models()
+            self._finish_models()
         # After Ctrl-C, the other ranks may never come to the collective that it has left pending.
         patience = _EXIT_SECONDS if is_interruption(error) else None
         # NCCL first: it waits for its kernels, and is aborted if a rank dies meanwhile.
@@ -139,7 +140,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
 
     def _leave(self, patience: float | None = _EXIT_SECONDS) -> None:
         self._carriers.close(patience)
-        atexit.unregister(self._leave)
+        exits.unregister(self._leave)
         if self._first and self._channel.cause is None:
             tally.advise()
 
@@ -353,6 +354,8 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     def barrier(self, opts: Any = None, **named: Any) -> dist.Work:
         if not isinstance(opts, _BarrierOptions):
             opts = options_of(_BarrierOptions, opts, "timeout", **named)
+        if self.before_barrier and is_blocking(opts):
+            self.before_barrier.call()
         carriers = self._carriers
         if carriers.nccl is not None:  # NCCL's barrier also waits for the caller's stream
             if opts.device_ids:

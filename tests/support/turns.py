@@ -19,6 +19,8 @@ import tempfile
 import time
 from multiprocessing import connection, reduction
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Word
 from switchsum.adaptive.integrations import ddp
@@ -27,12 +29,12 @@ from tests.support.ranks import PATIENCE
 
 def shared_status(model):
     """In a rank: the counters that it shares with its agent."""
-    return ddp.controller(model)._client.copy.status
+    return ddp.controller(model).training.client.copy.status
 
 
 def take_turns(address, rank, model, optimizer):
     """In a rank: from now on the optimizer steps only when `Turns.play` says so."""
-    client, pipe, words = ddp.controller(model)._client, connection.Client(address), []
+    client, pipe, words = ddp.controller(model).training.client, connection.Client(address), []
     pipe.send(rank)
     reduction.send_handle(pipe, client.copy._descriptor, None)
     send = client.send
@@ -51,7 +53,7 @@ def take_turns(address, rank, model, optimizer):
 
     client.send = record
     optimizer.register_step_pre_hook(before_step)
-    optimizer.register_step_post_hook(after_step)
+    register_optimizer_step_post_hook(after_step)  # which runs after the optimizer's own
 
 
 def round_robin(counts):

@@ -32,12 +32,14 @@ def is_undecided(ddp: DistributedDataParallel) -> bool:
     return vars(ddp).get(_KEY) is None
 
 
-def attach(ddp: DistributedDataParallel, optimizer: Optimizer | None, fallback: str) -> None:
+def attach(
+    ddp: DistributedDataParallel, optimizer: Optimizer | None, fallback: str, stock: bool = False
+) -> None:
     """A collective."""
     if why := obstacles.needs_stock_ddp(ddp):
         detach(ddp, why if fallback == "gossip" else "")
     else:
-        vars(ddp)[_KEY] = ModeController(ddp, optimizer, fallback)
+        vars(ddp)[_KEY] = ModeController(ddp, optimizer, fallback, stock)
 
 
 def detach(ddp: DistributedDataParallel, why: str) -> None:
@@ -55,24 +57,10 @@ def forward(
     """Without `step`, the pass is taken for an evaluation even if it has gradients."""
     if (modes := controller(ddp)) is None:
         return stock(ddp, *inputs, **keywords)
-    if not (step and torch.is_grad_enabled()):
-        return (compat.forward_alone if modes.gossiping else stock)(ddp, *inputs, **keywords)
-    syncing = ddp.require_backward_grad_sync
-    modes.before_forward(syncing)
-    modes.in_forward = True
-    if not modes.gossiping:
-        ddp.require_forward_param_sync = False  # the controller has copied the buffers
-        try:
-            return stock(ddp, *inputs, **keywords)
-        finally:
-            modes.in_forward = False
-    # Lightning reads this in a backward pass of the script's own, and would have it summed.
-    ddp.require_backward_grad_sync = False
-    try:
-        modes.graphs.follow(output := compat.forward_alone(ddp, *inputs, **keywords))
-        return output
-    finally:
-        ddp.require_backward_grad_sync, modes.in_forward = syncing, False
+    if step and torch.is_grad_enabled():
+        return modes.forward(ddp, stock, inputs, keywords)
+    modes.show()
+    return (compat.forward_alone if modes.training.gossiping else stock)(ddp, *inputs, **keywords)
 
 
 compat.hide_from_compiler(forward, with_callees=False)

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from switchsum import _imports, compat
+from switchsum import compat
 from switchsum.adaptive import obstacles
+from switchsum.adaptive.integrations import checkpoint
 from switchsum.adaptive.integrations import ddp as adaptive
 from switchsum.backend.group import ProcessGroupSwitchsum
 from switchsum.optimizers import held_by
@@ -21,30 +22,20 @@ class AdaptiveDataParallel(DistributedDataParallel):
     """Trains as DDP does while the job holds leases, and by gossip while it holds none.
 
     Without `optimizer`, it finds that at the first step. With `fallback="peer"` it stays
-    synchronous, and sums between the hosts. The other arguments are DDP's. A rank that dies
+    synchronous, and sums between the hosts. DDP's arguments go by name. A rank that dies
     raises `DistBackendError` on the others, on any path; their weights stay fit for a checkpoint.
     """
 
     def __init__(
         self,
         module: nn.Module,
-        *given: Any,
         optimizer: Optimizer | None = None,
         fallback: Literal["gossip", "peer"] = "gossip",
         **options: Any,
     ) -> None:
-        """After `module` come either `optimizer` and `fallback`, or DDP's positional arguments."""
-        if given and not isinstance(given[0], list | tuple | None):
-            optimizer, given = given[0], (None, *given[1:])
-            if len(given) > 2:
-                raise TypeError("after the optimizer and `fallback`, name DDP's arguments")
-        if len(given) == 2 and (optimizer is not None or isinstance(given[1], str)):
-            fallback, given = given[1], given[:1]
-        if given == (None,):
-            given = ()
         _check(module, optimizer, fallback)
         if dist.is_initialized():
-            super().__init__(module, *given, **options)
+            super().__init__(module, **options)
         if not isinstance(vars(self).get("process_group"), ProcessGroupSwitchsum):
             raise RuntimeError(
                 'AdaptiveDataParallel needs dist.init_process_group("switchsum") first, or any '
@@ -57,14 +48,16 @@ class AdaptiveDataParallel(DistributedDataParallel):
     @property
     def path(self) -> str:
         """The path of the current step: "switch", "peer" or "gossip"."""
-        if (modes := adaptive.controller(self)) is not None and modes.gossiping:
+        if (modes := adaptive.controller(self)) is not None and modes.training.gossiping:
             return "gossip"
         return cast(ProcessGroupSwitchsum, self.process_group).counters.path
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled():
             self._attach_copy()
-        elif adaptive.is_undecided(self) or adaptive.controller(self) is not None:
+        elif (modes := adaptive.controller(self)) is not None or adaptive.is_undecided(self):
+            if modes is not None:
+                modes.show()
             return compat.forward_alone(self, *inputs, **keywords)
         return adaptive.forward(self, DistributedDataParallel.forward, inputs, keywords)
 
@@ -100,18 +93,7 @@ def _accept_bare_names(
         state.update({f"{prefix}module.{name}": state.pop(prefix + name) for name in names})
 
 
-def _with_prefix(model: nn.Module, key: str) -> str:
-    """A key of `model.state_dict()` as DDP would have it."""
-    for path, layer in model.named_modules():
-        if isinstance(layer, AdaptiveDataParallel) and key.startswith(head := path and f"{path}."):
-            return f"{head}module.{key.removeprefix(head)}"
-    return key
-
-
-_imports.after_import(
-    "torch.distributed.checkpoint.state_dict",
-    lambda: compat.translate_checkpoint_names(_with_prefix),
-)
+checkpoint.accept_bare_names(AdaptiveDataParallel)
 
 
 def _check(module: object, optimizer: object, fallback: object) -> None:
@@ -120,7 +102,10 @@ def _check(module: object, optimizer: object, fallback: object) -> None:
             f"AdaptiveDataParallel takes the bare module, not a {type(module).__name__}"
         )
     if not isinstance(optimizer, Optimizer | None):
-        raise TypeError(f"the optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
+        raise TypeError(
+            f"the optimizer must be a torch Optimizer, not {type(optimizer).__name__}; "
+            "name DDP's arguments, as in device_ids=[0]"
+        )
     if fallback not in ("gossip", "peer"):
         raise ValueError(f"fallback is {fallback!r}; choose 'gossip' or 'peer'")
     if optimizer is not None and held_by(optimizer).isdisjoint(map(id, module.parameters())):

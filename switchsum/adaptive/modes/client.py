@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 from hostagent.ipc import address, messages
 from hostagent.ipc.model import Copy
-from hostagent.ipc.signals import Attach, Signal, Word
+from hostagent.ipc.signals import Attach, Ending, Signal, Word
+from switchsum.backend import exits
 from switchsum.backend.connection import Failure, Silence, receive_waiting
 from switchsum.backend.group import ProcessGroupSwitchsum
 
@@ -29,6 +30,7 @@ class GossipClient:
         self.phase = 0
         self._decision: Signal | None = None  # the coordinator's latest in this phase
         self._reply: Signal | None = None
+        self._met: Signal | None = None
         self._agent = group.connection.agent
         if (connection := address.connect(self._agent.name)) is None:
             raise Failure(self._agent.blame("was killed"))
@@ -74,6 +76,20 @@ class GossipClient:
         self.phase, self._decision = self.phase + 1, None
         self.request(Word.BEGIN, count)
 
+    def meet(self, word: Word, mark: int) -> bool:
+        """Ask for a meeting, and wait until it is over. Return whether all ranks had asked."""
+        self.receive()
+        self._met = None
+        self.send(word, mark)
+        self.wait(lambda: self._met is not None and self._met.number == mark)
+        return self._met == Signal(Word.ALL_MET, self.phase, mark)
+
+    def finish_at_exit(self) -> None:
+        """If the process ends well, it stays for the others, who still need its copy."""
+        if not self._ended:
+            last = Signal(Word.FINISHED, self.phase, Ending.EXIT).pack()
+            exits.say_last(self._socket, last, -1.0, always=False)
+
     def wait_for_resync(self, step: int) -> bool:
         """If a resync is proposed for `step`, wait for the decision. Return whether it is on."""
         self.receive()
@@ -108,8 +124,8 @@ class GossipClient:
             self._reply = signal
         elif signal.word == Word.ENDED:
             self._ended = signal.text
-            if signal.number == messages.Cause.LEFT:
-                self._ended += "; to wait for slower ranks, train inside `with model.join():`"
+        elif signal.word in (Word.MET, Word.ALL_MET):
+            self._met = signal
         elif signal.phase == self.phase:
             self._decision = signal
             if signal.text and self._logs:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from switchsum.adaptive.state import structure
+from switchsum.adaptive.state.checksums import fingerprint
 from switchsum.adaptive.state.weights import Weights, is_mask, real
 from switchsum.adaptive.steps import Steps
 from switchsum.backend.group import ProcessGroupSwitchsum
@@ -55,7 +56,7 @@ class StateSync:
         """Copy the leader's state to every rank."""
         weights = self._weights
         self._copy_layouts(leader)
-        self._copy([*map(real, weights.parameters), *weights.buffers()], leader)
+        self._copy(self._unequal([*map(real, weights.named.values()), *weights.buffers()]), leader)
         self._agree_on_optimizer(leader, average=False)
 
     def average(self, leader: int, gradients: bool) -> None:
@@ -65,11 +66,11 @@ class StateSync:
         """
         weights, world = self._weights, self._group.size()
         self._copy_layouts(leader)
-        self._average(weights.trained(), world)
+        # In float64, so that a value that is equal on all ranks stays exactly as it is.
+        self._average([*map(real, weights.parameters)], world, torch.float64)
         floating = weights.buffers(floating=True)
         masks = map(all, zip(*self._gather([*map(is_mask, floating)]), strict=True))
         kinds = list(zip(floating, masks, strict=True))
-        # In float64, so that a buffer that is equal on all ranks keeps its exact value.
         self._average([buffer for buffer, mask in kinds if not mask], world, torch.float64)
         self._copy([*(b for b, mask in kinds if mask), *weights.buffers(floating=False)], leader)
         self._agree_on_optimizer(leader, average=True, gradients=gradients)
@@ -81,7 +82,7 @@ class StateSync:
             weight.adopt(record)
 
     def _agree_on_optimizer(self, leader: int, average: bool, gradients: bool = False) -> None:
-        parameters, live = self._weights.parameters, self._weights.live
+        parameters = self._weights.parameters
         owners = {key: each for each in self._steps.optimizers for key in held_by(each)}
         states = [owners[id(p)].state if id(p) in owners else {} for p in parameters]
         own = {
@@ -117,9 +118,9 @@ class StateSync:
                     copied.setdefault(holders[0], []).extend(_tensors(value))
                 else:
                     value = value if self._group.rank() in alike else value.zero_()
-                    averaged.setdefault(len(alike), []).append(live(parameter, value))
+                    averaged.setdefault(len(alike), []).append(real(value))
         for source, tensors in copied.items():
-            self._copy(tensors, source)
+            self._copy(self._unequal(tensors), source)
         for count, tensors in averaged.items():
             self._average(tensors, count)
 
@@ -132,7 +133,7 @@ class StateSync:
                 parameter.grad = (
                     torch.zeros_like(parameter) if gradient is None else gradient.mul_(factor)
                 )
-            self._average([live(p, p.grad) for p in pending if p.grad is not None], len(gathered))
+            self._average([real(p.grad) for p in pending if p.grad is not None], len(gathered))
 
     def _agree_on_scale(self, scalers: list[dict[str, Any]]) -> float:
         """Gradients can be summed only under one loss scale. Return the new over the old."""
@@ -156,6 +157,11 @@ class StateSync:
         dist.all_gather(every, own, self._group)
         return [json.loads(each.numpy().tobytes()) for each in every]
 
+    def _unequal(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that are not the same on all ranks already."""
+        by_tensor = zip(tensors, *self._gather([*map(fingerprint, tensors)]), strict=True)
+        return [tensor for tensor, *sums in by_tensor if len(set(sums)) > 1]
+
     def _copy(self, tensors: Iterable[Tensor], source: int) -> None:
         def broadcast(flat: Tensor) -> None:
             dist.broadcast(flat.view(torch.uint8), group=self._group, group_src=source)
@@ -163,12 +169,14 @@ class StateSync:
         _in_buckets(tensors, lambda dtype: dtype, broadcast)
 
     def _average(
-        self, tensors: Iterable[Tensor], count: int, least: torch.dtype = torch.float32
+        self, tensors: list[Tensor], count: int, least: torch.dtype = torch.float32
     ) -> None:
         def mean(flat: Tensor) -> None:
             self._group.sum_floats(flat)
             flat.div_(count)
 
+        if count == self._group.size():
+            tensors = self._unequal(tensors)
         _in_buckets(tensors, lambda dtype: torch.promote_types(dtype, least), mean)
 
 

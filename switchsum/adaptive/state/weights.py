@@ -68,7 +68,6 @@ class Weights:
             if entry.kind != Kind.PARAMETER
         ]
         self.masked = masked_weights(self.module)
-        self._masked = {id(weight.stored): weight for weight in self.masked}
         self._seen = self._look()
 
     def changed(self, caches: bool = True) -> bool:
@@ -89,22 +88,9 @@ class Weights:
                 chosen.append(torch.empty(0) if buffer is None else real(buffer.data))
         return chosen
 
-    def trained(self) -> list[Tensor]:
-        return [self.live(parameter, parameter) for parameter in self.parameters]
-
-    def live(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        """The part of `tensor`, which has the parameter's shape, that masking leaves trained."""
-        weight = self._masked.get(id(parameter))
-        count = None if weight is None else weight.trained()
-        return real(tensor) if count is None else real(tensor)[:count]
-
     def freeze_masks(self, frozen: bool) -> None:
         for weight in self.masked:
-            weight.clock.stopped = frozen
-
-    def capacity(self) -> int:
-        tensors = [*map(real, self.parameters), *self.buffers(floating=True)]
-        return sum(tensor.numel() for tensor in tensors)
+            weight.freeze(frozen)
 
     def _tensors(self) -> Iterator[tuple[str, Kind, Tensor]]:
         seen = set()

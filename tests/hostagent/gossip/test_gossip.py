@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from hostagent.gossip.exchange import PIECE_VALUES, Answerer, Caller, neighbours
-from hostagent.gossip.resync import Progress, ResyncCoordinator
+from hostagent.gossip.progress import Progress
+from hostagent.gossip.resync import ResyncCoordinator
+from hostagent.gossip.runs import pack, unpack
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Word
 from hostagent.transport.mesh import Kind
@@ -40,6 +42,7 @@ def exchangers(world, carry=lambda kind, number: True):
 
         copies.append(Copy(descriptor := Copy.allocate(COUNT)))
         os.close(descriptor)
+        copies[rank].values = copies[rank].values[:COUNT]
         copies[rank].values[:] = np.random.default_rng(rank).normal(size=COUNT)
         made.append((Answerer if rank % 2 else Caller)(rank, world, copies[rank], send))
         made[rank].begin(1, COUNT)
@@ -193,3 +196,14 @@ def test_a_job_that_cannot_return_declines_leases_until_its_ranks_are_close():
     assert not coordinator.declines
     change(coordinator, {"leased": True}, {"leased": True})
     assert coordinator.decide(65).word == Word.PROPOSE
+
+
+@pytest.mark.parametrize("zeros", [0, 0.01, 0.75, 1])
+@pytest.mark.parametrize("runs", [1, 33, 4096])
+def test_runs_of_zeros_are_left_out_of_a_piece_and_come_back(zeros, runs):
+    rng = np.random.default_rng(runs)
+    piece = rng.normal(size=(runs, 16)).astype(np.float32)
+    piece[dropped := rng.random(runs) < zeros] = 0
+    body = pack(piece := piece.ravel())
+    assert len(body) <= 16 * (runs - dropped.sum()) + -(-runs // 32)
+    assert unpack(body, len(piece)).tobytes() == piece.tobytes()

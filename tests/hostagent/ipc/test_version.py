@@ -21,6 +21,7 @@ FINGERPRINTS = {
     3: "d9fd3965375ae2cd",
     4: "c290b1888590b3be",
     5: "34830624bec7f043",
+    6: "5c51945dce81d367",
 }
 
 MODULES = [

@@ -30,17 +30,17 @@ def train(model, optimizer, rank, steps=6):
 
 
 OPTIONS = [
-    ((None, None, 0), {"gradient_as_bucket_view": True, "bucket_cap_mb": 1}),
-    (([],), {"static_graph": True}),
-    ((), {"broadcast_buffers": False, "find_unused_parameters": True, "device_ids": None}),
+    {"dim": 0, "gradient_as_bucket_view": True, "bucket_cap_mb": 1},
+    {"device_ids": [], "static_graph": True},
+    {"broadcast_buffers": False, "find_unused_parameters": True, "device_ids": None},
 ]
 
 
 def with_ddps_arguments(rank):
     ends = []
-    for given, named in OPTIONS:
+    for named in OPTIONS:
         for kind in DistributedDataParallel, switchsum.AdaptiveDataParallel:
-            model = kind(small_net(rank), *given, **named)
+            model = kind(small_net(rank), **named)
             assert isinstance(model, DistributedDataParallel)
             assert model.process_group is dist.group.WORLD
             assert model.broadcast_buffers == named.get("broadcast_buffers", True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import signal
 import time
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import switchsum
-from switchsum.adaptive.modes.phase import MOST_STEPS_ALONE
+from switchsum.adaptive.modes.exchanges import MOST_STEPS_ALONE
 from tests.support.faults import nft
 from tests.support.labs import eventually, needs_mininet
 from tests.support.learning import GOSSIP, accuracy, fingerprint, same, small_net, take_step
@@ -39,7 +40,8 @@ def learns(rank, address, pause):
             take_step(model, optimizer, rank, step)
             time.sleep(pause * (rank == 1))
         stats = switchsum.stats()
-        torch.save(model.state_dict(), checkpoint := io.BytesIO())
+        own = itertools.chain(model.module.named_parameters(), model.module.named_buffers())
+        torch.save(dict(own), checkpoint := io.BytesIO())  # this rank's copy
     assert stats["path"] == model.path == "gossip"
     assert 0 < stats["distance"] < 0.5
     checkpoint.seek(0)
@@ -94,7 +96,7 @@ def test_free_running_ranks_keep_exchanging_and_end_with_one_model(crew, hosts):
 
 
 def test_stats_count_the_bytes_of_every_exchange_that_has_ended(crew):
-    size = sum(t.nbytes for t in small_net().state_dict().values() if t.is_floating_point())
+    size = sum(t.nbytes for t in small_net().parameters() if t.all())  # zeros are left out
     for _, exchanges, sent in crew.run(runs_free, [1, 1], env=GOSSIP):
         for count, reported in zip(exchanges, sent, strict=True):
             assert reported >= count * size

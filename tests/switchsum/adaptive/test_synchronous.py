@@ -77,7 +77,7 @@ def refusals(rank):
         (net, net),
         (net, optimizer, "switch"),
         (small_net(), optimizer),
-        (net, optimizer, "peer", None),
+        (net, [0]),
         None,
     ]
     for arguments in calls:

@@ -1,4 +1,4 @@
-"""A rank's part in one phase of gossip, from leaving the synchronous paths to the resync."""
+"""A rank's part in the exchanges of one phase of gossip."""
 
 from __future__ import annotations
 
@@ -8,27 +8,25 @@ from collections.abc import Set
 from hostagent.ipc.signals import Word
 from switchsum.adaptive.modes.client import GossipClient
 from switchsum.adaptive.state.replica import Replica
-from switchsum.adaptive.state.weights import Weights
 from switchsum.backend.connection import Failure
 from switchsum.backend.group import ProcessGroupSwitchsum
 
 MOST_STEPS_ALONE = 8  # a rank waits in this step after its last exchange, until the next ends
 
 
-class GossipPhase:
+class Exchanges:
     def __init__(
-        self, group: ProcessGroupSwitchsum, client: GossipClient, weights: Weights
+        self, group: ProcessGroupSwitchsum, client: GossipClient, replica: Replica
     ) -> None:
-        """Copy the weights to shared memory. No rank may step until all have done so."""
+        """No rank may step until all have got here."""
         self._group, self._client, self._status = group, client, client.copy.status
-        self._replica = Replica(weights, client.copy)
-        self.count = self._replica.count
+        self._replica = replica
         self._exchanges, self._steps_alone = self._status.exchanges, 0
         # An even rank requests an exchange after every step, so an odd rank is called about once
         # a step. It requests one itself only after two steps without.
         self._request_after = (2,) if group.rank() % 2 else range(MOST_STEPS_ALONE + 1)
         self._status.stepped_at = time.monotonic()
-        client.begin(self.count)
+        client.begin(replica.count)
 
     def stepped(self, held: Set[int], first: bool) -> None:
         """Merge an optimizer's step, of the parameters with these ids, with the shared copy.
@@ -53,16 +51,10 @@ class GossipPhase:
         """Start no more exchanges. Once all ranks have paused, `end` merges the last ones."""
         self._client.request(Word.PAUSE)
 
-    def overwritten(self) -> bool:
-        """Whether the script has written to the weights since an optimizer last did."""
-        return bool(self._replica.overwritten())
-
-    def end(self) -> None:
-        """What the script has written stands, so a loaded checkpoint gains no exchange's change."""
-        self._replica.merge(self._replica.ids() - self._replica.overwritten())
+    def end(self, held: Set[int]) -> None:
+        self._replica.merge(held)
         self._update_stats()
-        del self._replica
-        self._client.copy.discard()
+        self._replica.close()
 
     def _update_stats(self) -> None:
         counters = self._group.counters

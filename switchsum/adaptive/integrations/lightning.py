@@ -1,0 +1,42 @@
+"""The entry points by which Lightning asks for callbacks, under both of its names."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from switchsum import settings
+
+
+class _Hooks:
+    package: str
+
+    def on_validation_start(self, *_: object) -> None:
+        _models().unite()
+
+    def on_train_end(self, *_: object) -> None:
+        _models().finish()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Trainer is pickled for the ranks that it spawns."""
+        return _callback, (self.package,)
+
+
+def _models() -> Any:
+    from switchsum.adaptive.integrations.models import models
+
+    return models
+
+
+def _callback(package: str) -> Any:
+    base = importlib.import_module(package).Callback
+    return type("SwitchsumCallback", (_Hooks, base), {"package": package})()
+
+
+def _callbacks(package: str) -> list[Any]:
+    return [_callback(package)] if settings.fallback() == "gossip" else []
+
+
+for_lightning = functools.partial(_callbacks, "lightning.pytorch")
+for_pytorch_lightning = functools.partial(_callbacks, "pytorch_lightning")

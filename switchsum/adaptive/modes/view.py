@@ -1,0 +1,182 @@
+"""Lets a script see one model while the ranks' copies differ.
+
+A *look* is a save or an evaluation, and a *load* is any write to a parameter outside an optimizer's
+step. For either, this rank asks the agents for a meeting (`hostagent/gossip/meetings.py`).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Set
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+from hostagent.ipc.signals import Word, mark, step_of
+from switchsum import compat
+from switchsum.adaptive import obstacles
+from switchsum.adaptive.graphs import Graphs
+from switchsum.adaptive.modes.client import GossipClient
+from switchsum.adaptive.modes.hooks import Hooks
+from switchsum.adaptive.modes.training import Training
+from switchsum.adaptive.state.replica import Replica
+from switchsum.adaptive.state.writes import Writes
+from switchsum.backend.connection import Failure
+
+log = logging.getLogger("switchsum")
+
+
+class View:
+    """For one phase of gossip, at whose start all ranks have the same model."""
+
+    def __init__(
+        self, training: Training, client: GossipClient, replica: Replica, unite: Callable[[], None]
+    ) -> None:
+        """`unite` is a collective that also averages the optimizers' state."""
+        self._training, self._steps, self._client = training, training.steps, client
+        self._replica, self._unite, self._status = replica, unite, client.copy.status
+        self._writes = Writes(training.weights.named.values())
+        self._graphs = Graphs(self._withdraw)
+        self._owner = os.getpid(), threading.get_ident()
+        self._seen = None if training.trained else self._version()
+        self._gathered_at = None if training.trained else self._steps.done
+        self._own: list[tuple[Tensor, Tensor]] = []  # while the mean stands in for them
+        self._looked_at_writes = False
+        self._hooks = Hooks(training.weights, self._steps, self.show, self._gather, self._loading)
+        self._hooks.arm()
+        self._status.mark = self._steps.mark
+
+    def before_pass(self) -> None:
+        """Before a training pass: make what the script has loaded every rank's copy."""
+        self._withdraw()
+        if written := self._writes.find():
+            self._load(written)
+        self._writes.loaded.clear()
+        self._looked_at_writes &= not written
+        if self._looked_at_writes:
+            self._training.object(obstacles.SWAPS)
+        self._hooks.arm()
+        self._status.mark = self._steps.mark
+
+    def follow(self, output: object) -> None:
+        self._graphs.follow(output)
+
+    compat.hide_from_compiler(follow)
+
+    def graph_is_open(self) -> bool:
+        """Whether a backward pass may still need the weights as they are."""
+        return self._steps.in_forward or bool(self._graphs)
+
+    def before_update(self) -> None:
+        self._withdraw()
+        if self._writes.loaded:
+            self._steps.count_pass()
+            self.before_pass()
+
+    def after_update(self, held: Set[int]) -> None:
+        self._writes.accept(held)
+        self._hooks.arm()
+        self._status.mark = self._steps.mark
+
+    @compat.hide_from_compiler
+    @torch.inference_mode(False)
+    def show(self) -> None:
+        """Give the model the mean of all copies, but for what the script has written to it."""
+        if not self._may_wait():
+            return
+        with self._steps.busy():
+            written = self._writes.find()
+            self._looked_at_writes |= not written <= self._writes.loaded
+            if self._seen != self._version():
+                self._training.count_stop(obstacles.LOOKS)
+                try:
+                    self._look(written, for_good=not self._graphs)
+                except Failure as failure:  # the script may be saving what it can
+                    log.warning("switchsum: the weights are this rank's own copy: %s", failure)
+                self._seen = self._version()
+            self._hooks.disarm()
+
+    @contextlib.contextmanager
+    def keeping_writes(self) -> Iterator[None]:
+        """What the script has loaded stays out of the averaging within, and stands after it."""
+        self._withdraw()
+        written, named = self._writes.find(), self._training.weights.named
+        kept = [
+            (each.data, each.detach().clone()) for each in named.values() if id(each) in written
+        ]
+        if kept:
+            kept += [(each, each.clone()) for each in self._training.weights.buffers()]
+        self._replica.undo(written)
+        try:
+            with self._steps.busy():
+                yield
+        finally:
+            for tensor, values in kept:
+                tensor.copy_(values)
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def _version(self) -> tuple[int, int]:
+        return self._steps.done, self._status.merges
+
+    def _may_wait(self) -> bool:
+        """Not for another thread, a signal handler that has cut us short, or a backward pass."""
+        own = self._owner == (os.getpid(), threading.get_ident())
+        return own and not (self._steps.occupied or ModuleTracker().is_bw)
+
+    def _look(self, written: Set[int], for_good: bool) -> None:
+        status, weights = self._status, self._training.weights
+        place = mark(self._steps.done, max(self._steps.updates, 1), 0)
+        if not for_good and not self._own:
+            unwritten = (each.data for each in weights.parameters if id(each) not in written)
+            self._own = [(each, each.clone()) for each in (*unwritten, *weights.buffers())]
+        while True:
+            self._client.meet(Word.LOOK, place)
+            with self._client.copy.locked():
+                if (status.mean_step, status.mean_merges) == (step_of(place), status.merges):
+                    self._replica.show_mean(written, for_good)
+                    break
+        self._writes.accept(set(map(id, weights.parameters)) - written)
+
+    def _withdraw(self) -> None:
+        """A backward pass needs the weights that its forward pass had."""
+        if own := self._own:
+            self._own, self._seen, written = [], None, self._writes.find()
+            if not written:
+                for tensor, values in own:
+                    tensor.copy_(values)
+                self._writes.accept(set(map(id, self._training.weights.parameters)))
+            self._hooks.arm()
+
+    def _load(self, written: Set[int]) -> None:
+        training, trained = self._training, set(map(id, self._training.weights.parameters))
+        training.count_stop(obstacles.LOADS)
+        if written & trained:
+            if not trained <= written and self._seen != self._version():
+                self._look(written, for_good=True)  # the other parameters lose no rank's step
+            self._replica.offer()
+            self._client.meet(Word.LOAD, self._steps.mark)
+            self._replica.take_loaded()
+        self._writes.accept(written | trained)
+
+    def _loading(self, keys: Set[int]) -> None:
+        self._writes.loaded |= keys
+        self._looked_at_writes = False  # a distributed checkpoint is read in place first
+
+    @compat.hide_from_compiler
+    @torch.inference_mode(False)
+    def _gather(self) -> None:
+        """The script saves an optimizer. If all ranks do, the parts that they write must fit."""
+        if self._gathered_at == self._steps.done or self._graphs or not self._may_wait():
+            return
+        self._gathered_at = self._steps.done
+        with contextlib.suppress(Failure):
+            with self._steps.busy():
+                everyone = self._client.meet(Word.GATHER, mark(self._steps.done, 1, 0))
+            if everyone:
+                self._unite()
