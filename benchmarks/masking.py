@@ -4,6 +4,7 @@ With CIFAR10 set to the folder of CIFAR-10's binary version, accuracy is measure
 """
 
 import ctypes
+import functools
 import itertools
 import multiprocessing
 import os
@@ -46,19 +47,49 @@ def one_pass(sparsity, batch):
     return lambda: torch.autograd.grad(layer(x), wanted, upstream)
 
 
-def kernel():
+def one_step(sparsity, batch, make):
+    """The same with the optimizer's step, and a choice of the mask in every hundredth."""
+    torch.manual_seed(0)
+    layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(batch, WIDTH, requires_grad=True)
+    optimizer, upstream = make(layer.parameters()), torch.randn(batch, WIDTH)
+    if sparsity:
+        switchsum.BlockMasking(layer, optimizer, sparsity)
+
+    def run():
+        optimizer.zero_grad()
+        layer(x).backward(upstream)
+        optimizer.step()
+
+    return run
+
+
+def speedups(name, make, rounds, average, least=(None, None)):
     torch.set_num_threads(1)
+    runs, times = {s: make(s) for s in SPARSITIES}, {s: [] for s in SPARSITIES}
+    for _, (sparsity, run) in itertools.product(range(1 + rounds), runs.items()):
+        began = time.perf_counter()
+        run()
+        times[sparsity].append(time.perf_counter() - began)
+    dense, *sparse = (average(times[s][1:]) for s in SPARSITIES)
+    for sparsity, seconds, bound in zip(SPARSITIES[1:], sparse, least, strict=True):
+        detail = f"{seconds * 1e3:.1f} ms, dense {dense * 1e3:.1f} ms"
+        figure(f"{name}, at {sparsity:.0%}", dense / seconds, "×", least=bound, detail=detail)
+
+
+def kernel():
     for batch in 32, 256:
-        passes, times = {s: one_pass(s, batch) for s in SPARSITIES}, {s: [] for s in SPARSITIES}
-        for _, (sparsity, run) in itertools.product(range(40), passes.items()):
-            began = time.perf_counter()
-            run()
-            times[sparsity].append(time.perf_counter() - began)
-        dense, *sparse = (statistics.median(times[s]) for s in SPARSITIES)
-        for sparsity, seconds, least in zip(SPARSITIES[1:], sparse, (1.25, 2), strict=True):
-            detail = f"{seconds * 1e3:.1f} ms, dense {dense * 1e3:.1f} ms"
-            name = f"forward and backward at {sparsity:.0%}, batch of {batch}"
-            figure(name, dense / seconds, "×", least=least, detail=detail)
+        make = functools.partial(one_pass, batch=batch)
+        speedups(f"forward and backward, batch of {batch}", make, 40, statistics.median, (1.25, 2))
+
+
+def step():
+    optimizers = {
+        "SGD": lambda parameters: torch.optim.SGD(parameters, 1e-4, 0.9),
+        "fused AdamW": lambda parameters: torch.optim.AdamW(parameters, fused=True),
+    }
+    for (name, optimizer), batch in itertools.product(optimizers.items(), (32, 256)):
+        make = functools.partial(one_step, batch=batch, make=optimizer)
+        speedups(f"a step with {name}, batch of {batch}", make, 100, statistics.mean)
 
 
 def counted(library):
@@ -195,4 +226,4 @@ def plot():
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (kernel, traffic, accuracy, plot)})
+    main({part.__name__: part for part in (kernel, step, traffic, accuracy, plot)})

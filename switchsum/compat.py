@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from torch._C import _distributed_c10d
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d
-from torch.distributed import utils as dist_utils
 from torch.nn.parallel import DistributedDataParallel
 
 _Code = TypeVar("_Code", bound=Callable[..., Any])
@@ -120,7 +119,6 @@ NEW_GROUP: Callable[..., Any] = distributed_c10d._new_process_group_helper
 SET_TIMEOUT: Callable[..., Any] = distributed_c10d._set_pg_timeout
 RUN_BACKWARD: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 REGISTER_BUILTIN_HOOK: Callable[..., Any] = DistributedDataParallel._register_builtin_comm_hook
-COPY_MODULE_STATES: Callable[..., Any] = dist_utils._sync_module_states
 NativeFuture: Any = torch._C.Future  # the class of what `then` returns
 
 
@@ -188,6 +186,16 @@ def wrapped_count(tensor: Any) -> int:
     return len(tensor.__tensor_flatten__()[0]) if hasattr(tensor, "__tensor_flatten__") else 1
 
 
+def write_count(tensor: Tensor) -> int:
+    """It grows with each write in place, but for those through `.data`."""
+    return tensor._version
+
+
+def in_func_transform() -> bool:
+    """Whether this runs under `vmap`, `grad` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def sparse_bytes(tensor: Tensor) -> int:
     return tensor._indices().nbytes + tensor._values().nbytes
 
@@ -202,11 +210,6 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
-
-
-def with_parameters(state: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
-    """A module's `__getstate__()`, with other parameters."""
-    return state | {"_parameters": parameters}
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -1,28 +1,21 @@
-"""How a weight is cut into blocks, and in what order those are stored.
-
-Kept blocks come first, a row of blocks at a time, so that each row is one matrix and the masked
-blocks' gradients are one run of zeros. Blocks at a weight's edges are padded for the kernel, but
-stored without that padding: a parameter has exactly the plain weight's number of values.
-"""
+"""How a weight is cut into blocks, and a mask over those."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-DUE = -1  # in place of the number of kept blocks: they are chosen when they are first needed
-PLAIN = -2  # likewise: the weight is never masked, and is stored in its plain order
 _SCORE_BITS = 20
 _SCORE_VALUES = 1 << 18
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Tiling:
-    """A weight as a matrix of outputs by inputs. Each block is stored as inputs by outputs."""
+    """A weight as a matrix of outputs by inputs. A block that is cut out is inputs by outputs."""
 
     def __init__(self, shape: torch.Size, block: int, transposed: bool = False) -> None:
         """A `transposed` weight has the shape inputs by outputs."""
@@ -31,16 +24,18 @@ class Tiling:
         self.height, self.width = min(block, self.outputs), min(block, self.inputs)
         self.rows, self.columns = -(-self.outputs // self.height), -(-self.inputs // self.width)
         self.count = self.rows * self.columns
-        self.padded_shape = self.count, self.width, self.height
-        self.ragged = math.prod(self.padded_shape) > math.prod(shape)
-        self.stored_shape = (math.prod(shape), 1, 1) if self.ragged else self.padded_shape
+
+    def padded(self, weight: Tensor) -> Tensor:
+        """A contiguous matrix of whole blocks, in the weight's own memory if it is one already."""
+        matrix = weight.reshape(len(weight), -1)
+        extra = -self.outputs % self.height, -self.inputs % self.width
+        below, beside = extra[::-1] if self.transposed else extra
+        return (pad(matrix, (0, beside, 0, below)) if below or beside else matrix).contiguous()
 
     def cut(self, weight: Tensor) -> Tensor:
         """The blocks row by row, padded with zeros, in new memory."""
-        matrix = weight.t() if self.transposed else weight.reshape(self.outputs, self.inputs)
-        matrix = pad(matrix, (0, -self.inputs % self.width, 0, -self.outputs % self.height))
-        grid = matrix.reshape(self.rows, self.height, self.columns, self.width).permute(0, 2, 3, 1)
-        return grid.contiguous().view(self.count, self.width, self.height)
+        grid = self._grid(weight).permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)
+        return grid.view(self.count, self.width, self.height)
 
     def join(self, blocks: Tensor) -> Tensor:
         grid = blocks.view(self.rows, self.columns, self.width, self.height).permute(0, 3, 1, 2)
@@ -48,17 +43,32 @@ class Tiling:
         matrix = matrix[: self.outputs, : self.inputs]
         return (matrix.t() if self.transposed else matrix).contiguous().view(self.shape)
 
-    def sides(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """The widths and the heights of these blocks, without their padding."""
-        widths = (self.inputs - blocks % self.columns * self.width).clamp_(max=self.width)
-        return widths, (self.outputs - blocks // self.columns * self.height).clamp_(max=self.height)
+    def any(self, flags: Tensor) -> Tensor:
+        """For each block, whether it has a weight that is flagged."""
+        return self._grid(flags.view(torch.uint8)).amax(1).amax(2).flatten().bool().cpu()
 
     def areas(self) -> Tensor:
         """How many weights each block has."""
-        return torch.mul(*self.sides(torch.arange(self.count, device="cpu")))
+        blocks = torch.arange(self.count, device="cpu")
+        widths = (self.inputs - blocks % self.columns * self.width).clamp_(max=self.width)
+        return widths * (self.outputs - blocks // self.columns * self.height).clamp_(
+            max=self.height
+        )
+
+    def ranking(self, blocks: Tensor) -> Tensor:
+        """Their numbers by norm, the largest first. A padded one counts by the weights it has."""
+        # Ties go by diagonals, so that a layer of zeros keeps a part of every row.
+        numbers = torch.arange(self.count, device="cpu")
+        diagonal = ((numbers - numbers // self.columns) % self.columns).argsort(stable=True)
+        scores = (_squared_norms(blocks).double() / self.areas())[diagonal]
+        return diagonal[scores.argsort(descending=True, stable=True)]
+
+    def _grid(self, weight: Tensor) -> Tensor:
+        matrix = self.padded(weight).t() if self.transposed else self.padded(weight)
+        return matrix.view(self.rows, self.height, self.columns, self.width)
 
 
-def squared_norms(blocks: Tensor) -> Tensor:
+def _squared_norms(blocks: Tensor) -> Tensor:
     """Up to a common factor. Integers add up the same in any order, so all ranks agree."""
     largest = max(
         float(part.nan_to_num(0, 0, 0).abs().max()) for part in blocks.view(-1).split(_SCORE_VALUES)
@@ -70,112 +80,76 @@ def squared_norms(blocks: Tensor) -> Tensor:
     return torch.cat([part.square_().sum(1).cpu() for part in whole])
 
 
-def order_of(mask: Tensor) -> Tensor:
-    """The block at each place, for a mask of rows by columns. Equally long rows lie together."""
-    lengths = mask.sum(1, keepdim=True).expand_as(mask)
-    return torch.where(mask, lengths, mask.shape[1] + 1).view(-1).argsort(stable=True)
+class Mask:
+    """The blocks that are kept. It never changes, so what follows from it is worked out once."""
 
+    def __init__(self, tiling: Tiling, kept: Tensor) -> None:
+        """`kept` has a flag for each block, row by row."""
+        self.tiling, self.kept = tiling, kept
+        self.masked = (~kept).nonzero().view(-1)  # their numbers
+        self.dense = not len(self.masked)
+        self._holes: dict[torch.device, Tensor] = {}
+        self._bits: dict[tuple[torch.device, int], Tensor] = {}
 
-class Run(NamedTuple):
-    """Consecutive rows with equally many kept blocks, which make one batched product."""
+    @classmethod
+    def keeping(cls, tiling: Tiling, numbers: Tensor) -> Mask:
+        kept = torch.zeros(tiling.count, dtype=torch.bool, device="cpu")
+        return cls(tiling, kept.index_fill_(0, numbers, True))
 
-    places: slice  # of its blocks
-    rows: slice  # of Packing.rows
-    size: int  # in rows
-    columns: Tensor  # of its blocks
+    @classmethod
+    def full(cls, tiling: Tiling) -> Mask:
+        return cls(tiling, torch.ones(tiling.count, dtype=torch.bool, device="cpu"))
 
+    def plain(self) -> Tensor:
+        """In the weight's shape: True where it is kept."""
+        tiling = self.tiling
+        return tiling.join(self.kept.repeat_interleave(tiling.width * tiling.height))
 
-class _Section(NamedTuple):
-    """The kept or the masked blocks of a ragged weight. The whole ones are stored first."""
+    def applied(self, tensor: Tensor) -> Tensor:
+        """A copy with zeros for the masked blocks, which autograd can follow."""
+        if tensor.device not in self._holes:
+            with torch.inference_mode(False):
+                self._holes[tensor.device] = ~self.plain().to(tensor.device)
+        return tensor.masked_fill(self._holes[tensor.device], 0)
 
-    whole: Tensor  # their places
-    edges: Tensor  # the others' places
-    real: Tensor  # where those hold weights and not padding
-    sizes: list[int]  # in values, of the whole blocks and of the others
+    def clear(self, tensor: Tensor) -> None:
+        """Write zeros to the masked blocks. A product would leave NaNs, so this works on bits."""
+        if self.dense:
+            return
+        if not tensor.is_contiguous():
+            tensor.copy_(self.applied(tensor))
+            return
+        tiling = self.tiling
+        matrix = tensor.view(len(tensor), -1).view(_INTEGERS[tensor.itemsize])
+        sides = tiling.height, tiling.width
+        down, across = sides[::-1] if tiling.transposed else sides
+        if (key := (tensor.device, tensor.itemsize)) not in self._bits:
+            kept = self.kept.view(tiling.rows, tiling.columns)
+            lines = (kept.t() if tiling.transposed else kept).repeat_interleave(across, 1)
+            self._bits[key] = -lines[:, None, : matrix.shape[1]].to(matrix)
+        whole, bits = len(matrix) // down, self._bits[key]
+        matrix[: whole * down].view(whole, down, -1).bitwise_and_(bits[:whole])
+        matrix[whole * down :].bitwise_and_(bits[-1])
 
+    def take(self, tensor: Tensor) -> Tensor:
+        """The masked blocks."""
+        return self.tiling.cut(tensor)[self.masked]
 
-class Packing:
-    """`order` has the block at each place. *Blocks* are padded, and *stored* values are not."""
+    def put(self, tensor: Tensor, blocks: Tensor) -> None:
+        """Write them back."""
+        grid = self.tiling.cut(tensor)
+        grid[self.masked] = blocks.to(grid)
+        tensor.copy_(self.tiling.join(grid))
 
-    def __init__(self, tiling: Tiling, order: Tensor, kept: int) -> None:
-        self.tiling, self.order = tiling, order
-        self.due, self.plain, self.code = kept == DUE, kept == PLAIN, kept
-        self.kept = tiling.count if kept < 0 else kept
-        used = order[: self.kept]
-        self._columns = used % tiling.columns
-        self.rows, lengths = (used // tiling.columns).unique_consecutive(return_counts=True)
-        self._bands = torch.stack(lengths.unique_consecutive(return_counts=True), 1).tolist()
-        self._runs: dict[int, list[Run]] = {}
-
-    def runs(self, blocks: int) -> list[Run]:
-        """Runs of at most that many blocks, or of one row."""
-        if blocks not in self._runs:
-            runs, place, row = [], 0, 0
-            for length, rows in self._bands:
-                step = max(blocks // length, 1)
-                for count in (min(step, rows - first) for first in range(0, rows, step)):
-                    places = slice(place, place + count * length)
-                    runs.append(Run(places, slice(row, row + count), count, self._columns[places]))
-                    place, row = places.stop, row + count
-            self._runs[blocks] = runs
-        return self._runs[blocks]
-
-    def mask(self) -> Tensor:
-        mask = torch.zeros(self.tiling.count, dtype=torch.bool, device="cpu")
-        mask[self.order[: self.kept].cpu()] = True
-        return mask.view(self.tiling.rows, self.tiling.columns)
-
-    def kept_length(self) -> int:
-        """How much of the stored tensor's first dimension the kept blocks take."""
-        return sum(self._sections[0].sizes) if self.tiling.ragged else self.kept
-
-    def pack(self, weight: Tensor) -> Tensor:
-        """The stored form of a plain weight, in new memory."""
-        if self.plain:
-            return weight.reshape(self.tiling.stored_shape).clone()
-        return self.stored(self.tiling.cut(weight)[self.order.to(weight.device)])
-
-    def unpack(self, stored: Tensor, masked: bool = False) -> Tensor:
-        """The plain weight in new memory, if `masked` with zeros for the masked blocks."""
-        if self.plain:
-            return stored.reshape(self.tiling.shape).clone()
-        blocks = self.blocks(stored, masked)
-        order = self.order[: len(blocks)].to(stored.device)
-        grid = stored.new_zeros(self.tiling.padded_shape)
-        return self.tiling.join(grid.index_copy_(0, order, blocks))
-
-    def blocks(self, stored: Tensor, masked: bool) -> Tensor:
-        """The blocks by place; if `masked`, only the kept ones."""
-        count = self.kept if masked else self.tiling.count
-        if not self.tiling.ragged:
-            return stored[:count]
-        blocks, rest = stored.new_empty(count, *self.tiling.padded_shape[1:]), stored.reshape(-1)
-        for section in self._sections[: 1 if masked else 2]:
-            whole, edges, rest = rest.split([*section.sizes, len(rest) - sum(section.sizes)])
-            blocks[section.whole] = whole.view(-1, *blocks.shape[1:])
-            padded = stored.new_zeros(section.real.shape)
-            blocks[section.edges] = padded.masked_scatter_(section.real.to(edges.device), edges)
-        return blocks
-
-    def stored(self, blocks: Tensor) -> Tensor:
-        if not self.tiling.ragged:
-            return blocks
-        parts = []
-        for section in self._sections:
-            edges = blocks[section.edges].masked_select(section.real.to(blocks.device))
-            parts += [blocks[section.whole].view(-1), edges]
-        return torch.cat(parts).view(self.tiling.stored_shape)
+    def is_overwritten(self, weight: Tensor) -> bool:
+        """Whether the first value of a masked block is no longer zero. It reads no others."""
+        return not self.dense and bool(weight.take(self._corners.to(weight.device)).any())
 
     @functools.cached_property
-    def _sections(self) -> list[_Section]:
-        tiling, sections = self.tiling, []
-        widths, heights = tiling.sides(self.order)
-        area = tiling.width * tiling.height
-        arange = functools.partial(torch.arange, device=self.order.device)
-        for places in arange(self.kept), arange(self.kept, tiling.count):
-            full = widths[places] * heights[places] == area
-            whole, edges = places[full], places[~full]
-            wide = arange(tiling.width)[:, None] < widths[edges, None, None]
-            real = wide & (arange(tiling.height) < heights[edges, None, None])
-            sections.append(_Section(whole, edges, real, [len(whole) * area, int(real.sum())]))
-        return sections
+    def _corners(self) -> Tensor:
+        tiling = self.tiling
+        rows = self.masked // tiling.columns * tiling.height
+        columns = self.masked % tiling.columns * tiling.width
+        if tiling.transposed:
+            return columns * tiling.outputs + rows
+        return rows * tiling.inputs + columns

@@ -1,4 +1,4 @@
-"""Layers whose weights are stored in blocks. Saved or copied, they are the plain ones again."""
+"""Layers with masked weights. Saved or copied, they are the plain ones again."""
 
 # mypy: disable-error-code="no-untyped-call, override"
 
@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from switchsum import compat
 from switchsum.masking import operators
+from switchsum.masking.blocks import Mask
 from switchsum.masking.weights import MaskedWeight
 
 _PROJECTIONS = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
@@ -41,60 +41,60 @@ def maskable(layer: nn.Module) -> list[str]:
 
 
 class Masked(nn.Module):
-    """A masked weight's parameter holds its blocks. The attribute is the plain, masked weight."""
+    """Before its weights are used, saved or copied, it lets their masks follow any write."""
 
     masked_weights: dict[str, MaskedWeight]
     plain_class: type[nn.Module]  # what it was
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """A copy is a plain layer, since nothing would keep its blocks in this one's order."""
+        """A copy is a plain layer, since no schedule would follow it."""
+        self._apply_masks()
         state = {k: v for k, v in self.__getstate__().items() if k not in Masked.__annotations__}
-        parameters = dict(compat.own_parameters(self))
-        for name, weight in self.masked_weights.items():
-            parameters[name] = nn.Parameter(weight.plain_weight(), weight.stored.requires_grad)
-        return object.__new__, (self.plain_class,), compat.with_parameters(state, parameters)
+        return object.__new__, (self.plain_class,), state
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._apply_masks()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, weight in self.masked_weights.items():
-            destination[prefix + name] = weight.plain_weight()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Masked blocks are saved as zeros, so the strongest blocks are the mask again."""
-        metadata, *_, errors = rest
-        for name, weight in self.masked_weights.items():
-            if not isinstance(saved := state.get(key := prefix + name), Tensor):
-                continue
-            tiling = weight.tiling
-            if metadata.get("assign_to_params_buffers") or saved.shape != tiling.shape:
-                errors.append(
-                    f"{key} is masked, so it needs the shape {list(tiling.shape)} and "
-                    f"assign=False; the checkpoint has {list(saved.shape)}"
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if (weight := self.masked_weights.get(name)) is not None and param is not weight.parameter:
+            if not isinstance(param, nn.Parameter) or param.shape != weight.tiling.shape:
+                raise ValueError(
+                    f"{name} is masked, so only a parameter of the shape "
+                    f"{list(weight.tiling.shape)} can replace it; mask the model afterwards"
                 )
-                return
-            used = int(tiling.cut(saved).flatten(1).any(1).sum())
-            if weight.layout().kept < tiling.count or (
-                0 < used <= weight.budget and not weight.plain
-            ):
-                weight.mask_when_needed()
-            state[key] = weight.layout().pack(saved)
-        super()._load_from_state_dict(state, prefix, *rest)
+            weight.bind(param)
+        super().register_parameter(name, param)
+
+    def _apply_masks(self, training: bool = False) -> None:
+        for weight in masked_weights(self):  # attention never calls the layer that it holds
+            if not training:
+                weight.expect_writes()
+            weight.mask()
+
+    def _holds(self, name: str) -> bool:
+        """Not so while `torch.func.functional_call` has put another tensor in its place."""
+        return compat.own_parameters(self)[name] is self.masked_weights[name].parameter
 
 
 class MaskedLinear(Masked):
     def forward(self: Any, *given: Tensor, **named: Tensor) -> Any:
         weight, inputs = self.masked_weights["weight"], [*given, *named.values()]
-        tiling, dtype, input = weight.tiling, weight.stored.dtype, inputs[0]
-        usable = input.layout == torch.strided and input.shape[-1:] == (tiling.inputs,)
+        tiling, dtype, input = weight.tiling, weight.parameter.dtype, inputs[0]
+        # On an accelerator, the kernel's many small products would each be a launch.
+        usable = input.is_cpu and input.layout == torch.strided
+        usable = usable and input.shape[-1:] == (tiling.inputs,)
         if torch.is_autocast_enabled(device := input.device.type) and dtype != torch.float64:
             input = input.to(dtype := torch.get_autocast_dtype(device))
-        # A compiled graph serves every mask, so it cannot ask how many blocks are kept.
-        dense = (
-            weight.plain if torch.compiler.is_compiling() else weight.packing().kept == tiling.count
-        )
-        if dense or not usable or input.dtype != dtype or len(inputs) > 1:
+        mask: Mask | None = None  # a compiled graph serves every mask
+        if not torch.compiler.is_compiling():
+            if not torch.is_grad_enabled():
+                weight.expect_writes()
+            mask = weight.mask()
+            usable = usable and not mask.dense and not compat.in_func_transform()
+        if not (usable and self._holds("weight")) or input.dtype != dtype or len(inputs) > 1:
             return self.plain_class.forward(self, *given, **named)  # which says what is wrong
-        output = operators.product(input.reshape(-1, tiling.inputs), weight)
+        output = operators.product(input.reshape(-1, tiling.inputs), weight, mask)
         if self.bias is not None:
             output = output.add_(self.bias)
         return output.view(*input.shape[:-1], tiling.outputs)
@@ -103,44 +103,33 @@ class MaskedLinear(Masked):
 @functools.cache
 def _masked_class(plain: type[nn.Module], names: tuple[str, ...]) -> type[Masked]:
     def attribute(name: str) -> property:
-        return property(lambda layer: operators.unpacked(layer.masked_weights[name]))
+        def get(layer: Masked) -> Tensor | None:
+            if not torch.compiler.is_compiling():
+                layer.masked_weights[name].make_first_mask()
+            elif layer._holds(name):
+                return operators.traced(layer.masked_weights[name])
+            return compat.own_parameters(layer)[name]
 
-    products = nn.Linear.forward, getattr(_transposed_linear(), "forward", None)
-    base = MaskedLinear if plain.forward in products else Masked
-    return type(f"Masked{plain.__name__}", (base, plain), {name: attribute(name) for name in names})
+        return property(get)
+
+    @functools.wraps(plain.forward)
+    def forward(layer: Masked, *given: Any, **named: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            layer._apply_masks(training=torch.is_grad_enabled())
+        return plain.forward(layer, *given, **named)
+
+    members: dict[str, Any] = {name: attribute(name) for name in names}
+    if plain.forward in (nn.Linear.forward, getattr(_transposed_linear(), "forward", None)):
+        return type(f"Masked{plain.__name__}", (MaskedLinear, plain), members)
+    return type(f"Masked{plain.__name__}", (Masked, plain), members | {"forward": forward})
 
 
 def convert(layer: Any, weights: dict[str, MaskedWeight]) -> None:
     """Change a layer in place."""
     layer.masked_weights, layer.plain_class = weights, layer.__class__
     layer.__class__ = _masked_class(layer.__class__, tuple(weights))
-    _follow_ddp()
 
 
 def masked_weights(module: nn.Module) -> list[MaskedWeight]:
     layers = (layer for layer in module.modules() if isinstance(layer, Masked))
     return [weight for layer in layers for weight in layer.masked_weights.values()]
-
-
-@functools.cache
-def _follow_ddp() -> None:
-    """When DDP copies one rank's blocks to the others, their order has to go first."""
-
-    def copy_states(
-        original: Callable[..., None],
-        module: nn.Module,
-        process_group: Any,
-        broadcast_bucket_size: int,
-        src: int,
-        *more: Any,
-        **named: Any,
-    ) -> None:
-        if weights := masked_weights(module):
-            records = [weight.record() for weight in weights]
-            flat = torch.cat(records).to(weights[0].stored.device)
-            torch.distributed.broadcast(flat, group=process_group, group_src=src)
-            for weight, record in zip(weights, flat.split([*map(len, records)]), strict=True):
-                weight.adopt(record)
-        original(module, process_group, broadcast_bucket_size, src, *more, **named)
-
-    compat.intercept(compat.COPY_MODULE_STATES, copy_states)

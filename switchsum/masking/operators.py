@@ -10,62 +10,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from switchsum import compat
 from switchsum.masking import kernel
-from switchsum.masking.weights import MaskedWeight
+from switchsum.masking.blocks import Mask
+from switchsum.masking.weights import MASKED_AT, MaskedWeight
 
 
-def product(inputs: Tensor, weight: MaskedWeight) -> Tensor:
-    """inputs @ weight.T, for [samples, features]."""
+def product(inputs: Tensor, weight: MaskedWeight, mask: Mask | None) -> Tensor:
+    """inputs @ weight.T, for [samples, features]. A graph that is being compiled has no `mask`."""
     outputs: Tensor
-    if torch.compiler.is_compiling():
-        outputs = _product(inputs, weight.stored, weight.handle, weight.tiling.outputs)
+    if mask is None:
+        outputs = _product(inputs, weight.parameter, weight.handle, weight.tiling.outputs)
     else:
-        layout = weight.packing(), weight.masked_backward
-        outputs = _Product.apply(inputs, weight.stored, *layout)  # type: ignore[no-untyped-call]
+        operands = inputs, weight.parameter, mask, weight.masked_backward
+        outputs = _Product.apply(*operands)  # type: ignore[no-untyped-call]
     return outputs
 
 
-def unpacked(weight: MaskedWeight) -> Tensor:
-    """The plain, masked weight, for layers that need one."""
-    plain: Tensor
-    if weight.plain:
-        plain = weight.stored.view(weight.tiling.shape)
-    elif torch.compiler.is_compiling():
-        plain = _unpack(weight.stored, weight.handle, list(weight.tiling.shape))
-    else:
-        layout = weight.packing(), weight.masked_backward
-        plain = _Unpack.apply(weight.stored, *layout)  # type: ignore[no-untyped-call]
-    return plain
+def traced(weight: MaskedWeight) -> Tensor:
+    """The parameter in a compiled graph, with the mask that is current when the graph runs."""
+    values: Tensor = _masked(weight.parameter, weight.handle)
+    return values
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, stored: Tensor, packing: Any, masked: bool) -> Tensor:
-        ctx.save_for_backward(inputs, stored)
-        ctx.layout = packing, masked
-        return kernel.product(inputs, stored, packing)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, mask: Mask, masked: bool) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.mask, ctx.masked = mask, masked
+        return kernel.product(inputs, weight, mask)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, stored), (packing, masked) = ctx.saved_tensors, ctx.layout
-        needed = ctx.needs_input_grad
-        gradients = kernel.product_gradients(upstream, inputs, stored, packing, masked, needed)
-        return *gradients, None, None
-
-
-class _Unpack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stored: Tensor, packing: Any, masked: bool) -> Any:
-        ctx.layout = packing, masked
-        return packing.unpack(stored, masked=True)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return kernel.weight_gradient(upstream, *ctx.layout), None, None
+        (inputs, weight), mask, needed = ctx.saved_tensors, ctx.mask, ctx.needs_input_grad
+        if torch.is_grad_enabled():  # for a second derivative, which dense products have
+            matrix = (weight.t() if mask.tiling.transposed else weight).to(upstream.dtype)
+            of_inputs = upstream @ matrix if needed[0] else None
+            of_weight = kernel.dense_gradient(upstream, inputs, mask.tiling) if needed[1] else None
+            return of_inputs, of_weight, None, None
+        of_inputs, of_weight = kernel.product_gradients(
+            upstream, inputs, weight, mask, ctx.masked, needed
+        )
+        if of_weight is not None and ctx.masked:
+            setattr(of_weight, MASKED_AT, compat.write_count(of_weight))
+        return of_inputs, of_weight, None, None
 
 
 def _weight(handle: Tensor) -> MaskedWeight:
@@ -73,44 +62,38 @@ def _weight(handle: Tensor) -> MaskedWeight:
 
 
 @torch.library.custom_op("switchsum::product", mutates_args=())
-def _product(inputs: Tensor, stored: Tensor, handle: Tensor, outputs: int) -> Tensor:
-    return kernel.product(inputs, stored, _weight(handle).packing())
+def _product(inputs: Tensor, weight: Tensor, handle: Tensor, outputs: int) -> Tensor:
+    return kernel.product(inputs, weight, _weight(handle).mask())
 
 
 @torch.library.custom_op("switchsum::product_gradients", mutates_args=())
 def _product_gradients(
-    upstream: Tensor, inputs: Tensor, stored: Tensor, handle: Tensor, needed: list[bool]
+    upstream: Tensor, inputs: Tensor, weight: Tensor, handle: Tensor, needed: list[bool]
 ) -> tuple[Tensor, Tensor]:
-    weight = _weight(handle)
-    of_inputs, of_stored = kernel.product_gradients(
-        upstream, inputs, stored, weight.packing(), weight.masked_backward, needed
+    owner = _weight(handle)
+    of_inputs, of_weight = kernel.product_gradients(
+        upstream, inputs, weight, owner.mask(), owner.masked_backward, needed
     )
     return (
         inputs.new_empty(0) if of_inputs is None else of_inputs,
-        stored.new_empty(0) if of_stored is None else of_stored.to(stored.dtype),
+        weight.new_empty(0) if of_weight is None else of_weight.to(weight.dtype),
     )
 
 
-@torch.library.custom_op("switchsum::unpack", mutates_args=())
-def _unpack(stored: Tensor, handle: Tensor, shape: list[int]) -> Tensor:
-    return _weight(handle).packing().unpack(stored, masked=True)
-
-
-@torch.library.custom_op("switchsum::weight_gradient", mutates_args=())
-def _weight_gradient(upstream: Tensor, handle: Tensor, shape: list[int]) -> Tensor:
-    weight = _weight(handle)
-    return kernel.weight_gradient(upstream, weight.packing(), weight.masked_backward)
+@torch.library.custom_op("switchsum::masked", mutates_args=())
+def _masked(weight: Tensor, handle: Tensor) -> Tensor:
+    _weight(handle).mask()
+    return weight.clone()
 
 
 _product.register_fake(lambda inputs, _, __, outputs: inputs.new_empty(inputs.shape[0], outputs))
 _product_gradients.register_fake(
-    lambda _, inputs, stored, __, needed: (
+    lambda _, inputs, weight, __, needed: (
         inputs.new_empty(inputs.shape if needed[0] else 0),
-        stored.new_empty(stored.shape if needed[1] else 0),
+        weight.new_empty(weight.shape if needed[1] else 0),
     )
 )
-for _operator in _unpack, _weight_gradient:
-    _operator.register_fake(lambda tensor, _, shape: tensor.new_empty(shape))
+_masked.register_fake(lambda weight, _: torch.empty_like(weight))
 
 
 def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -127,14 +110,5 @@ def _through_product(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _keep_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.shape = list(inputs[0].shape)
-
-
-def _through_unpack(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return _weight_gradient(upstream, *ctx.saved_tensors, ctx.shape), None, None
-
-
 _product.register_autograd(_through_product, setup_context=_keep_operands)
-_unpack.register_autograd(_through_unpack, setup_context=_keep_handle)
+_masked.register_autograd(lambda _, upstream: (upstream, None))

@@ -1,91 +1,105 @@
-"""Keeps an optimizer off the masked blocks, and its checkpoints in the plain layout."""
+"""Follows an optimizer: masked blocks stay zero in its steps, and travel in its state dict."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from switchsum import compat
+from switchsum.masking import checkpoints
 from switchsum.masking.weights import MaskedWeight
 
 State = dict[str, Any]
 
 
-class Narrowing:
-    """For the length of a step, a weight, its gradient and its state are their kept blocks."""
+class Follower:
+    def __init__(
+        self,
+        weights: Sequence[MaskedWeight],
+        optimizer: Optimizer,
+        stepped: Callable[[Follower], None],
+    ) -> None:
+        """An optimizer that was loaded before it was found has kept our part in its groups."""
+        self.weights, self._optimizer, self._stepped = weights, optimizer, stepped
+        self._counts = True  # whether the step under way does
+        self._take_loaded(optimizer)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_state_dict_post_hook(self._save)
+        optimizer.register_load_state_dict_pre_hook(self._check)
+        optimizer.register_load_state_dict_post_hook(self._take_loaded)
 
-    def __init__(self, weights: Sequence[MaskedWeight], optimizer: Optimizer) -> None:
-        """The optimizer's state, if it has any yet, is in the plain layout."""
-        self.weights, self.optimizer = weights, optimizer
-        self._whole: list[tuple[MaskedWeight, Tensor, Tensor, dict[str, Tensor]]] = []
-        for weight in weights:
-            state = optimizer.state.get(weight.stored, {})
-            state.update(_converted(state, weight.tiling.shape, weight.layout().pack))
-            weight.narrowings.add(self)
-        optimizer.register_step_pre_hook(self._narrow)
-        optimizer.register_step_post_hook(self.widen)
-        optimizer.register_state_dict_post_hook(lambda _, state: self._recast(state, plain=True))
-        optimizer.register_load_state_dict_pre_hook(
-            lambda _, state: self._recast(state, plain=False)
-        )
-
-    def state(self, weight: MaskedWeight) -> dict[str, Tensor]:
-        """The optimizer's tensors that have a value for each of the weight's."""
-        state = self.optimizer.state.get(weight.stored, {})
-        return _converted(state, weight.stored.shape, lambda tensor: tensor)
-
-    def _narrow(
+    @compat.hide_from_compiler
+    def _before_step(
         self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: State
     ) -> tuple[tuple[Any, ...], State]:
-        self.widen()
-        # A closure's passes need the whole weights, so it runs now.
-        if closure := keywords.get("closure") or (arguments[1:] or [None])[0]:
-            with torch.enable_grad():
-                loss = closure()
-            arguments, keywords = arguments[:1], {**keywords, "closure": lambda: loss}
-        self._cut()
+        self._counts = True
+        if callable(closure := keywords.get("closure")):
+            keywords = {**keywords, "closure": functools.partial(self._evaluate, closure)}
+        elif arguments[1:] and callable(arguments[1]):
+            arguments = optimizer, functools.partial(self._evaluate, arguments[1]), *arguments[2:]
+        elif _only_makes_state(optimizer):
+            self._counts = False
+        else:
+            self._begin()
         return arguments, keywords
 
-    @compat.hide_from_compiler
-    def _cut(self) -> None:
-        for weight in self.weights:
-            stored, count = weight.stored, weight.trained()
-            if count < len(stored) and (gradient := stored.grad) is not None:
-                state = self.state(weight)
-                self._whole.append((weight, stored.data, gradient, state))
-                self.optimizer.state[stored].update({key: state[key][:count] for key in state})
-                stored.data = stored.data[:count]
-                stored.grad = gradient[:count]
+    def _evaluate(self, closure: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """A closure's passes need the masked weights. L-BFGS calls it between its updates."""
+        self._end()
+        loss = closure(*arguments, **keywords)
+        self._begin()
+        return loss
 
     @compat.hide_from_compiler
-    def widen(self, *_: object) -> None:
-        while self._whole:
-            weight, data, gradient, before = self._whole.pop()
-            for key, value in self.state(weight).items():
-                whole = before[key] if key in before else value.new_zeros(data.shape)
-                if whole.data_ptr() != value.data_ptr():
-                    whole[: len(value)] = value
-                self.optimizer.state[weight.stored][key] = whole
-            weight.stored.data = data
-            weight.stored.grad = gradient
-
-    def _recast(self, saved: State, plain: bool) -> State:
-        self.widen()
-        held = (p for group in self.optimizer.param_groups for p in group["params"])
-        numbers = (number for group in saved["param_groups"] for number in group["params"])
-        number_of = dict(zip(map(id, held), numbers, strict=False))
-        states = dict(saved["state"])
+    def _begin(self) -> None:
         for weight in self.weights:
-            shape = weight.stored.shape if plain else weight.tiling.shape
-            convert = weight.layout().unpack if plain else weight.layout().pack
-            if (number := number_of.get(id(weight.stored))) in states:
-                states[number] = {**states[number], **_converted(states[number], shape, convert)}
-        return {**saved, "state": states}
+            weight.begin_update(self._optimizer.state.get(weight.parameter, {}))
+
+    @compat.hide_from_compiler
+    def _end(self) -> None:
+        for weight in self.weights:
+            weight.end_update()
+
+    @compat.hide_from_compiler
+    def _after_step(self, *_: object) -> None:
+        self._end()
+        if self._counts:
+            self._stepped(self)
+
+    def _by_group(self) -> list[dict[str, MaskedWeight]]:
+        """Each group's masked weights, by their places in it."""
+        ours = {id(weight.parameter): weight for weight in self.weights}
+        return [
+            {str(place): ours[id(p)] for place, p in enumerate(group["params"]) if id(p) in ours}
+            for group in self._optimizer.param_groups
+        ]
+
+    def _save(self, _: Optimizer, state: State) -> None:
+        for group, weights in zip(state["param_groups"], self._by_group(), strict=True):
+            if weights:
+                group[checkpoints.GROUP_KEY] = checkpoints.by_place(weights)
+
+    def _check(self, _: Optimizer, state: State) -> None:
+        for group, weights in zip(state["param_groups"], self._by_group(), strict=False):
+            checkpoints.check_by_place(weights, group.get(checkpoints.GROUP_KEY))
+        for weight in self.weights:
+            weight.unpark()
+
+    def _take_loaded(self, optimizer: Optimizer) -> None:
+        for group, weights in zip(optimizer.param_groups, self._by_group(), strict=True):
+            if weights:
+                checkpoints.load_by_place(weights, group.get(checkpoints.GROUP_KEY))
+                # torch.distributed.checkpoint's flat form restores only the keys that it finds.
+                group[checkpoints.GROUP_KEY] = None
 
 
-def _converted(state: State, shape: torch.Size, convert: Callable[[Tensor], Tensor]) -> State:
-    return {k: convert(v) for k, v in state.items() if isinstance(v, Tensor) and v.shape == shape}
+def _only_makes_state(optimizer: Optimizer) -> bool:
+    """To save or load an optimizer without state, torch.distributed.checkpoint steps with zeros."""
+    groups = optimizer.param_groups
+    if not all(group.get("lr") == 0 for group in groups):
+        return False
+    return not any(p.grad is not None and p.grad.any() for group in groups for p in group["params"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import warnings
 import weakref
@@ -15,14 +16,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from switchsum import compat, optimizers
-from switchsum.masking import layers
+from switchsum.masking import checkpoints, joining, layers
 from switchsum.masking.blocks import Tiling
-from switchsum.masking.optimizer import Narrowing
+from switchsum.masking.optimizer import Follower
 from switchsum.masking.weights import Clock, MaskedWeight
-
-_VERSION = 2  # version 1 has no "plain", and knew only the weights of Linear and Conv2d
-# They read a weight as a matrix, or all weights as one vector.
-_UNFIT_OPTIMIZERS = torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon
 
 
 class BlockMasking:
@@ -55,6 +52,8 @@ class BlockMasking:
         regrow: float = 0.0,
     ) -> None:
         _check_numbers(sparsity, block, every, warmup, regrow)
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner  # Accelerate's and Lightning's wrappers run no hooks of their own
         _check_objects(net, optimizer)
         self._every, self._warmup, self._regrow = every, warmup, regrow
         self._clock = Clock(chosen_at=-1 if warmup else 0, schedule=self)
@@ -62,7 +61,7 @@ class BlockMasking:
         self._left_out: dict[str, str] = {}
         self._since_version_2: set[str] = set()
         self._followed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._leading: Narrowing | None = None  # whose optimizer's steps the clock counts
+        self._leading: Follower | None = None  # whose optimizer's steps the clock counts
         self._trainable = sum(
             p.numel() for p in net.parameters() if p.requires_grad and not is_lazy(p)
         )
@@ -77,16 +76,15 @@ class BlockMasking:
                 if why := "excluded" if layer in excluded else _obstacle(weight, uses, held):
                     self._left_out[key] = why
                     continue
-                tiling = Tiling(getattr(layer, name).shape, block, layers.is_transposed(layer))
+                assert weight is not None
+                tiling = Tiling(weight.shape, block, layers.is_transposed(layer))
                 if (
                     budget := max(tiling.count - round(sparsity * tiling.count), 1)
                 ) == tiling.count:
                     self._left_out[key] = "too few blocks"
                     continue
-                masked = MaskedWeight(layer, name, tiling, budget, masked_backward, self._clock)
+                masked = MaskedWeight(weight, tiling, budget, masked_backward, self._clock)
                 self._weights[key] = chosen[name] = masked
-                if not warmup:
-                    masked.mask_when_needed()
                 if not isinstance(layer, nn.Linear | nn.Conv2d):
                     self._since_version_2.add(key)
             if chosen:
@@ -95,6 +93,7 @@ class BlockMasking:
             if sparsity:
                 raise ValueError(f"no layer can be masked in blocks of {block}\n{self}")
             return
+        joining.follow_joins()
         if optimizer is None:
             optimizers.before_any_step().add(self._follow)
         else:
@@ -108,12 +107,12 @@ class BlockMasking:
 
     def masks(self) -> dict[str, Tensor]:
         """For each masked layer's name, True where its weight is kept."""
-        return {name: weight.plain_mask() for name, weight in self._masked().items()}
+        return {name: weight.preview().plain() for name, weight in self._masked().items()}
 
     def __str__(self) -> str:
         lines = [
-            f"{name or 'the model'}: {int((~weight.mask()).sum())} of {weight.tiling.count} blocks "
-            f"of {weight.tiling.height} × {weight.tiling.width} are masked"
+            f"{name or 'the model'}: {len(weight.preview().masked)} of {weight.tiling.count} "
+            f"blocks of {weight.tiling.height} × {weight.tiling.width} are masked"
             for name, weight in self._masked().items()
         ]
         left_out = self._left_out | dict.fromkeys(self._plain(), "dense in the checkpoint")
@@ -121,36 +120,12 @@ class BlockMasking:
         return "\n".join([*lines, f"masking covers {self._covered():.0%} of the trainable weights"])
 
     def state_dict(self) -> dict[str, Any]:
-        """What the model's own checkpoint lacks: the schedule, and the masked blocks' values."""
-        masked = {
-            name: {"mask": (mask := weight.mask()), "masked": weight.grid().cpu()[~mask.view(-1)]}
-            for name, weight in self._masked().items()
-        }
-        clock = {"steps": self._clock.steps, "chosen_at": self._clock.chosen_at}
-        return {"version": _VERSION, **clock, "layers": masked, "plain": self._plain()}
+        """The schedule and the masked blocks' values, which the optimizer's state dict has too."""
+        return checkpoints.by_name(self._weights, self._clock)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call it after the model's. Raises ValueError, and then has changed nothing."""
-        if (version := state.get("version")) not in (1, _VERSION):
-            raise ValueError(f"the masking state has version {version}; this reads 1 to {_VERSION}")
-        saved = state["layers"]
-        plain = self._since_version_2 if version == 1 else set(state["plain"])
-        if differing := (saved.keys() | plain) ^ self._weights.keys():
-            raise ValueError(f"the state masks other layers: see {', '.join(sorted(differing))}")
-        for name, each in saved.items():
-            tiling, mask = self._weights[name].tiling, each["mask"]
-            fitting = (tiling.rows, tiling.columns), (int((~mask).sum()), *tiling.padded_shape[1:])
-            if (mask.shape, each["masked"].shape) != fitting:
-                raise ValueError(f"the state has other blocks for layer {name}; check `block`")
-        for name in plain:
-            self._weights[name].leave_plain()
-        for name, each in saved.items():
-            weight, mask = self._weights[name], each["mask"].cpu()
-            weight.set_mask(mask)
-            grid = weight.grid()
-            grid[~mask.view(-1)] = each["masked"].to(grid)
-            weight.stored.detach().copy_(weight.layout().pack(weight.tiling.join(grid)))
-        self._clock.steps, self._clock.chosen_at = state["steps"], state["chosen_at"]
+        """Raises ValueError if the state does not fit, and then has changed nothing."""
+        checkpoints.load_by_name(self._weights, state, self._since_version_2)
 
     def _masked(self) -> dict[str, MaskedWeight]:
         return {name: weight for name, weight in self._weights.items() if not weight.plain}
@@ -166,18 +141,16 @@ class BlockMasking:
         if optimizer in self._followed:
             return
         held = optimizers.held_by(optimizer)
-        if not (weights := [each for each in self._weights.values() if id(each.stored) in held]):
+        if not (weights := [w for w in self._weights.values() if id(w.parameter) in held]):
             return
         _check_optimizer(optimizer)
+        follower = Follower(weights, optimizer, self._stepped)
         self._followed.add(optimizer)
-        narrowing = Narrowing(weights, optimizer)
         if self._leading is None or not set(weights).isdisjoint(self._leading.weights):
-            self._leading = narrowing
-        optimizer.register_step_post_hook(self._stepped)
+            self._leading = follower
 
-    @compat.hide_from_compiler
-    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
-        if self._leading is None or optimizer is not self._leading.optimizer:
+    def _stepped(self, follower: Follower) -> None:
+        if follower is not self._leading:
             return
         clock = self._clock
         clock.steps += 1
@@ -186,18 +159,18 @@ class BlockMasking:
             return
         clock.chosen_at = clock.steps
         for weight in self._masked().values():
-            if not weight.stored.requires_grad and weight.layout().kept < weight.tiling.count:
-                continue  # a frozen layer keeps its function
-            ranking = weight.ranking()
-            kept, masked = ranking[: weight.budget], ranking[weight.budget :]
-            # Trials get fewer, so that training ends on the strongest blocks.
-            choices = (clock.steps - self._warmup) // self._every
-            if trials := choices and min(int(self._regrow * len(kept) / choices), len(masked)):
-                draw = torch.Generator().manual_seed(clock.steps)
-                kept[-trials:] = masked[
-                    torch.randperm(len(masked), generator=draw, device="cpu")[:trials]
-                ]
-            weight.set_mask(weight.mask_of(kept))
+            if weight.parameter.requires_grad or weight.mask().dense:  # a frozen one stays as it is
+                weight.choose(functools.partial(self._kept, weight.budget))
+
+    def _kept(self, budget: int, ranking: Tensor) -> Tensor:
+        kept, masked, steps = ranking[:budget], ranking[budget:], self._clock.steps
+        # Trials get fewer, so that training ends on the strongest blocks.
+        choices = (steps - self._warmup) // self._every
+        if trials := choices and min(int(self._regrow * budget / choices), len(masked)):
+            draw = torch.Generator().manual_seed(steps)
+            order = torch.randperm(len(masked), generator=draw, device="cpu")
+            kept[-trials:] = masked[order[:trials]]
+        return kept
 
 
 def _check_numbers(sparsity: Any, block: Any, every: Any, warmup: Any, regrow: Any) -> None:
@@ -222,11 +195,11 @@ def _check_objects(net: object, optimizer: object) -> None:
 
 
 def _check_optimizer(optimizer: Optimizer) -> None:
-    name = type(optimizer).__name__
-    if isinstance(optimizer, _UNFIT_OPTIMIZERS) or name.endswith("Adafactor"):
-        raise ValueError(f"{name} does not update weights one by one, as masking needs")
-    if hasattr(optimizer, "optim"):
-        raise ValueError(f"{name} keeps its state where masking cannot move it")
+    if optimizers.is_sharded(optimizer):
+        raise ValueError(
+            f"{type(optimizer).__name__} shards its state, and masking needs all of it on every "
+            "rank; use the optimizer that it wraps"
+        )
 
 
 def _excluded(net: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Module]:

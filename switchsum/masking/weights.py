@@ -1,19 +1,20 @@
-"""One masked weight: its blocks, their order, and the choice of those to keep."""
+"""One masked weight: its mask, the values that the mask hides, and who may change them."""
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from switchsum import compat
-from switchsum.masking.blocks import DUE, PLAIN, Packing, Tiling, order_of, squared_norms
+from switchsum.masking.blocks import Mask, Tiling
 
-if TYPE_CHECKING:
-    from switchsum.masking.optimizer import Narrowing
+MASKED_AT = "switchsum_masked_at"  # on a gradient: its write count when it was known to be masked
 
 
 @dataclass
@@ -26,125 +27,237 @@ class Clock:
     schedule: object = None  # which lives for as long as its weights do
 
 
-class MaskedWeight:
-    """The layer's parameter holds the blocks, and this says which is where.
+class Choice(NamedTuple):
+    mask: Mask
+    saved: Tensor  # the masked blocks' values
 
-    A first mask is only made when it is needed. By then DDP has given all ranks the same weights.
+
+class MaskedWeight:
+    """An ordinary parameter whose masked blocks are zeros.
+
+    Anyone may write to it: a script, a checkpoint's load, DDP's broadcast. So it has two choices.
+    The *settled* one is that of the last step or loaded state. The *current* one follows from that
+    and from the parameter's values: it is the settled one if they fit it, and otherwise keeps their
+    strongest blocks. Only a step settles it. Hence ranks that were given the same values have the
+    same mask, and weights that one rank swaps in and out again leave no trace.
     """
 
     by_handle: weakref.WeakValueDictionary[int, MaskedWeight] = weakref.WeakValueDictionary()  # noqa: RUF012
 
     def __init__(
         self,
-        layer: nn.Module,
-        name: str,
+        parameter: nn.Parameter,
         tiling: Tiling,
         budget: int,
         masked_backward: bool,
         clock: Clock,
     ) -> None:
-        """Change the parameter in place, so that it stays the object that optimizers hold."""
-        self._layer, self._name = layer, name
         self.tiling, self.masked_backward, self.clock = tiling, masked_backward, clock
         self.budget = budget  # of blocks to keep
         self.plain = False  # it stays dense for good, as in a checkpoint that did not mask it
-        self.narrowings: weakref.WeakSet[Narrowing] = weakref.WeakSet()
         self.handle = torch.tensor(id(self), device="cpu")  # stands for it in a compiled graph
         self.by_handle[id(self)] = self
-        self._packing = Packing(tiling, torch.arange(tiling.count, device="cpu"), tiling.count)
-        stored = self.stored
-        gradient, stored.grad = stored.grad, None
-        stored.data = self._packing.pack(stored.detach())
-        stored.grad = None if gradient is None else self._packing.pack(gradient)
+        self.bind(parameter)
+        self._settled = self.dense() if clock.chosen_at < 0 else None
+        self._current: Choice | None = None  # None until it is first needed
+        self._displaced: Tensor | None = None  # what an unsettled choice took from the parameter
+        self._updating = False
+        self._in_training = False  # nothing but passes with gradients since the last step
+        self._parked: dict[tuple[int, str], tuple[dict[str, Any], Tensor]] = {}
 
-    @property
-    def stored(self) -> nn.Parameter:
-        stored = compat.own_parameters(self._layer)[self._name]
-        assert stored is not None
-        return stored
+    def bind(self, parameter: nn.Parameter) -> None:
+        self.parameter, self._hooked = parameter, False
+        self._writes: int | None = None  # its count when it last had the current mask
 
-    def layout(self) -> Packing:
-        """How it is stored now, even if its first mask is due."""
-        if len(self.stored) < self.tiling.stored_shape[0]:
-            for narrowing in self.narrowings:  # its step has raised, or is in its last hooks
-                narrowing.widen()
-        if (packing := self._packing).order.device != (device := self.stored.device):
-            with torch.inference_mode(False):
-                self._packing = Packing(self.tiling, packing.order.to(device), packing.code)
-        return self._packing
+    def dense(self) -> Choice:
+        nothing = self.parameter.new_empty(0, self.tiling.width, self.tiling.height)
+        return Choice(Mask.full(self.tiling), nothing)
 
-    def packing(self) -> Packing:
-        """How it is stored, with its mask made."""
-        if self.layout().due:
-            self.set_mask(self.strongest())
-        return self._packing
+    # Following the parameter
 
-    def trained(self) -> int:
-        """How much of the stored tensor's first dimension training changes."""
-        return self.packing().kept_length() if self.masked_backward else self.tiling.stored_shape[0]
+    def mask(self) -> Mask:
+        """The current mask, which the parameter has on return."""
+        return self.choice().mask
 
-    def mask(self) -> Tensor:
-        """True for the kept blocks, by row and column."""
-        return self.strongest() if self.layout().due else self._packing.mask()
+    def choice(self) -> Choice:
+        if self._updating:  # a step has raised, or a hook looks before ours has run
+            self.end_update()
+        if not self._hooked and self.parameter.requires_grad:
+            hook = functools.partial(_masked_gradient, weakref.ref(self))
+            self.parameter.register_hook(hook)
+            self._hooked = True
+        if self._current is None or self._is_written():
+            return self._follow_write()
+        return self._current
 
-    def plain_mask(self) -> Tensor:
-        kept = self.mask().view(-1, 1, 1).expand(self.tiling.padded_shape)
-        return self.tiling.join(kept.contiguous())
+    def make_first_mask(self) -> None:
+        if self._current is None:
+            self.choice()
 
-    def plain_weight(self) -> Tensor:
-        weight = self.layout().unpack(self.stored.detach())
-        return weight.masked_fill_(~self.plain_mask().to(weight.device), 0)
+    def preview(self) -> Mask:
+        """As `mask`, but it leaves the parameter as it is."""
+        if self._current is not None and (self._updating or not self._is_written()):
+            return self._current.mask
+        return self._fitting_mask()
 
-    def grid(self) -> Tensor:
-        """All blocks with their padding, row by row."""
-        return self.tiling.cut(self.layout().unpack(self.stored.detach()))
+    def _is_written(self, thorough: bool = False) -> bool:
+        if self._current is None or self._writes != compat.write_count(self.parameter):
+            return True
+        # Writes through `.data` are not counted. To look for one is to wait for an accelerator.
+        training = self._current is self._settled and self._in_training
+        look = thorough or self.parameter.is_cpu or not training
+        return look and self._current.mask.is_overwritten(self.parameter.data)
 
-    def ranking(self) -> Tensor:
-        """The blocks by norm, the largest first. A padded one counts by the weights that it has."""
-        # Ties go by diagonals, so that a layer of zeros keeps a part of every row.
-        numbers, columns = torch.arange(self.tiling.count, device="cpu"), self.tiling.columns
-        diagonal = ((numbers - numbers // columns) % columns).argsort(stable=True)
-        scores = (squared_norms(self.grid()).double() / self.tiling.areas())[diagonal]
-        return diagonal[scores.argsort(descending=True, stable=True)]
+    def expect_writes(self) -> None:
+        """The model is saved or evaluated, around which scripts swap weights."""
+        self._in_training = False
 
-    def strongest(self) -> Tensor:
-        return self.mask_of(self.ranking()[: self.budget])
+    def _fitting_mask(self) -> Mask:
+        tiling, values, settled = self.tiling, self.parameter.data, self._settled
+        if settled is not None and self.plain:
+            return settled.mask
+        used = tiling.any(values != 0)
+        if settled is not None and len(settled.saved) == tiling.count - self.budget:
+            if not used[settled.mask.masked].any():
+                return settled.mask
+        elif settled is not None and not settled.mask.dense:  # loaded, of another sparsity
+            return Mask.keeping(tiling, tiling.ranking(self._all_blocks(settled))[: self.budget])
+        if 0 < used.sum() < self.budget:
+            used = tiling.any((values != 0) | values.signbit())  # see `choose`
+        if used.sum() == self.budget:
+            return Mask(tiling, used)
+        if settled is not None and settled.mask.dense:
+            return settled.mask
+        return Mask.keeping(tiling, tiling.ranking(tiling.cut(values))[: self.budget])
 
-    def mask_of(self, kept: Tensor) -> Tensor:
-        mask = torch.zeros(self.tiling.count, dtype=torch.bool, device="cpu")
-        return mask.index_fill_(0, kept, True).view(self.tiling.rows, self.tiling.columns)
-
-    def set_mask(self, mask: Tensor) -> None:
-        self._store(order_of(mask), int(mask.sum()))
-
-    def mask_when_needed(self) -> None:
-        self._store(torch.arange(self.tiling.count, device="cpu"), DUE)
-
-    def leave_plain(self) -> None:
-        self._store(torch.arange(self.tiling.count, device="cpu"), PLAIN)
-
-    def record(self) -> Tensor:
-        """What another rank needs in order to `adopt` this one's layout and schedule."""
-        packing, clock = self.layout(), self.clock
-        rest = torch.tensor([packing.code, clock.steps, clock.chosen_at], device="cpu")
-        return torch.cat([packing.order.cpu(), rest])
-
-    def adopt(self, record: Tensor) -> None:
-        kept, self.clock.steps, self.clock.chosen_at = record[-3:].tolist()
-        self._store(record[:-3], kept)
+    def _all_blocks(self, choice: Choice | None) -> Tensor:
+        """The parameter's, with the saved values for masked blocks that nobody has written to."""
+        blocks = self.tiling.cut(self.parameter.data)
+        if choice is not None:
+            empty = ~blocks[choice.mask.masked].flatten(1).any(1).cpu()
+            blocks[choice.mask.masked[empty]] = choice.saved.to(blocks)[empty]
+        return blocks
 
     @torch.inference_mode(False)
-    def _store(self, order: Tensor, kept: int) -> None:
-        """Move the blocks to that order, with their gradients and the optimizers' state."""
-        before, stored = self.layout(), self.stored
-        after = Packing(self.tiling, order.to(stored.device, copy=True), kept)
-        if (after.kept, after.plain) != (before.kept, before.plain) or not after.order.equal(
-            before.order
-        ):
-            states = (each for held in self.narrowings for each in held.state(self).values())
-            for tensor in stored, stored.grad, *states:
-                if tensor is not None:
-                    tensor.detach().copy_(after.pack(before.unpack(tensor.detach())))
-        if stored.grad is not None and self.masked_backward:
-            stored.grad[after.kept_length() :].zero_()
-        self._packing, self.plain = after, after.plain
+    def _follow_write(self) -> Choice:
+        mask, settled, values = self._fitting_mask(), self._settled, self.parameter.data
+        if settled is not None and mask is settled.mask:
+            return self._make_current(settled)
+        displaced, blocks = mask.take(values), self._all_blocks(settled)
+        if settled is not None and len(settled.saved) not in (0, len(displaced)):
+            values.copy_(self.tiling.join(blocks))
+        mask.clear(values)
+        return self._make_current(Choice(mask, blocks[mask.masked]), displaced)
+
+    def _make_current(self, choice: Choice, displaced: Tensor | None = None) -> Choice:
+        if self._current is None or choice.mask is not self._current.mask:
+            self.unpark()
+            if self.masked_backward and (gradient := self.parameter.grad) is not None:
+                choice.mask.clear(gradient.data)
+        self._current, self._displaced = choice, displaced
+        self._writes = compat.write_count(self.parameter)
+        return choice
+
+    # An optimizer's step
+
+    def begin_update(self, state: dict[str, Any]) -> None:
+        """`state` is the optimizer's for this parameter."""
+        if not self._updating and self._is_written(thorough=True):
+            self._writes = None
+        choice, settled = self.choice(), self._settled
+        if settled is None or not (choice is settled or choice.mask.kept.equal(settled.mask.kept)):
+            settled = self._settled = choice
+        mask, saved = self._make_current(settled)
+        self._updating = True
+        if mask.dense:
+            return
+        if not self.masked_backward:
+            mask.put(self.parameter.data, saved)
+            return
+        # The masked blocks' momentum waits for their return, and meanwhile moves nothing.
+        for name, value in state.items():
+            fits = isinstance(value, Tensor) and value.shape == self.tiling.shape
+            if fits and (id(state), name) not in self._parked:
+                self._parked[id(state), name] = state, mask.take(value)
+                mask.clear(value)
+
+    def end_update(self) -> None:
+        if not self._updating or self._current is None:
+            return
+        self._updating, self._in_training, mask = False, True, self._current.mask
+        if not self.masked_backward and not mask.dense:
+            self._current = self._settled = Choice(mask, mask.take(self.parameter.data))
+        mask.clear(self.parameter.data)
+        self._writes = compat.write_count(self.parameter)
+
+    def unpark(self) -> None:
+        """Make the optimizers' state whole, until the next step."""
+        for (_, name), (state, blocks) in self._parked.items():
+            if self._current is not None and isinstance(value := state.get(name), Tensor):
+                self._current.mask.put(value.data, blocks)
+        self._parked.clear()
+
+    def choose(self, select: Callable[[Tensor], Tensor]) -> None:
+        """Keep the blocks that `select` takes from their ranking."""
+        blocks = self._all_blocks(self.choice())
+        mask = Mask.keeping(self.tiling, select(self.tiling.ranking(blocks)))
+        self._settled = Choice(mask, blocks[mask.masked])
+        # A kept block of zeros gets negative ones, so that the weights alone tell their mask.
+        blocks[~blocks.flatten(1).any(1)] = -0.0
+        blocks[mask.masked] = 0
+        self.parameter.data.copy_(self.tiling.join(blocks))
+        self._make_current(self._settled)
+
+    # Checkpoints, and other ranks
+
+    def load(self, choice: Choice, plain: bool, steps: int, chosen_at: int) -> None:
+        """The parameter's own values may be loaded before this or after."""
+        self.end_update()
+        self.unpark()
+        if self._current and self._displaced is not None and not self._is_written(thorough=True):
+            self._current.mask.put(self.parameter.data, self._displaced)
+        self._settled, self._displaced, self._writes, self.plain = choice, None, None, plain
+        self.clock.steps, self.clock.chosen_at = steps, chosen_at
+
+    def fields(self) -> dict[str, Tensor]:
+        """All that the parameter lacks, in tensors whose shapes never change."""
+        (mask, saved), tiling, clock = self.choice(), self.tiling, self.clock
+        self.unpark()
+        room = self.parameter.new_zeros(tiling.count - self.budget, tiling.width, tiling.height)
+        room[: len(saved)] = saved
+        schedule = torch.tensor([self.plain, clock.steps, clock.chosen_at], device=room.device)
+        kept = mask.kept.view(tiling.rows, tiling.columns).to(room.device, copy=True)
+        return {"schedule": schedule, "masked": room, "mask": kept}
+
+    def load_fields(self, fields: dict[str, Tensor]) -> None:
+        plain, steps, chosen_at = fields["schedule"].tolist()
+        mask = Mask(self.tiling, fields["mask"].flatten().to("cpu", torch.bool, copy=True))
+        saved = fields["masked"][: len(mask.masked)].to(self.parameter.data, copy=True)
+        self.load(Choice(mask, saved), bool(plain), steps, chosen_at)
+
+    def record(self) -> Tensor:
+        """What another rank needs to `adopt` this one's mask, saved values and schedule.
+
+        It also makes the optimizer's state whole, so call it before copying that between ranks.
+        """
+        return torch.cat([field.view(-1).view(torch.uint8) for field in self.fields().values()])
+
+    def adopt(self, record: Tensor) -> None:
+        start, end = 3 * torch.int64.itemsize, len(record) - self.tiling.count
+        schedule = record[:start].clone().view(torch.int64)
+        saved = record[start:end].clone().view(self.parameter.dtype)
+        blocks = saved.view(-1, self.tiling.width, self.tiling.height)
+        self.load_fields({"schedule": schedule, "masked": blocks, "mask": record[end:]})
+
+    def freeze(self, frozen: bool) -> None:
+        """While it is frozen, the schedule chooses no masks."""
+        self.clock.stopped = frozen
+
+
+def _masked_gradient(owner: weakref.ref[MaskedWeight], gradient: Tensor | None) -> Tensor | None:
+    """It runs before DDP reads the gradient, so the masked blocks' zeros stay off the wire."""
+    if (weight := owner()) is None or gradient is None or not weight.masked_backward:
+        return None
+    if vars(gradient).pop(MASKED_AT, None) == compat.write_count(gradient):
+        return None
+    return None if (mask := weight.preview()).dense else mask.applied(gradient)

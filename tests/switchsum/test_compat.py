@@ -1,7 +1,6 @@
 """A test for each private name of torch's that we use. With a new torch, start here."""
 
 import ast
-import copy
 import inspect
 import re
 from datetime import timedelta
@@ -136,8 +135,6 @@ def test_the_functions_that_we_step_in_front_of():
     assert list(inspect.signature(compat.SET_TIMEOUT).parameters) == ["timeout", "group"]
     hook = inspect.signature(compat.REGISTER_BUILTIN_HOOK)
     assert list(hook.parameters) == ["self", "comm_hook_type"]
-    copying = list(inspect.signature(compat.COPY_MODULE_STATES).parameters)
-    assert copying[:4] == ["module", "process_group", "broadcast_bucket_size", "src"]
     assert type(torch.futures.Future().then(id)) is compat.NativeFuture
 
 
@@ -180,6 +177,19 @@ def test_wrappers():
     assert (compat.wrapped_count(promise), compat.wrapped_count(pair)) == (1, 2)
 
 
+def test_writes_are_counted():
+    before = compat.write_count(parameter := nn.Parameter(torch.ones(2)))
+    parameter.data.zero_()
+    assert compat.write_count(parameter) == before
+    parameter.detach().zero_()
+    assert compat.write_count(parameter) > before
+
+
+def test_a_transform_is_noticed():
+    assert not compat.in_func_transform()
+    assert torch.vmap(lambda x: x * compat.in_func_transform())(torch.ones(1)) == 1
+
+
 def test_sizes():
     assert compat.sparse_bytes(torch.eye(3).to_sparse()) == 3 * (2 * 8 + 4)
 
@@ -191,9 +201,6 @@ def test_modules():
     assert (compat.is_persistent(layer, "saved"), compat.is_persistent(layer, "unsaved")) == (1, 0)
     assert compat.own_parameters(layer) == dict(layer.named_parameters())
     assert compat.own_buffers(layer) == dict(layer.named_buffers())
-    other = copy.copy(layer)
-    other.__setstate__(compat.with_parameters(layer.__getstate__(), {"bias": layer.bias}))
-    assert [name for name, _ in other.named_parameters()] == ["bias"]
     assert compat.ignored_by_ddp(layer) == set()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
     assert compat.ignored_by_ddp(layer) == {"bias"}

@@ -33,16 +33,6 @@ class Classifier(lightning.LightningModule):
         parts = [self.net] if self.automatic_optimization else [self.net[:2], self.net[2:]]
         return [torch.optim.SGD(part.parameters(), task.RATE, 0.5) for part in parts]
 
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["masking"] = self.masking.state_dict()
-
-    def on_load_checkpoint(self, checkpoint):
-        self.saved_masking = checkpoint["masking"]
-
-    def on_train_start(self):
-        if hasattr(self, "saved_masking"):
-            self.masking.load_state_dict(self.saved_masking)
-
 
 def fit(model, epochs, checkpoint=None):
     hosts = int(os.environ["WORLD_SIZE"])

@@ -32,15 +32,9 @@ def train(net, optimizer, steps):
         optimizer.step()
 
 
-def probe():
-    """The same training without switchsum."""
-    train(net := plain(0), torch.optim.AdamW(net.parameters(), 0.01), BEFORE)
-    return net[2].weight.detach()
-
-
 if __name__ == "__main__":
     parts = build(seed=0)
     train(*parts[:2], BEFORE)
     saved = copy.deepcopy([part.state_dict() for part in parts])
     train(*parts[:2], AFTER)
-    torch.save({"saved": saved, "continued": parts[0].state_dict(), "probe": probe()}, sys.argv[1])
+    torch.save({"saved": saved, "continued": parts[0].state_dict()}, sys.argv[1])

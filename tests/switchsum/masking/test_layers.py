@@ -35,11 +35,6 @@ class CrossAttention(nn.MultiheadAttention):
         return super().forward(x, x[:, :12], x[:, :9])[0].clone()
 
 
-def masked_weight(net, name):
-    owner, _, own = name.rpartition(".")
-    return net.get_submodule(owner).masked_weights[own]
-
-
 def by_parameter(masking):
     masks = masking.masks().items()
     return {name if name.endswith("_weight") else f"{name}.weight": mask for name, mask in masks}
@@ -56,6 +51,10 @@ CASES = {
     "transposed convolution": (lambda: nn.ConvTranspose2d(10, 6, 2), (2, 10, 3, 3)),
     "transformer": (transformer, (2, 7, 24)),
     "attention with other keys": (CrossAttention, (5, 20)),
+    "channels last": (
+        lambda: nn.Conv2d(6, 20, 3).to(memory_format=torch.channels_last),
+        (2, 6, 5, 5),
+    ),
     "Transformers' Conv1D": (conv1d, (2, 3, 20)),
 }
 
@@ -70,7 +69,6 @@ def test_outputs_and_gradients_match_the_dense_reference(case, sparsity, masked_
     masking, _ = masked(net, sparsity=sparsity, block=8, masked_backward=masked_backward)
     masks = by_parameter(masking)
     assert masks.keys() == {name for name, p in plain.named_parameters() if p.dim() > 1}
-    assert [p.numel() for p in net.parameters()] == [p.numel() for p in plain.parameters()]
     with torch.no_grad():
         for name, mask in masks.items():
             plain.get_parameter(name).mul_(mask)
@@ -84,7 +82,6 @@ def test_outputs_and_gradients_match_the_dense_reference(case, sparsity, masked_
     for name, parameter in plain.named_parameters():
         ours, theirs = dict(net.named_parameters())[name].grad, parameter.grad
         if name in masks:
-            ours = masked_weight(net, name).layout().unpack(ours)
             theirs = theirs * masks[name] if masked_backward else theirs
         torch.testing.assert_close(ours, theirs)
     with torch.inference_mode():
@@ -124,13 +121,11 @@ OPTIMIZERS = [
 def test_masked_blocks_are_not_read_or_updated_and_kept_ones_are_as_ever(make):
     plain = copy.deepcopy(layer := nn.Linear(64, 64))
     masking, optimizer = masked(layer, make, block=16)
-    mask, reference, blocks = (
-        masking.masks()[""],
-        make(plain.parameters()),
-        next(layer.parameters()),
-    )
-    blocks.data[masked_weight(layer, "weight").trained() :] = torch.nan
-    blocks.data[-1] = 7
+    mask, reference = masking.masks()[""], make(plain.parameters())
+    saved = fingerprint(masking.state_dict()["layers"])
+    unread = ~mask
+    unread[::16, ::16] = False  # which tell whether a script has written through `.data`
+    layer.weight.data[unread] = torch.nan
     for _ in range(3):
         x = torch.randn(4, 64)
 
@@ -145,7 +140,7 @@ def test_masked_blocks_are_not_read_or_updated_and_kept_ones_are_as_ever(make):
         reference.zero_grad()
         nn.functional.linear(x, plain.weight * mask, plain.bias).square().mean().backward()
         reference.step()
-    assert blocks[-1].eq(7).all()
+    assert fingerprint(masking.state_dict()["layers"]) == saved
     torch.testing.assert_close(layer.weight, plain.weight * mask, atol=1e-4, rtol=1e-3)
 
 
@@ -176,40 +171,6 @@ def test_regrowth_tries_blocks_that_the_norm_would_not_and_still_learns():
     assert accuracy(net) > 0.75
 
 
-def stored(value):
-    torch.save(value, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"block": 3}, {"warmup": 3}, {"warmup": 9}, {"masked_backward": False}]
-)
-def test_a_checkpoint_resumes_bit_for_bit_and_loads_into_a_plain_model(options):
-    options = {"block": 4, "every": 4, "regrow": 0.2, **options}
-    first, second = [
-        (net := small_net(seed), *masked(net, OPTIMIZERS[1], **options)) for seed in (0, 1)
-    ]
-    for step in range(6):
-        take_step(first[0], first[2], 0, step)
-    weights, schedule, state = (stored(part.state_dict()) for part in first)
-
-    (plain := small_net()).load_state_dict(weights)
-    torch.testing.assert_close(plain(x := torch.randn(9, 16)), copy.deepcopy(first[0])(x))
-    (optimizer := OPTIMIZERS[1](plain.parameters())).load_state_dict(stored(state))
-    take_step(plain, optimizer, 0, 0)
-
-    second[2].load_state_dict(state)
-    second[0].load_state_dict(weights)
-    assert fingerprint(second[1].masks()) == fingerprint(first[1].masks())
-    second[1].load_state_dict(schedule)
-    for net, _, optimizer in first, second:
-        for step in range(6, 14):
-            take_step(net, optimizer, 0, step)
-    for ours, theirs in zip(first, second, strict=True):
-        assert fingerprint(ours.state_dict()) == fingerprint(theirs.state_dict())
-
-
 def test_a_copy_is_the_plain_model():
     masked(net := transformer(), block=8)
     torch.save(net, file := io.BytesIO())
@@ -226,19 +187,22 @@ def test_a_layer_of_zeros_keeps_a_part_of_every_row():
 
 
 def test_half_precision_gradients_of_many_samples_add_up():
-    masked(layer := nn.Linear(16, 16, dtype=torch.bfloat16), block=8)
+    masking, _ = masked(layer := nn.Linear(16, 16, dtype=torch.bfloat16), block=8)
     layer(torch.ones(1 << 17, 16, dtype=torch.bfloat16)).sum().backward()
-    assert next(layer.parameters()).grad[:2].eq(1 << 17).all()
+    assert layer.weight.grad.equal(masking.masks()[""].bfloat16() * (1 << 17))
 
 
-def test_a_step_that_raises_loses_nothing():
-    _, optimizer = masked(net := small_net(), OPTIMIZERS[1], block=4)
+@pytest.mark.parametrize("masked_backward", [True, False])
+def test_a_step_that_raises_loses_nothing(masked_backward):
+    _, optimizer = masked(
+        net := small_net(), OPTIMIZERS[1], block=4, masked_backward=masked_backward
+    )
     take_step(net, optimizer, 0, 0)
-    before = fingerprint(net.state_dict())
+    before = fingerprint([net.state_dict(), optimizer.state_dict()])
     optimizer.register_step_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
-    assert fingerprint(net.state_dict()) == before
+    assert fingerprint([net.state_dict(), optimizer.state_dict()]) == before
 
 
 def test_it_says_what_it_left_out():
@@ -271,7 +235,6 @@ def test_it_says_what_it_left_out():
         ({"warmup": -1}, "warmup is -1"),
         ({"exclude": ["head"]}, "no module 'head'"),
         ({"block": 500}, "no layer can be masked"),
-        ({"make": torch.optim.LBFGS}, "LBFGS"),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(options, cause):
@@ -281,13 +244,9 @@ def test_bad_arguments_are_named_and_change_nothing(options, cause):
     assert fingerprint(list(net.parameters())) == before
 
 
-def test_a_state_that_does_not_fit_is_refused():
-    masking, _ = masked(net := small_net(), block=4)
-    with pytest.raises(ValueError, match="version 3"):
-        masking.load_state_dict({**masking.state_dict(), "version": 3})
-    with pytest.raises(ValueError, match="other blocks for layer 0"):
-        masking.load_state_dict(masked(small_net(), block=8)[0].state_dict())
-    with pytest.raises(RuntimeError, match=r"needs the shape \[128, 16\]"):
-        net.load_state_dict({**net.state_dict(), "0.weight": torch.ones(3)})
+def test_a_masked_model_refuses_a_second_masking_and_a_weight_of_another_shape():
+    masked(net := small_net(), block=4)
     with pytest.raises(ValueError, match="masked already"):
         masked(net)
+    with pytest.raises(ValueError, match=r"a parameter of the shape \[128, 16\]"):
+        net[0].weight = nn.Parameter(torch.ones(3))

@@ -15,11 +15,11 @@ from tests.support.turns import shared_status
 PEER = {"SWITCHSUM_PATH": "peer"}
 
 
-def trains(rank, kind, counts):
+def trains(rank, kind, counts, early):
     net = small_net(rank)
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
     masking = switchsum.BlockMasking(net, optimizer, block=4, every=3, regrow=0.3)
-    if rank == 1:
+    if rank == early:
         net(torch.randn(2, 16))  # which makes a first mask from this rank's own weights
     if kind == "adaptive":
         model = switchsum.AdaptiveDataParallel(net, optimizer)
@@ -37,19 +37,21 @@ def trains(rank, kind, counts):
 
 
 @pytest.mark.parametrize(
-    ("kind", "counts", "env"),
+    ("kind", "counts", "early", "env"),
     [
-        ("ddp", (5, 13, 13), {}),
-        ("ddp without buffers", (5, 13, 13), {"SWITCHSUM_PRECISION": "16"}),
-        ("adaptive", (5, 13, 9), {}),
-        ("adaptive", (5, 13, 9), GOSSIP),
+        ("ddp", (5, 13, 13), 1, {}),
+        ("ddp", (13, 13, 4), 0, {}),
+        ("ddp without buffers", (5, 13, 13), 1, {"SWITCHSUM_PRECISION": "16"}),
+        ("adaptive", (5, 13, 9), 1, {}),
+        ("adaptive", (5, 13, 9), 1, GOSSIP),
     ],
 )
-def test_all_ranks_have_the_same_mask_at_all_times(crew, kind, counts, env):
-    histories, ends = zip(*crew.run(trains, [2, 1], kind, counts, env=env), strict=True)
+def test_all_ranks_have_the_same_mask_at_all_times(crew, kind, counts, early, env):
+    histories, ends = zip(*crew.run(trains, [2, 1], kind, counts, early, env=env), strict=True)
     same(ends)
     assert all(history == histories[1][: len(history)] for history in histories)
-    assert (len(set(histories[1])) == 1) == (env == GOSSIP)
+    if early:  # otherwise the masked blocks came as zeros, and only trials change the masks
+        assert (len(set(histories[1])) == 1) == (env == GOSSIP)
 
 
 def sends(rank, sparsity, masked_backward):

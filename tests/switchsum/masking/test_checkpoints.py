@@ -1,0 +1,150 @@
+"""The model's and the optimizer's state dicts, and the checkpoints of earlier releases."""
+
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+import switchsum
+from tests.support.learning import fingerprint, small_net, take_step
+from tests.switchsum.masking import released
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, 0.01)
+
+
+def start(seed, make=adamw, given=True, **options):
+    optimizer = make((net := small_net(seed)).parameters())
+    options = {"block": 4, "every": 3, "regrow": 0.2, **options}
+    return net, optimizer, switchsum.BlockMasking(net, optimizer if given else None, **options)
+
+
+def train(run, steps):
+    for step in steps:
+        take_step(*run[:2], 0, step)
+    return run
+
+
+def ends(run):
+    return fingerprint([part.state_dict() for part in train(run, range(6, 14))])
+
+
+def stored(value):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize("way", ["model first", "optimizer first", "found later", "rolled back"])
+@pytest.mark.parametrize(
+    "options", [{}, {"block": 3}, {"warmup": 3}, {"warmup": 9}, {"masked_backward": False}]
+)
+def test_the_two_state_dicts_resume_bit_for_bit(options, way):
+    first, second = (
+        train(start(0, **options), range(6)),
+        start(1, given=way != "found later", **options),
+    )
+    if way == "rolled back":
+        train(second, range(11))
+    for index in (1, 0) if way == "optimizer first" else (0, 1):
+        second[index].load_state_dict(stored(first[index].state_dict()))
+        second[0][0](torch.ones(16))  # as Lightning's sanity check does
+    assert ends(second) == ends(first)
+
+
+def test_a_kept_block_of_zeros_is_known_before_the_optimizer_is():
+    first, second = start(0), start(1, given=False)
+    first[0].load_state_dict(start(2)[0].state_dict())  # which has no values for blocks on trial
+    train(first, range(6))
+    assert first[0][0].weight.count_nonzero() < first[2].masks()["0"].sum()
+    for index in 0, 1:
+        second[index].load_state_dict(stored(first[index].state_dict()))
+    assert ends(second) == ends(first)
+
+
+@pytest.mark.parametrize("steps", [0, 6])
+def test_they_load_into_a_plain_model_and_optimizer_and_back(steps):
+    net, optimizer, masking = train(start(0), range(steps))
+    plain = (other := small_net(1)), adamw(other.parameters())
+    for theirs, ours in zip(plain, (net, optimizer), strict=True):
+        theirs.load_state_dict(stored(ours.state_dict()))
+    torch.testing.assert_close(other(x := torch.randn(9, 16)), net(x))
+    train(plain, range(3))
+    for theirs, ours in zip(plain, (net, optimizer), strict=True):
+        ours.load_state_dict(stored(theirs.state_dict()))
+    assert net.state_dict()["0.weight"].equal(other[0].weight * masking.masks()["0"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("make", "given", "flat"),
+    [(adamw, False, False), (adamw, True, True), (torch.optim.SGD, True, False)],
+)
+def test_a_distributed_checkpoint_resumes_bit_for_bit(tmp_path, make, given, flat):
+    def state(run):
+        run[1].zero_grad()
+        return dict(zip("mo", get_state_dict(*run[:2], options=options), strict=True))
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    first, second = train(start(0, make, warmup=2), range(6)), start(1, make, given, warmup=2)
+    dcp.save(state(first), checkpoint_id=tmp_path)
+    dcp.load(loaded := state(second), checkpoint_id=tmp_path)
+    parts = {"model_state_dict": loaded["m"], "optim_state_dict": loaded["o"]}
+    set_state_dict(*second[:2], **parts, options=options)
+    assert ends(second) == ends(first) == ends(train(start(0, make, warmup=2), range(6)))
+
+
+@pytest.mark.parametrize("sparsity", [0.25, 0.75])
+def test_a_run_resumes_at_another_sparsity(sparsity):
+    first, second = train(start(0), range(6)), start(1, sparsity=sparsity)
+    for index in 0, 1:
+        second[index].load_state_dict(stored(first[index].state_dict()))
+    assert second[0].state_dict()["0.weight"].eq(0).float().mean() == sparsity
+    assert train(second, range(4))[2].state_dict()["steps"] == 10
+
+
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
+    (_, optimizer, masking), (_, other, its_masking) = run, _ = start(0), start(0, block=8)
+    before, later = fingerprint([part.state_dict() for part in run]), optimizer.state_dict()
+    later["param_groups"][0]["block_masking"]["version"] = 4
+    for part, state, cause in [
+        (masking, {**masking.state_dict(), "version": 3}, "version 3"),
+        (masking, its_masking.state_dict(), "other blocks for layer 0"),
+        (optimizer, later, "version 4"),
+        (optimizer, other.state_dict(), "other blocks for parameter"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            part.load_state_dict(state)
+    assert fingerprint([part.state_dict() for part in run]) == before
+
+
+def resumed(*states):
+    run = released.build(seed=1)
+    for part, state in zip(run, copy.deepcopy(states), strict=False):
+        part.load_state_dict(state)
+        run[0](torch.ones(1, 4, 16).double())
+    return run
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_checkpoint_opens_whole_and_resumes(version):
+    """`released.py` wrote the files, with switchsum at commits 37b1172 and 779e487."""
+    checkpoint = torch.load(Path(released.__file__).with_name(f"version-{version}.pt"))
+    model, optimizer, masking = checkpoint["saved"]
+    assert masking["version"] == version
+    run = resumed(model, optimizer, masking)
+    assert ("in_proj_weight: left out: dense in the checkpoint" in str(run[2])) == (version == 1)
+    ours = [part.state_dict() for part in run]
+    assert fingerprint([ours[0], ours[1]["state"], ours[2]["layers"]]) == fingerprint(
+        [model, optimizer["state"], masking["layers"]]
+    )
+    again = resumed(*ours[:2])
+    for each in run, again:
+        released.train(*each[:2], released.AFTER)
+    assert fingerprint(run[0].state_dict()) == fingerprint(again[0].state_dict())
+    torch.testing.assert_close(run[0].state_dict(), checkpoint["continued"])
