@@ -1,4 +1,4 @@
-"""Products with the kept blocks alone, read from the parameter itself.
+"""Products on the CPU with the kept blocks alone, read from the parameter itself.
 
 A *stripe* is a row of blocks as the parameter lies in memory, and a *line* is one row of a block.
 Each stripe's kept lines are gathered into the cache, where they make one matrix. That is multiplied
@@ -7,8 +7,10 @@ with the activations that it needs. Those are transposed first, so that a block'
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor
 from switchsum.masking.blocks import Mask, Tiling
 
 _SAMPLES = 256  # at a time, so that their activations stay in the cache
+_SCRATCHES = 16  # that are kept for the next pass
 
 
 class _Stripe(NamedTuple):
@@ -30,9 +33,9 @@ class _Stripe(NamedTuple):
 class _Plan:
     """Where a mask's kept blocks are. A block is `down` lines of `across` values."""
 
-    def __init__(self, mask: Mask, device: torch.device) -> None:
-        tiling, self.device = mask.tiling, device
-        kept = mask.kept.view(tiling.rows, tiling.columns).to(device)
+    def __init__(self, mask: Mask) -> None:
+        tiling = mask.tiling
+        kept = mask.kept.view(tiling.rows, tiling.columns)
         self.down, self.across = tiling.height, tiling.width
         if tiling.transposed:
             kept, self.down, self.across = kept.t(), tiling.width, tiling.height
@@ -41,35 +44,49 @@ class _Plan:
         for number, flags in enumerate(kept):
             blocks, used = flags.nonzero().view(-1), flags.repeat(self.down)
             lines = used.nonzero().view(-1) + number * len(used)
-            self.stripes.append(_Stripe(number, len(blocks), blocks, lines, used.cumsum(0) * used))
+            sources = (used.cumsum(0) * used).int()
+            self.stripes.append(_Stripe(number, len(blocks), blocks, lines.int(), sources))
+        self.used = [stripe for stripe in self.stripes if stripe.length]
 
 
 _plans: weakref.WeakKeyDictionary[Mask, _Plan] = weakref.WeakKeyDictionary()
 
 
-def _plan(mask: Mask, device: torch.device) -> _Plan:
-    if (plan := _plans.get(mask)) is None or plan.device != device:
-        plan = _plans[mask] = _Plan(mask, device)
+def _plan(mask: Mask) -> _Plan:
+    if (plan := _plans.get(mask)) is None:
+        plan = _plans[mask] = _Plan(mask)
     return plan
 
 
-class _Scratch(dict[int, tuple[Tensor, Tensor]]):
-    """The same memory for all stripes, since new pieces would each have to come into the cache.
+class _Scratch(dict[int, tuple[Tensor, Tensor, Tensor]]):
+    """The same memory for all stripes and passes, since new pieces would have to come into the
+    cache. For a stripe's length it has three views: to gather into, as a matrix, and transposed."""
 
-    For a stripe's length it has two views: to gather into, and the same as a matrix.
-    """
+    def __init__(self, memory: Tensor, start: int, per_block: int, matrix: tuple[int, int]) -> None:
+        self.memory, self._start, self._per_block, self._matrix = memory, start, per_block, matrix
 
-    def __init__(self, memory: Tensor, per_block: int, matrix: tuple[int, int]) -> None:
-        self._memory, self._per_block, self._matrix = memory, per_block, matrix
-
-    def __missing__(self, length: int) -> tuple[Tensor, Tensor]:
-        part = self._memory[: length * self._per_block]
-        views = self[length] = part, part.view(self._matrix)
+    def __missing__(self, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        with torch.inference_mode(False):
+            part = self.memory[self._start : self._start + length * self._per_block]
+            views = self[length] = part, (matrix := part.view(self._matrix)), matrix.t()
         return views
 
 
+@functools.lru_cache(_SCRATCHES)
+@torch.inference_mode(False)
+def _scratch(thread: int, shape: tuple[int, ...], dtype: torch.dtype, down: int) -> _Scratch:
+    """For lines, after one of zeros, if blocks have `down` of them; otherwise for activations."""
+    memory = torch.zeros(shape, dtype=dtype, device="cpu")
+    return _Scratch(memory, 1, down, (down, -1)) if down else _Scratch(memory, 0, 1, (-1, shape[2]))
+
+
+def _room_for_lines(plan: _Plan, dtype: torch.dtype) -> _Scratch:
+    shape = 1 + plan.length * plan.down, plan.across
+    return _scratch(threading.get_ident(), shape, dtype, plan.down)
+
+
 def _room_for(activations: Tensor) -> _Scratch:
-    return _Scratch(torch.empty_like(activations), 1, (-1, activations.shape[2]))
+    return _scratch(threading.get_ident(), activations.shape, activations.dtype, 0)
 
 
 def _grouped(samples: Tensor, groups: int, size: int) -> list[Tensor]:
@@ -83,43 +100,36 @@ def _grouped(samples: Tensor, groups: int, size: int) -> list[Tensor]:
     return pieces
 
 
-def _matrices(lines: Tensor, plan: _Plan, dtype: torch.dtype) -> Iterator[tuple[_Stripe, Tensor]]:
-    """Each stripe that has kept blocks, and those as a matrix that lasts until the next."""
-    memory = lines.new_empty(plan.length * plan.down, plan.across)
-    scratch = _Scratch(memory, plan.down, (plan.down, -1))
-    for stripe in plan.stripes:
-        if stripe.length:
-            gathered, matrix = scratch[stripe.length]
-            torch.index_select(lines, 0, stripe.lines, out=gathered)
-            yield stripe, matrix if lines.dtype == dtype else matrix.to(dtype)
-
-
 def _times(lines: Tensor, plan: _Plan, x: Tensor) -> Tensor:
     """The parameter times grouped activations."""
-    result, room = x.new_zeros(plan.count, plan.down, x.shape[2]), _room_for(x)
-    parts = result.unbind()
-    for stripe, matrix in _matrices(lines, plan, x.dtype):
-        gathered, needed = room[stripe.length]
-        torch.index_select(x, 0, stripe.blocks, out=gathered)
-        torch.mm(matrix, needed, out=parts[stripe.number])
+    result = x.new_zeros(plan.count, plan.down, x.shape[2])
+    parts, room, weights = result.unbind(), _room_for(x), _room_for_lines(plan, lines.dtype)
+    cast = lines.dtype != x.dtype
+    for number, length, blocks, kept, _ in plan.used:
+        (by_block, needed, _), (by_line, matrix, _) = room[length], weights[length]
+        torch.index_select(lines, 0, kept, out=by_line)
+        torch.index_select(x, 0, blocks, out=by_block)
+        torch.mm(matrix.to(x.dtype) if cast else matrix, needed, out=parts[number])
     return result
 
 
 def _transpose_times(lines: Tensor, plan: _Plan, x: Tensor) -> Tensor:
     """The parameter's transpose times grouped activations."""
-    room = _room_for(result := x.new_zeros(plan.length, plan.across, x.shape[2]))
-    parts = x.unbind()
-    for stripe, matrix in _matrices(lines, plan, x.dtype):
-        by_block, terms = room[stripe.length]
-        torch.mm(matrix.t(), parts[stripe.number], out=terms)
-        result.index_add_(0, stripe.blocks, by_block)
+    result = x.new_zeros(plan.length, plan.across, x.shape[2])
+    parts, room, weights = x.unbind(), _room_for(result), _room_for_lines(plan, lines.dtype)
+    cast = lines.dtype != x.dtype
+    for number, length, blocks, kept, _ in plan.used:
+        (by_block, terms, _), (by_line, _, matrix) = room[length], weights[length]
+        torch.index_select(lines, 0, kept, out=by_line)
+        torch.mm(matrix.to(x.dtype) if cast else matrix, parts[number], out=terms)
+        result.index_add_(0, blocks, by_block)
     return result
 
 
 def _multiply(
     pieces: list[Tensor], weight: Tensor, mask: Mask, transpose: bool, result: Tensor
 ) -> Tensor:
-    plan, times = _plan(mask, weight.device), _transpose_times if transpose else _times
+    plan, times = _plan(mask), _transpose_times if transpose else _times
     lines = mask.tiling.padded(weight).view(-1, plan.across)
     for piece, part in zip(pieces, result.split(_SAMPLES), strict=False):
         part.copy_(times(lines, plan, piece).flatten(0, 1)[: part.shape[1]].t())
@@ -131,25 +141,21 @@ def _outer(lefts: list[Tensor], rights: list[Tensor], weight: Tensor, plan: _Pla
     dtype, size = lefts[0].dtype, plan.length * plan.down
     # Half precision would lose the later samples in a long sum.
     wide = torch.promote_types(dtype, torch.float32)
-    result, lines = (
-        weight.new_empty(n, plan.across, dtype=wide) for n in (plan.count * size, 1 + size)
-    )
-    lines[0] = 0
-    totals = _Scratch(lines[1:], plan.down, (plan.down, -1))
-    rooms = {right.shape[2]: _room_for(right) for right in (rights[0], rights[-1])}
-    pieces = [(a.unbind(), b, rooms[b.shape[2]]) for a, b in zip(lefts, rights, strict=True)]
-    for stripe, part in zip(plan.stripes, result.split(size), strict=True):
+    result = weight.new_empty(plan.count, size, plan.across, dtype=wide)
+    totals = _room_for_lines(plan, wide)
+    pieces = [(a.unbind(), b, _room_for(b)) for a, b in zip(lefts, rights, strict=True)]
+    for stripe, part in zip(plan.stripes, result.unbind(), strict=True):
         for later, (left, right, room) in enumerate(pieces if stripe.length else ()):
-            (gathered, needed), (_, total) = room[stripe.length], totals[stripe.length]
+            (gathered, _, needed), (_, total, _) = room[stripe.length], totals[stripe.length]
             torch.index_select(right, 0, stripe.blocks, out=gathered)
-            factors = left[stripe.number], needed.t()
+            factors = left[stripe.number], needed
             if dtype != wide:
                 (total.add_ if later else total.copy_)(torch.mm(*factors))
             elif later:
                 total.addmm_(*factors)
             else:
                 torch.mm(*factors, out=total)
-        torch.index_select(lines, 0, stripe.sources, out=part)
+        torch.index_select(totals.memory, 0, stripe.sources, out=part)
     padded = result.view(plan.count * plan.down, -1)
     return padded[: weight.shape[0], : weight.shape[1]].to(weight.dtype).contiguous()
 
@@ -178,7 +184,7 @@ def product_gradients(
     if needed[1] and masked and dy:
         x = _grouped(inputs, tiling.columns, tiling.width)
         factors = (x, dy) if tiling.transposed else (dy, x)
-        of_weight = _outer(*factors, weight, _plan(mask, weight.device))
+        of_weight = _outer(*factors, weight, _plan(mask))
     elif needed[1]:
         of_weight = dense_gradient(upstream, inputs, tiling)
     return of_inputs, of_weight

@@ -201,7 +201,8 @@ class MaskedWeight:
         """Keep the blocks that `select` takes from their ranking."""
         blocks = self._all_blocks(self.choice())
         mask = Mask.keeping(self.tiling, select(self.tiling.ranking(blocks)))
-        self._settled = Choice(mask, blocks[mask.masked])
+        # A NaN that was saved would outlast a rollback of the weights.
+        self._settled = Choice(mask, blocks[mask.masked].nan_to_num_(0, 0, 0))
         # A kept block of zeros gets negative ones, so that the weights alone tell their mask.
         blocks[~blocks.flatten(1).any(1)] = -0.0
         blocks[mask.masked] = 0
