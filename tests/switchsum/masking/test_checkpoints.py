@@ -99,6 +99,22 @@ def test_a_distributed_checkpoint_resumes_bit_for_bit(tmp_path, make, given, fla
     assert ends(second) == ends(first) == ends(train(start(0, make, warmup=2), range(6)))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_from_before_the_optimizer_had_masks_loads(tmp_path):
+    """Such a run saved `masking.state_dict()` beside a plain optimizer's state."""
+    first, second = train(start(0), range(6)), start(1)
+    weights, state = copy.deepcopy(get_state_dict(*first[:2]))
+    for group in state["param_groups"]:
+        del group["block_masking"]
+    dcp.save({"m": weights, "o": state}, checkpoint_id=tmp_path)
+    loaded = dict(zip("mo", get_state_dict(*second[:2]), strict=True))
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(loaded, checkpoint_id=tmp_path, planner=planner)
+    set_state_dict(*second[:2], model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    second[2].load_state_dict(first[2].state_dict())
+    assert ends(second) == ends(first)
+
+
 @pytest.mark.parametrize("sparsity", [0.25, 0.75])
 def test_a_run_resumes_at_another_sparsity(sparsity):
     first, second = train(start(0), range(6)), start(1, sparsity=sparsity)
