@@ -202,6 +202,8 @@ def sparse_bytes(tensor: Tensor) -> int:
 
 # Modules
 
+CONVERT_MODULE, LOAD_MODULE = "_apply", "_load_from_state_dict"  # methods of every layer
+
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """Unlike `getattr`, it runs no parametrization and no property."""

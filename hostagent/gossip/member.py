@@ -12,6 +12,8 @@ from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.model import Copy
 from hostagent.ipc.signals import Signal, Word, step_of
 
+_STALLED_SECONDS, _STALLED_STEPS = 2.0, 4
+
 
 class Calls(NamedTuple):
     """A rank's collectives in one group."""
@@ -26,6 +28,7 @@ class Member:
     copy: Copy
     exchanger: Exchanger
     calls: Callable[[], Mapping[str, Calls]]  # by group
+    group: str  # the model's
     phase: int = 0  # of gossip; 0 outside it
     count: int = 0  # values in its copy
     arrived: int = 0  # the proposed step at which it waits, or 0
@@ -59,6 +62,15 @@ class Member:
 
     def progress(self, now: float, meetings: int, with_calls: bool) -> Progress:
         status, wish, calls = self.copy.status, self.wish, self.calls() if with_calls else {}
+        if wish and calls:
+            self.note_calls()
+        # In another group it may be a checkpoint's thread that waits, while the rank trains on.
+        stalled = now - status.stepped_at > _STALLED_SECONDS + _STALLED_STEPS * status.step_seconds
+        pending = {
+            group: each.called
+            for group, each in calls.items()
+            if each.called > each.ended and (stalled or group == self.group)
+        }
         return Progress(
             self.phase,
             status.step,
@@ -74,5 +86,5 @@ class Member:
             wish.number if wish else 0,
             meetings,
             self.called if wish or self.finished else {},
-            {group: each.called for group, each in calls.items() if each.called > each.ended},
+            pending,
         )

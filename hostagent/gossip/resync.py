@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from hostagent.gossip.progress import Progress
-from hostagent.ipc.signals import Ending, Signal, Word
+from hostagent.ipc.signals import Ending, Signal, Word, step_of
 
 _MARGIN_SECONDS = 0.3  # for a proposal to reach every rank; it doubles when one comes too late
 _MOST_MARGIN_SECONDS = 10.0
@@ -93,6 +93,11 @@ class ResyncCoordinator:
             return []
         working = self._working()
         waited_for = len(working) < len(self.progress) == self._world
+        ended = [p for p in self.progress.values() if p.finished]
+        if waited_for and all(p.finished != Ending.DATA for p in ended):
+            # One that has taken the script's last step may have other work, such as a final test.
+            last = max(step_of(p.mark) for p in ended)
+            waited_for = any(step_of(p.mark) < last for p in working.values())
         idle = all(p.idle > timeout and p.phase == self._phase for p in working.values())
         return sorted(working) if waited_for and idle else []
 

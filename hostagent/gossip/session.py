@@ -56,7 +56,7 @@ class GossipSession:
         paths: Paths,
         plans: PlanWatcher,
     ) -> None:
-        self._model, self._timeout = attach.model, attach.timeout
+        self._group, self._model, self._timeout = attach.group, attach.model, attach.timeout
         self._layout, self._detector = layout, detector
         self._paths, self._plans = paths, plans
         self._coordinator = ResyncCoordinator(layout.world, attach.longest_wait, layout.name)
@@ -81,7 +81,7 @@ class GossipSession:
     ) -> Member:
         send = functools.partial(self._send_exchange, rank, copy)
         exchanger = (Answerer if rank % 2 else Caller)(rank, self._layout.world, copy, send)
-        member = self.members[rank] = Member(connection, copy, exchanger, calls)
+        member = self.members[rank] = Member(connection, copy, exchanger, calls, self._group)
         self._refresh(member)
         threads.start("gossip exchanges", exchanger.run, self._detector.fail)
         return member
@@ -270,7 +270,7 @@ class GossipSession:
         if stuck := coordinator.stuck(self._timeout):
             self._detector.stop(
                 f"{self._layout.name(stuck)} took no step for {self._timeout:g} s while the others "
-                "waited at the end of model.join(); the process is stuck or slow"
+                "waited at the end of training; the process is stuck or slow"
             )
 
     def _publish_path(self, gossiping: bool) -> None:

@@ -43,7 +43,9 @@ class ModeController:
         self._stock, self._thread = stock, threading.get_ident()
         self._reference, self._kept = weakref.ref(ddp), cast(object, None)
         weights = Weights(ddp.module, with_buffers=bool(ddp.broadcast_buffers))
-        self.steps = Steps(weights.parameters, optimizer, self._stepping, self._stepped)
+        self.steps = Steps(
+            weights.parameters, optimizer, self._stepping, self._stepped, self._saving_optimizer
+        )
         may_gossip = (settings.forced_path() or fallback) == "gossip" and group.size() > 1
         at_shutdown = functools.partial(ModeController._finish_at_shutdown, weakref.proxy(self))
         self.training = training = Training(ddp, weights, self.steps, may_gossip, at_shutdown)
@@ -141,6 +143,10 @@ class ModeController:
         self.training.trained = True
         with self.steps.busy():
             self._mode.stepped(optimizer, first)
+
+    @torch.inference_mode(False)
+    def _saving_optimizer(self, _: Optimizer) -> None:
+        self._mode.saving_optimizer()
 
     @torch.inference_mode(False)
     def _at_barrier(self) -> None:

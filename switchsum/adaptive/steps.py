@@ -38,9 +38,11 @@ class Steps:
         optimizer: Optimizer | None,
         stepping: Callable[[Optimizer], None],
         stepped: Callable[[Optimizer, bool], None],
+        saving: Callable[[Optimizer], None],
     ) -> None:
         """`stepping` and `stepped` are called before and after each step of an optimizer that
-        holds some of the parameters. The flag is set for the first after a backward pass."""
+        holds some of the parameters. The flag is set for the first after a backward pass.
+        `saving` comes before its `state_dict`."""
         self.optimizers: list[Optimizer] = []  # as they show up
         self.sharded = False  # one of them keeps a part of its state on each rank
         self.count = 0
@@ -51,9 +53,11 @@ class Steps:
         self.scaler: torch.amp.GradScaler | None = None
         self.opened_at = time.monotonic()
         self._stepping, self._stepped = _weakly(stepping), _weakly(stepped)
+        self._saving = _weakly(saving)
         self._watched: dict[int, torch.Tensor] = {}
         self._passes = self._busy = 0
         self._post_hooks: dict[int, RemovableHandle] = {}
+        weakref.finalize(self, _remove, self._post_hooks).atexit = False
         self._open = self._complete = False
         self.in_optimizer = self._in_closure = self._has_run = False
         self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
@@ -143,7 +147,7 @@ class Steps:
             return
         self.optimizers.append(optimizer)
         self._keep(optimizer.register_step_pre_hook(_weakly(self._before_optimizer)))
-        weakref.finalize(self, _remove, self._post_hooks).atexit = False
+        self._keep(optimizer.register_state_dict_pre_hook(self._saving, prepend=True))
 
     def _on_any_scaler(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
         if optimizer in self.optimizers or self._trains(optimizer):

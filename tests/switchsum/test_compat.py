@@ -255,3 +255,13 @@ def test_ddp_forgets_a_pass_and_shadows_one(world):
 def test_tensors_in():
     first, second = torch.ones(1), torch.ones(2)
     assert compat.tensors_in({"a": first, "b": (None, [second])}) == [first, second]
+
+
+def test_casts_and_loads_reach_each_layer_by_these_methods():
+    net, called = nn.Sequential(nn.Linear(2, 2)), []
+    for name in compat.CONVERT_MODULE, compat.LOAD_MODULE:
+        vars(net[0])[name] = lambda *arguments, name=name: called.append((name, arguments))
+    net.half().load_state_dict(net.state_dict())
+    (_, (convert,)), (_, (state, prefix, *_)) = called
+    assert (convert(torch.ones(1)).dtype, prefix) == (torch.float16, "0.")
+    assert "0.weight" in state

@@ -12,7 +12,7 @@ static struct farewell {
     struct farewell *earlier;
     pid_t process;
     int socket, milliseconds;
-    bool always;
+    bool always, said;
     uint32_t bytes;
     char message[];
 } *latest;
@@ -26,12 +26,15 @@ static void await_hangup(const struct farewell *f) {
     }
 }
 
+static bool say(const struct farewell *f) {
+    return f->process == getpid() && send(f->socket, f->message, f->bytes, MSG_NOSIGNAL) >= 0;
+}
+
 void linger_now(int status) {
+    for (struct farewell *f = latest; f; f = f->earlier) f->said = !f->always && !status && say(f);
     for (struct farewell *f; (f = latest); free(f)) {
         latest = f->earlier;
-        if (f->process == getpid() && (f->always || !status) &&
-            send(f->socket, f->message, f->bytes, MSG_NOSIGNAL) >= 0)
-            await_hangup(f);
+        if (f->said || (f->always && say(f))) await_hangup(f);
     }
 }
 
@@ -45,7 +48,7 @@ bool linger_at_exit(int socket, const char *message, uint32_t bytes, double seco
     if (!f || on_exit(exiting, NULL) || (socket = fcntl(socket, F_DUPFD_CLOEXEC, 0)) < 0)
         return free(f), false;
     *f = (struct farewell){latest, getpid(), socket, seconds < 0 ? -1 : (int)(1000 * seconds),
-                           always, bytes};
+                           always, false, bytes};
     memcpy(f->message, message, bytes);
     latest = f;
     return true;

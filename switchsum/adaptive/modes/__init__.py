@@ -39,6 +39,9 @@ class Mode(Protocol):
     def show(self) -> None:
         """The script is about to save or evaluate on this rank, and perhaps on no other."""
 
+    def saving_optimizer(self) -> None:
+        """The same for an optimizer's state."""
+
     def unite(self, at_barrier: bool) -> None:
         """All ranks are here. Give them one model and one optimizer state."""
 

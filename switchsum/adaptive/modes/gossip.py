@@ -79,6 +79,10 @@ class Gossip:
     def show(self) -> None:
         self._view.show()
 
+    def saving_optimizer(self) -> None:
+        if self._view.all_save_optimizers():
+            self.unite(at_barrier=False)
+
     def unite(self, at_barrier: bool) -> None:
         training, view = self._training, self._view
         if at_barrier and training.highest(_BARRIER, view.graph_is_open()):
@@ -113,7 +117,7 @@ class Gossip:
         self._report_progress()
         compat.reset_reducer(training.ddp)  # DDP's reducer may still expect a backward pass
         replica = Replica(weights, client.copy)
-        self._view = View(training, client, replica, lambda: self.unite(at_barrier=False))
+        self._view = View(training, client, replica)
         self._exchanges = Exchanges(training.group, client, replica)
         training.last_vote = None
         training.finish_at_shutdown(True)

@@ -1,18 +1,19 @@
-"""The hooks that tell when a script saves, copies, evaluates or loads its model.
+"""The hooks that tell when a script saves, copies, casts, evaluates or loads its model.
 
-They exist only during gossip, and no copy of the model gets them.
+They exist only during gossip, and no copy of the model gets them. Where torch has no hook, a method
+on the object stands in front of its class's.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
 
 from switchsum import compat
 from switchsum.adaptive.state.weights import Weights
@@ -26,84 +27,105 @@ class Hooks:
         self,
         weights: Weights,
         steps: Steps,
-        look: Callable[[], None],
-        saving_optimizer: Callable[[], None],
+        look: Callable[[bool], None],
         loading: Callable[[Set[int]], None],
     ) -> None:
-        """`loading` gets the ids of the parameters that `load_state_dict` is about to write."""
+        """`look` is told whether the script saves. `loading` gets the ids of the parameters that
+        `load_state_dict` is about to write."""
         self._weights, self._steps, self._root = weights, steps, weights.module
-        self._look, self._saving_optimizer, self._loading = look, saving_optimizer, loading
-        self._of_looks, self._others = contextlib.ExitStack(), contextlib.ExitStack()
-        self._armed = self._installed = False
+        self._look, self._loading = look, loading
+        # Torch would fail if a state dict's hook went while it calls them, so those stay longer.
+        self._of_uses, self._of_saves, self._of_loads = (contextlib.ExitStack() for _ in range(3))
+        self._armed = self._saves_hooked = False
+        self._watch_loads()
 
     def arm(self) -> None:
-        if not self._installed:
-            self._installed, stack = True, self._others
-            _keep(stack, self._root.register_load_state_dict_pre_hook(self._before_load))
-            for optimizer in self._steps.optimizers:
-                _keep(stack, optimizer.register_state_dict_pre_hook(self._before_optimizer))
-            self._add_method(stack, self._root, "__getstate__", self._copying)
-        if not self._armed:
-            self._armed, stack = True, self._of_looks
-            for layer in self._root.modules():
-                if layer is self._root or compat.own_parameters(layer) or compat.own_buffers(layer):
-                    self._watch(stack, layer)
-                self._add_method(stack, layer, "__prepare_scriptable__", self._scripting)
-                self._add_method(stack, layer, "__getstate__", self._copying)
+        if self._armed:
+            return
+        for layer in self._root.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                self._watch_uses(layer)
+            if not self._saves_hooked:
+                self._of_saves.enter_context(layer.register_state_dict_pre_hook(self._before_save))
+                self._watch_copies(self._of_saves, layer)
+        _add_method(self._of_uses, self._root, "train", self._train)
+        self._armed = self._saves_hooked = True
 
     def disarm(self) -> None:
         """Until the weights change again."""
         self._armed = False
-        self._of_looks.close()
+        self._of_uses.close()
 
     def remove(self) -> None:
         self.disarm()
-        self._installed = False
-        self._others.close()
+        self._saves_hooked = False
+        self._of_saves.close()
+        self._of_loads.close()
 
-    def _watch(self, stack: contextlib.ExitStack, layer: nn.Module) -> None:
-        # State dicts take their tensors after this hook, and share them with the model.
-        _keep(stack, layer.register_state_dict_pre_hook(self._before_save))
-        if not isinstance(layer, torch.jit.ScriptModule):
-            _keep(stack, layer.register_forward_pre_hook(self._before_forward, prepend=True))
+    def _watch_uses(self, layer: nn.Module) -> None:
+        stack = self._of_uses
+        if layer is self._root or compat.own_parameters(layer) or compat.own_buffers(layer):
+            stack.enter_context(layer.register_forward_pre_hook(self._before_forward, prepend=True))
+        _add_method(stack, layer, compat.CONVERT_MODULE, self._convert)
+        _add_method(stack, layer, "__prepare_scriptable__", self._script)
 
-    @staticmethod
-    def _add_method(
-        stack: contextlib.ExitStack, layer: nn.Module, name: str, method: Callable[[Any], Any]
-    ) -> None:
-        """Pickle, `copy` and TorchScript have no hooks, but look their methods up on the object."""
-        if name not in vars(layer) and not isinstance(layer, torch.jit.ScriptModule):
-            vars(layer)[name] = types.MethodType(method, layer)
-            stack.callback(vars(layer).pop, name, None)
+    def _watch_copies(self, stack: contextlib.ExitStack, layer: nn.Module) -> None:
+        for name in "__reduce_ex__", "__deepcopy__":
+            if hasattr(type(layer), name):
+                _add_method(stack, layer, name, functools.partial(self._copy, name))
+
+    def _watch_loads(self) -> None:
+        _add_method(self._of_loads, self._root, compat.LOAD_MODULE, self._load)
+        self._watch_copies(self._of_loads, self._root)
 
     def _before_forward(self, layer: nn.Module, _: object) -> None:
         """The compiler traces this, and finds nothing to do in a training pass."""
-        if not self._steps.in_forward and (
-            not torch.is_grad_enabled() or (layer is self._root and not layer.training)
-        ):
-            self._look()
+        if not self._steps.in_forward and not (torch.is_grad_enabled() and self._root.training):
+            self._look(False)
 
     def _before_save(self, *_: object) -> None:
-        self._look()
+        if self._armed:
+            self._look(True)
 
-    def _before_optimizer(self, _: object) -> None:
-        self._saving_optimizer()
+    def _train(self, layer: nn.Module, mode: bool = True, *more: Any, **named: Any) -> Any:
+        """Compiled code may pass every other hook by."""
+        if not mode:
+            self._look(False)
+        return type(layer).train(layer, mode, *more, **named)
 
-    def _before_load(self, _: object, state: Mapping[str, Any], prefix: str, *__: object) -> None:
-        named = self._weights.named
-        self._loading({id(each) for name, each in named.items() if prefix + name in state})
+    def _convert(self, layer: nn.Module, convert: Any, *more: Any, **named: Any) -> Any:
+        """A cast computes new weights from the present ones."""
+        sample: Tensor | None = next(layer.parameters(), None)
+        if sample is not None and convert(sample.new_empty(0)).dtype != sample.dtype:
+            self._look(True)
+        return getattr(type(layer), compat.CONVERT_MODULE)(layer, convert, *more, **named)
 
-    def _copying(self, layer: nn.Module) -> Any:
-        self._look()
+    def _load(
+        self, layer: nn.Module, state: Mapping[str, Any], prefix: str, *more: Any, **named: Any
+    ) -> Any:
+        own = self._weights.named
+        self._loading({id(each) for name, each in own.items() if prefix + name in state})
+        return getattr(type(layer), compat.LOAD_MODULE)(layer, state, prefix, *more, **named)
+
+    def _copy(self, name: str, layer: nn.Module, argument: object) -> Any:
+        with self._cleared():
+            return getattr(type(layer), name)(layer, argument)
+
+    def _script(self, layer: nn.Module) -> Any:
+        with self._cleared():
+            return getattr(type(layer), "__prepare_scriptable__", lambda same: same)(layer)
+
+    def _cleared(self) -> contextlib.ExitStack:
+        """What is taken from a layer within has nothing of ours."""
+        self._before_save()
         self.remove()
-        return type(layer).__getstate__(layer)
-
-    def _scripting(self, layer: nn.Module) -> Any:
-        self._look()
-        self.remove()
-        own = getattr(type(layer), "__prepare_scriptable__", None)
-        return layer if own is None else own(layer)
+        (stack := contextlib.ExitStack()).callback(self._watch_loads)
+        return stack
 
 
-def _keep(stack: contextlib.ExitStack, handle: RemovableHandle) -> None:
-    stack.callback(handle.remove)
+def _add_method(
+    stack: contextlib.ExitStack, layer: nn.Module, name: str, method: Callable[..., Any]
+) -> None:
+    if name not in vars(layer) and not isinstance(layer, torch.jit.ScriptModule):
+        vars(layer)[name] = types.MethodType(method, layer)
+        stack.callback(vars(layer).pop, name, None)

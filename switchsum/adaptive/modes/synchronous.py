@@ -71,6 +71,9 @@ class Synchronous:
     def show(self) -> None:
         pass
 
+    def saving_optimizer(self) -> None:
+        pass
+
     def unite(self, at_barrier: bool) -> None:
         pass
 

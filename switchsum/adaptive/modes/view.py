@@ -10,7 +10,8 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -33,12 +34,9 @@ log = logging.getLogger("switchsum")
 class View:
     """For one phase of gossip, at whose start all ranks have the same model."""
 
-    def __init__(
-        self, training: Training, client: GossipClient, replica: Replica, unite: Callable[[], None]
-    ) -> None:
-        """`unite` is a collective that also averages the optimizers' state."""
+    def __init__(self, training: Training, client: GossipClient, replica: Replica) -> None:
         self._training, self._steps, self._client = training, training.steps, client
-        self._replica, self._unite, self._status = replica, unite, client.copy.status
+        self._replica, self._status = replica, client.copy.status
         self._writes = Writes(training.weights.named.values())
         self._graphs = Graphs(self._withdraw)
         self._owner = os.getpid(), threading.get_ident()
@@ -46,7 +44,8 @@ class View:
         self._gathered_at = None if training.trained else self._steps.done
         self._own: list[tuple[Tensor, Tensor]] = []  # while the mean stands in for them
         self._looked_at_writes = False
-        self._hooks = Hooks(training.weights, self._steps, self.show, self._gather, self._loading)
+        self._warned: set[str] = set()
+        self._hooks = Hooks(training.weights, self._steps, self.show, self._loading)
         self._hooks.arm()
         self._status.mark = self._steps.mark
 
@@ -84,21 +83,33 @@ class View:
 
     @compat.hide_from_compiler
     @torch.inference_mode(False)
-    def show(self) -> None:
+    def show(self, saving: bool = False) -> None:
         """Give the model the mean of all copies, but for what the script has written to it."""
         if not self._may_wait():
+            if saving:
+                self._warn("it saves in the middle of a step or an export, or on another thread")
             return
         with self._steps.busy():
-            written = self._writes.find()
-            self._looked_at_writes |= not written <= self._writes.loaded
-            if self._seen != self._version():
-                self._training.count_stop(obstacles.LOOKS)
-                try:
-                    self._look(written, for_good=not self._graphs)
-                except Failure as failure:  # the script may be saving what it can
-                    log.warning("switchsum: the weights are this rank's own copy: %s", failure)
-                self._seen = self._version()
+            if torch.jit.is_tracing():  # type: ignore[attr-defined]
+                with ThreadPoolExecutor(1) as untraced:
+                    untraced.submit(self._show).result()
+            else:
+                self._show()
             self._hooks.disarm()
+
+    @compat.hide_from_compiler
+    @torch.inference_mode(False)
+    def all_save_optimizers(self) -> bool:
+        """This rank does. If all do, the parts that they write must fit together."""
+        if self._gathered_at == self._steps.done or self._graphs or not self._may_wait():
+            return False
+        self._gathered_at = self._steps.done
+        try:
+            with self._steps.busy():
+                return self._client.meet(Word.GATHER, mark(self._steps.done, 1, 0))
+        except Failure as failure:
+            self._warn(str(failure))
+            return False
 
     @contextlib.contextmanager
     def keeping_writes(self) -> Iterator[None]:
@@ -121,13 +132,33 @@ class View:
     def close(self) -> None:
         self._hooks.remove()
 
+    def _show(self) -> None:
+        written = self._writes.find()
+        by_hand = not written <= self._writes.loaded
+        self._looked_at_writes |= by_hand
+        if self._seen != self._version():
+            self._training.count_stop(obstacles.LOOKS)
+            if by_hand:
+                self._warn("it has written to some since its last step; call eval() before that")
+            try:
+                self._look(written, for_good=not self._graphs)
+            except Failure as failure:  # the script may be saving what it can
+                self._warn(str(failure))
+            self._seen = self._version()
+
+    def _warn(self, why: str) -> None:
+        if why not in self._warned:
+            self._warned.add(why)
+            log.warning("switchsum: the script gets weights from this rank's own copy: %s", why)
+
     def _version(self) -> tuple[int, int]:
         return self._steps.done, self._status.merges
 
     def _may_wait(self) -> bool:
         """Not for another thread, a signal handler that has cut us short, or a backward pass."""
         own = self._owner == (os.getpid(), threading.get_ident())
-        return own and not (self._steps.occupied or ModuleTracker().is_bw)
+        inside = self._steps.occupied or ModuleTracker().is_bw or torch.compiler.is_exporting()
+        return own and not inside
 
     def _look(self, written: Set[int], for_good: bool) -> None:
         status, weights = self._status, self._training.weights
@@ -167,16 +198,3 @@ class View:
     def _loading(self, keys: Set[int]) -> None:
         self._writes.loaded |= keys
         self._looked_at_writes = False  # a distributed checkpoint is read in place first
-
-    @compat.hide_from_compiler
-    @torch.inference_mode(False)
-    def _gather(self) -> None:
-        """The script saves an optimizer. If all ranks do, the parts that they write must fit."""
-        if self._gathered_at == self._steps.done or self._graphs or not self._may_wait():
-            return
-        self._gathered_at = self._steps.done
-        with contextlib.suppress(Failure):
-            with self._steps.busy():
-                everyone = self._client.meet(Word.GATHER, mark(self._steps.done, 1, 0))
-            if everyone:
-                self._unite()

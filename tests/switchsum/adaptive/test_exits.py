@@ -111,3 +111,18 @@ def test_forked_ranks_end_in_order(crew, status, meanwhile, codes):
     first.tell()
     assert results(ranks) == codes
     assert "own copy" not in first.output
+
+
+def works_on_alone(rank):
+    """With two models, and for longer than the group's timeout."""
+    for (_, first), _ in zip(steps(rank, 6), steps(rank, 6), strict=True):  # noqa: B007
+        pass
+    if rank == 0:
+        time.sleep(4)
+        first.state_dict()
+
+
+def test_a_rank_may_work_on_alone_after_the_last_step(crew):
+    ranks = crew.start(works_on_alone, [1, 1], env=STOCK, timeout=3, destroy=False)
+    results(ranks)
+    assert "own copy" not in ranks[0].output

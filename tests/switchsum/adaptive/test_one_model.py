@@ -92,6 +92,8 @@ LOOKS = {
     "torch.save": lambda s: flat(reloaded(s.net).parameters()),
     "deepcopy": lambda s: flat(pickle.loads(pickle.dumps(copy.deepcopy(s.model))).parameters()),
     "TorchScript": lambda s: flat(torch.jit.script(s.net.first).parameters()),
+    "a trace": lambda s: flat(torch.jit.trace(s.net.first, ()).parameters()),
+    "a cast": lambda s: flat(s.net.second.float().double().parameters()),
     "the wrapper": lambda s: evaluated(s, lambda: s.model(1.0)),
     "a layer": lambda s: evaluated(s, s.net.second),
     "eval()": lambda s: (s.net.eval()(1.0), s.net.train(), flat(s.net.parameters()))[2],
@@ -390,3 +392,37 @@ def test_random_scripts_see_what_ddp_would_give(tight, seed):
         assert due * 0.9999 <= least <= most <= (due + ahead) * 1.0001, (number, event)
     assert same(ends) == pytest.approx((due, due), rel=1e-4)
     assert "gossip" in paths
+
+
+def copies_odd_layers(rank):
+    """Such a layer has a `__deepcopy__` of its own."""
+    net = nn.utils.parametrizations.weight_norm(nn.Linear(16, 4))
+    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    model = switchsum.AdaptiveDataParallel(net, optimizer)
+    for step in range(6):
+        take_step(model, optimizer, rank, step)
+    twin = copy.deepcopy(net)
+    assert vars(twin).keys() == vars(nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))).keys()
+    return fingerprint([list(twin.parameters()), optimizer.state_dict()])
+
+
+def test_a_layer_that_copies_itself_and_then_its_optimizer(crew):
+    same(crew.run(copies_odd_layers, [1, 1], env=GOSSIP))
+
+
+def has_a_background_collective(rank):
+    script, group = Script(rank, stock=False), dist.new_group()
+    script.train(4)
+    work = rank and dist.barrier(group, async_op=True)
+    for _ in range(4):
+        time.sleep(0.1 * rank)
+        script.train(1)
+    seen = span(LOOKS["state_dict"](script))
+    (work or dist.barrier(group, async_op=True)).wait()
+    return seen
+
+
+def test_a_rank_that_trains_beside_a_collective_is_waited_for(crew):
+    assert same(crew.run(has_a_background_collective, [1, 1], env=GOSSIP)) == pytest.approx(
+        (12, 12)
+    )
