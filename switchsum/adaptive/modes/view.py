@@ -90,7 +90,7 @@ class View:
                 self._warn("it saves in the middle of a step or an export, or on another thread")
             return
         with self._steps.busy():
-            if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
                 with ThreadPoolExecutor(1) as untraced:
                     untraced.submit(self._show).result()
             else:
