@@ -265,3 +265,10 @@ def test_casts_and_loads_reach_each_layer_by_these_methods():
     (_, (convert,)), (_, (state, prefix, *_)) = called
     assert (convert(torch.ones(1)).dtype, prefix) == (torch.float16, "0.")
     assert "0.weight" in state
+
+
+def test_a_layer_finds_its_parameters_in_the_table_that_it_is_given():
+    layer, weight = nn.Linear(2, 2), nn.Parameter(torch.ones(1))
+    assert type(compat.own_parameters(layer)) is dict
+    compat.set_own_parameters(layer, {"weight": weight})
+    assert layer.weight is weight

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from switchsum import compat
+from switchsum.adaptive.modes.reads import Reads
 from switchsum.adaptive.state.weights import Weights
 from switchsum.adaptive.steps import Steps
 
@@ -37,6 +38,7 @@ class Hooks:
         # Torch would fail if a state dict's hook went while it calls them, so those stay longer.
         self._of_uses, self._of_saves, self._of_loads = (contextlib.ExitStack() for _ in range(3))
         self._armed = self._saves_hooked = False
+        self.reads = Reads(self._root, lambda: steps.done, lambda: look(False))
         self._watch_loads()
 
     def arm(self) -> None:
@@ -55,6 +57,7 @@ class Hooks:
         """Until the weights change again."""
         self._armed = False
         self._of_uses.close()
+        self.reads.stop()
 
     def remove(self) -> None:
         self.disarm()

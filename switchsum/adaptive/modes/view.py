@@ -51,6 +51,7 @@ class View:
 
     def before_pass(self) -> None:
         """Before a training pass: make what the script has loaded every rank's copy."""
+        self._hooks.reads.stop()
         self._withdraw()
         if written := self._writes.find():
             self._load(written)
@@ -71,6 +72,7 @@ class View:
         return self._steps.in_forward or bool(self._graphs)
 
     def before_update(self) -> None:
+        self._hooks.reads.stop()
         self._withdraw()
         if self._writes.loaded:
             self._steps.count_pass()
@@ -79,6 +81,8 @@ class View:
     def after_update(self, held: Set[int]) -> None:
         self._writes.accept(held)
         self._hooks.arm()
+        if not self._graphs:
+            self._hooks.reads.watch()
         self._status.mark = self._steps.mark
 
     @compat.hide_from_compiler

@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 
 import switchsum
 from tests.support.labs import eventually
@@ -426,3 +426,26 @@ def test_a_rank_that_trains_beside_a_collective_is_waited_for(crew):
     assert same(crew.run(has_a_background_collective, [1, 1], env=GOSSIP)) == pytest.approx(
         (12, 12)
     )
+
+
+def rewrites_its_weights(rank):
+    """Rank 1 takes its last steps only once rank 0 has begun to. One weight is logged."""
+    script = Script(rank, stock=True)
+    for step in range(14):
+        if (rank, step) == (1, 8):
+            hear()
+        script.train(1)
+        script.net.second.weight.sum().item()
+    if rank == 0:
+        tell()
+    script.net.first.weight.data.mul_(2)
+    prune.identity(script.net.first, "weight")
+    prune.remove(script.net.first, "weight")
+    return path(), [span(each) for each in script.net.state_dict().values()]
+
+
+def test_weights_that_a_script_computes_from_its_own_have_every_ranks_steps(crew):
+    first, second = ranks = crew.start(rewrites_its_weights, [1, 1], env=STOCK)
+    second.tell(first.hear())
+    assert same(results(ranks)) == ("gossip", [pytest.approx((42, 42)), pytest.approx((21, 21))])
+    assert "own copy" not in first.output
