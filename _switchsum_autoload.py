@@ -1,9 +1,10 @@
-"""What `import torch` calls, through the entry point `torch.backends`.
+"""What torch and Lightning call through their entry points.
 
-It is outside the package, since importing that registers a backend. Without SWITCHSUM_ENABLE,
-torch must stay as it is.
+It is outside the package, since importing that registers a backend. Without our variables, both
+must stay as they are.
 """
 
+import functools
 import os
 import sys
 
@@ -17,3 +18,15 @@ def autoload() -> None:
         settings.enabled()
     except Exception as error:  # torch would turn it into a failure of its own import
         print(f"switchsum: this process runs without switchsum: {error!r}", file=sys.stderr)
+
+
+def _callbacks(package: str) -> list[object]:
+    if not os.environ.get("SWITCHSUM_FALLBACK"):
+        return []
+    from switchsum.adaptive.integrations import lightning
+
+    return lightning.callbacks(package)
+
+
+for_lightning = functools.partial(_callbacks, "lightning.pytorch")
+for_pytorch_lightning = functools.partial(_callbacks, "pytorch_lightning")

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.manual
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OBSERVE = Path(__file__).parent / "switchsum" / "frameworks" / "observe.py"
+NOT_ZERO = 0.75  # of the classifier's gradients; the runs of its dead units are not sent
 
 
 def run(name, *arguments, flags=(), env=None, runner=()):
@@ -40,7 +41,7 @@ def test_fsdp2():
     said = run("fsdp2.py", flags=["--nproc-per-host", "2"])
     accuracy, sent = numbers(r"accuracy (\S+)%, (\d+) bytes", said)
     assert accuracy > 85
-    assert sent > 40 * 4 * 85_000 / 2
+    assert sent > NOT_ZERO * 40 * 4 * 85_000 / 2
 
 
 def test_masking():
@@ -78,7 +79,7 @@ def test_lightning():
     said, sent = run_unedited("lightning_digits.py")
     [accuracy] = numbers(r"accuracy (\S+)%", said)
     assert accuracy > 85
-    assert sent > 0.9 * 60 * 4 * 85_000  # blocks of zeros are left out
+    assert sent > NOT_ZERO * 60 * 4 * 85_000
 
 
 def test_two_jobs_compete():

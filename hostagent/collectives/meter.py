@@ -20,6 +20,7 @@ _SAMPLE_SECONDS = 0.04
 _SAMPLE_TRIALS = 3  # where the sums are over too soon to fill a sample
 _TRIAL_SECONDS, _FIRST_TRIAL_BLOCKS, _LEAST_TRIAL_BLOCKS = 0.25, 2048, 512
 _FIRST_GAP, _LONGEST_GAP = 2.0, 30.0  # seconds between trials, while sums are slow and otherwise
+_FIRST_REST = 4.0  # under a new plan, whose sums have no earlier speed to be compared with
 _SPLIT_SECONDS = 0.5  # of split sums, that show whether they have become slower
 _RISE = 2  # at most, in one sample: a short one may show a burst, and no rate
 _DROP = 0.85  # of the rate before. Such a sample may be chance, so another follows.
@@ -65,6 +66,7 @@ class Meter:
         self._trees = [_Flow(native.trees[index].measured) for index in range(len(route.trees))]
         self._ring, self._split = _Flow(native.statistics.ring), _Flow(native.statistics.split)
         self._due, self._tried, self._gap = 0.0, 0.0, _FIRST_GAP
+        self._rest = _FIRST_REST
         self._trials, self._host_news, self._best_split = 0, False, 0.0
         self._ended: int = native.statistics.trials
         self._asked = route.splits  # for a trial, which has not been seen to end
@@ -127,4 +129,6 @@ class Meter:
             )
             self._host_news = False
         if now >= self._due:
-            self._tried, self._due = now, now + _LONGEST_GAP * (sure and not dropped)
+            self._tried = self._due = now
+            if sure and not dropped:
+                self._due, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_GAP)

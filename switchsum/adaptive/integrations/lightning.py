@@ -1,8 +1,7 @@
-"""The entry points by which Lightning asks for callbacks, under both of its names."""
+"""The callback that Lightning gets through its entry point, under either of its names."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 from typing import Any
 
@@ -34,9 +33,5 @@ def _callback(package: str) -> Any:
     return type("SwitchsumCallback", (_Hooks, base), {"package": package})()
 
 
-def _callbacks(package: str) -> list[Any]:
+def callbacks(package: str) -> list[Any]:
     return [_callback(package)] if settings.fallback() == "gossip" else []
-
-
-for_lightning = functools.partial(_callbacks, "lightning.pytorch")
-for_pytorch_lightning = functools.partial(_callbacks, "pytorch_lightning")

@@ -193,6 +193,7 @@ def test_gossip_keeps_the_sum_of_two_copies_with_every_field_damaged(stack):
 
         copies.append(Copy(descriptor := Copy.allocate(count)))
         os.close(descriptor)
+        copies[rank].values = copies[rank].values[:count]
         copies[rank].values[:] = 2 * np.random.default_rng(rank).integers(-999, 999, count)
         exchangers.append((Answerer if rank else Caller)(rank, 2, copies[rank], send))
         exchangers[rank].begin(1, count)
