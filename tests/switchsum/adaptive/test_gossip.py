@@ -97,9 +97,11 @@ def test_free_running_ranks_keep_exchanging_and_end_with_one_model(crew, hosts):
 
 def test_stats_count_the_bytes_of_every_exchange_that_has_ended(crew):
     size = sum(t.nbytes for t in small_net().parameters() if t.all())  # zeros are left out
-    for _, exchanges, sent in crew.run(runs_free, [1, 1], env=GOSSIP):
+    # An answer may be all zeros, and then has only a bit for each 16 values.
+    ranks = crew.run(runs_free, [1, 1], env=GOSSIP)
+    for (_, exchanges, sent), least in zip(ranks, (size, size // 512), strict=True):
         for count, reported in zip(exchanges, sent, strict=True):
-            assert reported >= count * size
+            assert reported >= count * least
 
 
 class Odd(nn.Module):
