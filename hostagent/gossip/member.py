@@ -37,8 +37,8 @@ class Member:
     called: Mapping[str, int] = field(default_factory=dict)  # when it last began to wait
     holds_mean: bool = False
 
-    def note_calls(self) -> None:
-        self.called = {group: calls.called for group, calls in self.calls().items()}
+    def note_calls(self, calls: Mapping[str, Calls] | None = None) -> None:
+        self.called = {group: each.called for group, each in (calls or self.calls()).items()}
 
     def has_seen(self) -> bool:
         """Whether the last meeting's mean is the one that it asks for."""
@@ -63,7 +63,7 @@ class Member:
     def progress(self, now: float, meetings: int, with_calls: bool) -> Progress:
         status, wish, calls = self.copy.status, self.wish, self.calls() if with_calls else {}
         if wish and calls:
-            self.note_calls()
+            self.note_calls(calls)
         # In another group it may be a checkpoint's thread that waits, while the rank trains on.
         stalled = now - status.stepped_at > _STALLED_SECONDS + _STALLED_STEPS * status.step_seconds
         pending = {

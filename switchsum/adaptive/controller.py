@@ -49,7 +49,7 @@ class ModeController:
         may_gossip = (settings.forced_path() or fallback) == "gossip" and group.size() > 1
         at_shutdown = functools.partial(ModeController._finish_at_shutdown, weakref.proxy(self))
         self.training = training = Training(ddp, weights, self.steps, may_gossip, at_shutdown)
-        self._running, self._mode = Next.SYNCHRONOUS, cast(Mode, Synchronous(training))
+        self._mode: Mode = Synchronous(training)
         if stock:
             group.before_barrier.add(self._at_barrier)
         training.refuse(obstacles.in_layers(ddp.module))
@@ -121,8 +121,8 @@ class ModeController:
     def _open_step(self, working: bool) -> bool:
         """Settle the next step's mode. Return whether any rank takes that step."""
         while (answer := self._mode.open_step(working)) != Next.STEP:
-            if _MODES[answer] is not _MODES[self._running]:
-                self._running, self._mode = answer, _MODES[answer](self.training)
+            if _MODES[answer] is not type(self._mode):
+                self._mode = _MODES[answer](self.training)
             if answer == Next.END:
                 return False
         return True
