@@ -18,11 +18,25 @@ def _get(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
+def _switch(name: str, default: str) -> bool:
+    if (value := (_get(name) or default).lower()) not in _SWITCH:
+        raise ValueError(f"{name} is {value!r}; set it to 1 or 0")
+    return _SWITCH[value]
+
+
 def enabled() -> bool:
     """Whether groups that name Gloo, NCCL or no backend are to be ours."""
-    if (value := (_get("SWITCHSUM_ENABLE") or "0").lower()) not in _SWITCH:
-        raise ValueError(f"SWITCHSUM_ENABLE is {value!r}; set it to 1 or 0")
-    return _SWITCH[value]
+    return _switch("SWITCHSUM_ENABLE", "0")
+
+
+def encrypts() -> bool:
+    """Whether values are hidden from the switches and servers that add them."""
+    return _switch("SWITCHSUM_ENCRYPT", "1")
+
+
+def summary() -> bool:
+    """Whether the first rank says which path the job starts on, and what it has gained."""
+    return _switch("SWITCHSUM_SUMMARY", "1")
 
 
 def controller() -> str | None:

@@ -50,8 +50,7 @@ class Route:
         if len(self.trees) > lib.MAX_TREES or not all(map(_usable, self.trees)):
             raise ValueError("its trees hold no whole block, or have an unknown packet size")
         self._specs = [
-            (t.lease, t.positions, t.words, int(ipaddress.IPv4Address(t.address)), t.udp_port)
-            for t in self.trees
+            (t.lease, t.positions, t.words, _packed(t.address), t.udp_port) for t in self.trees
         ]
         stripe = _STRIPE_OF_SERVERS if self.on_servers else _STRIPE_OF_SWITCHES
         self._cells = _interleave(self.trees, stripe)
@@ -80,6 +79,10 @@ class Route:
         native.trees, native.cells = self._specs, self._cells
         to_servers = lib.TARGET_SERVERS_AND_RING if self.splits else lib.TARGET_SERVERS
         native.towards = to_servers if self.on_servers else lib.TARGET_SWITCHES
+
+
+def _packed(address: str) -> bytes:
+    return ipaddress.IPv6Address(address if ":" in address else f"::ffff:{address}").packed
 
 
 def _cells_of(tree: pb.Tree) -> int:

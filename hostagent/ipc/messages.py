@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.request import DEFAULT_CODEC, MOST_RANKS
 
-VERSION = 6
+VERSION = 7
 """Of all that a rank shares with its agent, and that agents send each other."""
 
 # From the rank. JOIN brings the descriptor of its queue along.
@@ -83,6 +83,7 @@ class Join(BaseModel, frozen=True):
     ca: str | None
     precision: int = DEFAULT_CODEC.precision  # of a codec
     forced: Literal["switch", "peer", "gossip"] | None = None  # the only path that it may take
+    encrypts: bool = True  # what switches and servers add
 
 
 class Ready(BaseModel, frozen=True):

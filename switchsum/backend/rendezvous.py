@@ -34,6 +34,7 @@ class _Arrival(pydantic.BaseModel):
     path: str
     precision: int
     fallback: str
+    encrypt: int
     host: messages.Host | None = None
     failure: str = ""
 
@@ -99,7 +100,11 @@ def join(
     ports = settings.ports()
     job, forced = settings.job() or job or _default_job[0], settings.forced_path()
     own = _Arrival(
-        job=job, path=forced or "unset", precision=codec.precision, fallback=settings.fallback()
+        job=job,
+        path=forced or "unset",
+        precision=codec.precision,
+        fallback=settings.fallback(),
+        encrypt=int(settings.encrypts()),
     )
     with contextlib.ExitStack() as undo, _refusing():
         with contextlib.ExitStack() as reserve:
@@ -134,6 +139,7 @@ def join(
             ca=authority,
             precision=codec.precision,
             forced=forced,
+            encrypts=bool(own.encrypt),
         )
         channel = _open_channel(connection, request)
         undo.pop_all()
@@ -199,7 +205,7 @@ def _require_agreement(arrivals: list[_Arrival], labels: list[int]) -> None:
     if len(jobs := {arrival.job for arrival in arrivals}) > 1:
         names = ", ".join(sorted(jobs))
         raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
-    for setting in "path", "precision", "fallback":
+    for setting in "path", "precision", "fallback", "encrypt":
         values = [getattr(arrival, setting) for arrival in arrivals]
         if len(set(values)) > 1:
             sides = " and ".join(

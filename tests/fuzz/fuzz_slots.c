@@ -13,8 +13,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const uint8_t mode = data[0], seed = data[1];
     const uint32_t words = 32u << mode % 4, packets = BLOCK_WORDS / words;
     struct journal *j = fresh_journal(seed % 2, 2 + seed % 5, 1);
-    j->route.trees[0] = (struct tree_spec){1, 3 * packets, words, INADDR_LOOPBACK, 1};
-    j->route.trees[1] = (struct tree_spec){2, 2, BLOCK_WORDS, INADDR_LOOPBACK, 2};
+    j->route.trees[0] = (struct tree_spec){1, 3 * packets, words, {[12] = 127, [15] = 1}, 1};
+    j->route.trees[1] = (struct tree_spec){2, 2, BLOCK_WORDS, {[12] = 127, [15] = 1}, 2};
     j->route.cells[1] = j->route.cells[3] = 1;
     j->route.tree_count = 2;
     j->route.cell_count = 4;

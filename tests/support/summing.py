@@ -30,12 +30,24 @@ class Outcome:
     retransmits: list[int]
 
 
+def settle(pid, variables):
+    """In a rank of the launcher's crew: move to that process's machine, and forget the lab."""
+    directory = os.getcwd()
+    enter(pid, ("user", "net", "uts", "mnt") if _shares_pids(pid) else ("user", "net"))
+    os.chdir(directory)
+    for name in "SWITCHSUM_AGENT", "SWITCHSUM_ADDRESS", "GLOO_SOCKET_IFNAME", "MASTER_ADDR":
+        os.environ.pop(name, None)
+    os.environ.update(variables)
+
+
+def _shares_pids(pid):
+    """A lab's host has a /proc of its own, in which this process is missing."""
+    return os.readlink(f"/proc/{pid}/ns/pid") == os.readlink("/proc/self/ns/pid")
+
+
 def _rank(rank, places, count, steps, folder):
     """Each input's first sum has to be within the bound, and every later one the same bits."""
-    pid, variables = places[rank]
-    enter(pid, ("user", "net"))
-    del os.environ["SWITCHSUM_AGENT"]
-    os.environ.update(variables)
+    settle(*places[rank])
 
     import torch
     import torch.distributed as dist

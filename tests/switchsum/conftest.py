@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.labs import Fabric, start_lab
 from tests.support.ranks import Crew
+from tests.support.summing import Launcher
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +50,15 @@ def slow_crew(_slow_star):
     for node in {*lab.hosts, "s1", "controller"} - set(lab.running()):
         lab.start(node)
     lab.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def _launcher():
+    with Launcher() as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def launcher(_launcher):
+    yield _launcher
+    _launcher.crew.end_ranks()

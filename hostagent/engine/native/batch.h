@@ -11,18 +11,50 @@
 #include "slots.h"
 #include "wait.h"
 
+#ifndef UDP_GRO /* before glibc 2.30 */
+#define UDP_SEGMENT 103
+#define UDP_GRO 104
+#endif
+
 enum {
     BATCH_SEGMENTS = 128, /* since Linux 6.9; 64 before */
     INBOX_READS = 8,
     INBOX_BYTES = 65536,
 };
 
+/* Of the socket's family. */
+union address {
+    sa_family_t family;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+static inline union address address_for(int socket, const uint8_t *bytes, uint16_t port) {
+    union address a = {0};
+    getsockname(socket, (struct sockaddr *)&a, &(socklen_t){sizeof a});
+    if (a.family == AF_INET6) {
+        a.v6.sin6_port = htons(port);
+        memcpy(&a.v6.sin6_addr, bytes, 16);
+    } else {
+        a.v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port)};
+        memcpy(&a.v4.sin_addr, bytes + 12, 4);
+    }
+    return a;
+}
+
+static inline bool same_address(const union address *a, const union address *b) {
+    if (a->family == AF_INET6)
+        return a->v6.sin6_port == b->v6.sin6_port &&
+               !memcmp(&a->v6.sin6_addr, &b->v6.sin6_addr, sizeof a->v6.sin6_addr);
+    return a->v4.sin_port == b->v4.sin_port && a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr;
+}
+
 /* Equally long datagrams for one destination. */
 struct outbox {
     int socket;
     uint32_t segments; /* the most that this kernel and device take in one call */
     uint32_t size, used;
-    struct sockaddr_in *to;
+    union address *to;
     int32_t *error;
     uint8_t data[BATCH_BYTES];
 };
@@ -61,7 +93,7 @@ static inline void outbox_flush(struct outbox *o) {
 }
 
 /* Room for one more datagram. */
-static inline uint8_t *outbox_next(struct outbox *o, struct sockaddr_in *to, uint32_t size) {
+static inline uint8_t *outbox_next(struct outbox *o, union address *to, uint32_t size) {
     if (o->to != to || o->used + size > BATCH_BYTES || o->used >= BATCH_SEGMENTS * size)
         outbox_flush(o);
     o->to = to;
@@ -73,7 +105,7 @@ static inline uint8_t *outbox_next(struct outbox *o, struct sockaddr_in *to, uin
 struct inbox {
     struct mmsghdr reads[INBOX_READS];
     struct iovec parts[INBOX_READS];
-    struct sockaddr_in from[INBOX_READS];
+    union address from[INBOX_READS];
     _Alignas(struct cmsghdr) char control[INBOX_READS][CMSG_SPACE(sizeof(int))];
     uint8_t data[INBOX_READS][INBOX_BYTES];
 };

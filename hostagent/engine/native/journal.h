@@ -75,7 +75,7 @@ struct shape {
 
 struct tree_spec {
     uint32_t lease, positions, words;
-    uint32_t address; /* the switch; both in host byte order */
+    uint8_t address[16]; /* the switch's; IPv4 as ::ffff:a.b.c.d */
     uint32_t port;
 };
 

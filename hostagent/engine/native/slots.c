@@ -25,7 +25,7 @@ _Static_assert(sizeof(struct header) == HEADER_BYTES, "the header is not the pro
 /* A tree takes its items in their order, and counts them: those are its turns. It has a window of
  * its own, so that a slow one holds no other up. */
 struct tree {
-    struct sockaddr_in address;
+    union address address;
     uint32_t lease, positions;
     uint32_t payload, packets; /* bytes in a packet, packets in a block */
     uint32_t *rounds;          /* for each position: the last one sent */
@@ -245,11 +245,9 @@ uint64_t slots_send(struct slots *s, uint64_t now, bool resend) {
 
 /* ---- Receiving ---- */
 
-static struct tree *tree_of(struct slots *s, const struct sockaddr_in *from, uint32_t lease) {
+static struct tree *tree_of(struct slots *s, const union address *from, uint32_t lease) {
     FOR_EACH_TREE(t, s)
-        if (t->lease == lease && t->address.sin_addr.s_addr == from->sin_addr.s_addr &&
-            t->address.sin_port == from->sin_port)
-            return t;
+        if (t->lease == lease && same_address(&t->address, from)) return t;
     return NULL;
 }
 
@@ -299,7 +297,7 @@ static void end_item(struct slots *s, struct tree *t, struct cell *c, const uint
 }
 
 /* Duplicates, and packets that are stale, malformed or a stranger's, are dropped. */
-static void take_datagram(struct slots *s, const struct sockaddr_in *from, const uint8_t *packet,
+static void take_datagram(struct slots *s, const union address *from, const uint8_t *packet,
                           size_t length, uint64_t now) {
     struct header h;
     if (length < sizeof h) return;
@@ -340,13 +338,11 @@ bool slots_receive(struct slots *s) {
 
 /* ---- Set-up ---- */
 
-static bool add_tree(struct tree *t, const struct tree_spec *spec, uint32_t round) {
+static bool add_tree(struct tree *t, const struct tree_spec *spec, uint32_t round, int socket) {
     if (spec->words < BLOCK_WORDS / MOST_PACKETS || BLOCK_WORDS % spec->words ||
         !spec->positions || spec->positions > 1 << 15)
         return false;
-    t->address = (struct sockaddr_in){.sin_family = AF_INET,
-                                      .sin_port = htons((uint16_t)spec->port),
-                                      .sin_addr = {htonl(spec->address)}};
+    t->address = address_for(socket, spec->address, (uint16_t)spec->port);
     t->lease = spec->lease;
     t->positions = spec->positions;
     t->payload = 4 * spec->words;
@@ -372,7 +368,7 @@ struct slots *slots_new(struct ledger *l, int socket) {
     s->trees = calloc(route->tree_count, sizeof *s->trees);
     bool good = s->trees;
     for (; good && s->tree_count < route->tree_count; s->tree_count++)
-        good = add_tree(&s->trees[s->tree_count], &route->trees[s->tree_count], route->round);
+        good = add_tree(s->trees + s->tree_count, route->trees + s->tree_count, route->round, socket);
     for (uint32_t i = 0; good && i < route->cell_count; i++)
         good = route->cells[i] < s->tree_count && add_cell(&s->trees[route->cells[i]]);
     FOR_EACH_TREE(t, s) good &= t->cell_count > 0;

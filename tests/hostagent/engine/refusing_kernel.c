@@ -26,7 +26,7 @@ ssize_t refusing_sendmsg(int socket, const struct msghdr *message, int flags) {
 
 int main(int count, char **arguments) {
     static int32_t error;
-    static struct sockaddr_in to;
+    static union address to;
     static struct outbox out = {.segments = BATCH_SEGMENTS, .error = &error};
     refusal = atoi(arguments[1]);
     most = (size_t)atoi(arguments[2]);

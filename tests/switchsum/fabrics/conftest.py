@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support.labs import Fabric, start_lab
-from tests.support.summing import Launcher
 
 SPINES = """
 defaults: {rate: 100mbit, slots: 160}
@@ -19,18 +18,6 @@ links: [
   [right, s1], [right, s2], [right, s3], [right, s4],
 ]
 """
-
-
-@pytest.fixture(scope="session")
-def _launcher():
-    with Launcher() as launcher:
-        yield launcher
-
-
-@pytest.fixture
-def launcher(_launcher):
-    yield _launcher
-    _launcher.crew.end_ranks()
 
 
 @pytest.fixture(scope="module")
