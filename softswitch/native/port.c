@@ -8,6 +8,13 @@
 
 #include "program.h"
 
+#ifndef UDP_SEGMENT /* glibc 2.28 has neither */
+#define UDP_SEGMENT 103
+#endif
+#ifndef UDP_GRO
+#define UDP_GRO 104
+#endif
+
 struct segment_option {
     _Alignas(struct cmsghdr) uint8_t bytes[CMSG_SPACE(sizeof(int))];
 };
