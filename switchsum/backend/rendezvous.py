@@ -16,7 +16,7 @@ from hostagent.ipc import messages
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.queue import Queue
 from hostagent.ipc.request import CODECS, MOST_RANKS, Codec
-from switchsum import settings
+from switchsum import job_names, settings
 from switchsum.backend import headroom
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Connection, Failure
@@ -95,7 +95,9 @@ def join(
     if dist.group.WORLD is None:
         _default_job.clear()
     if not _default_job and job is None:
-        _default_job.append(f"job-{group[:6]}")
+        # The first rank to come names the job, since their scripts may differ.
+        name = settings.job() or store.compare_set("job", "", job_names.for_this_process()).decode()
+        _default_job.append(name)
     address, authority, shared = settings.address(), settings.authority(), settings.secret()
     ports = settings.ports()
     job, forced = settings.job() or job or _default_job[0], settings.forced_path()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import numbers
-import secrets
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 from torchft.process_group import ProcessGroupWrapper
 
-from switchsum import compat
+from switchsum import compat, job_names
 from switchsum.backend import patches, rendezvous
 from switchsum.backend.calls import duration
 from switchsum.backend.connection import Failure
@@ -97,7 +96,7 @@ class QuorumGroup(ProcessGroupWrapper):  # type: ignore[misc]
         # The job keeps its name, and so its agents, for as long as any replica lives.
         store.set(f"known job/{rank}", self._job)
         known = filter(None, rendezvous.gather(store, "known job", labels, self._timeout))
-        name = next(known, None) or store.compare_set("new job", "", f"job-{secrets.token_hex(3)}")
+        name = next(known, None) or store.compare_set("new job", "", job_names.for_this_process())
         self._job = bytes(name).decode()
         return ProcessGroupSwitchsum(store, rank, size, self._timeout, labels, Asked(job=self._job))
 

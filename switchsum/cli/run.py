@@ -30,7 +30,7 @@ def run(
         str | None, typer.Option(metavar="h1,h2", help="The hosts, in rank order. Default: all.")
     ] = None,
     job: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The job's name. Default: a new one.")
+        str | None, typer.Option(metavar="NAME", help="The job's name. Default: after the script.")
     ] = None,
     nproc_per_host: Annotated[
         int, typer.Option(metavar="K", min=1, max=1024, help="Ranks on each host.")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import select
 import socket
 import threading
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from switchsum import job_names
 from switchsum.lab import channel, folders, machine
 from switchsum.lab.channel import Message
 from switchsum.lab.errors import LabError
@@ -73,7 +73,7 @@ class Lab:
         """Start a command on each host, as torchrun would. `env` wins over what the lab sets."""
         hosts = self.hosts if hosts is None else list(hosts)
         self._check_hosts(hosts)
-        name = job or f"job-{secrets.token_hex(3)}"
+        name = job or job_names.for_command(command)
         common = self.job_environment(name)
         master = self.layout.node(hosts[0]).management, self._rendezvous_port()
         changed = threading.Condition()
