@@ -43,18 +43,22 @@ add_with_carry(uint8_t *to, const uint8_t *a, const uint8_t *b, size_t size, boo
     }
 }
 
-/* Adds 64-bit limbs side by side, which vectorizes, and starts over only if one overflowed. */
+/* Adds 64-bit limbs side by side, which vectorizes. Each takes the carry that the next makes by
+ * itself. It starts over only if a carry has to pass through a whole limb. */
 INLINE const uint8_t *wide_add(uint8_t *restrict to, const uint8_t *a, const uint8_t *b,
                                size_t size)
 {
-    uint64_t carries = 0;
+    uint64_t passes = 0;
 #pragma GCC unroll 2 /* unrolled further, it runs out of registers */
-    for (size_t at = 0; at + 8 <= size; at += 8) {
-        uint64_t x = load(a + at, 8), y = load(b + at, 8), sum = x + y;
-        carries |= (x & y) | ((x | y) & ~sum);
-        store(to + at, 8, sum);
+    for (size_t at = 0; at + 16 <= size; at += 8) {
+        uint64_t sum = load(a + at, 8) + load(b + at, 8), next = load(a + at + 8, 8);
+        uint64_t total = sum + (next + load(b + at + 8, 8) < next);
+        passes |= sum & ~total;
+        store(to + at, 8, total);
     }
-    if (unlikely(carries >> 63 || size % 8))
+    store(to + size - 8, 8, load(a + size - 8, 8) + load(b + size - 8, 8));
+    /* One in the top bit: all ones have become zeros. */
+    if (unlikely(passes >> 63 || size % 8))
         add_with_carry(to, a, b, size, false);
     return to;
 }
