@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-LAB_PACKAGES := gcc libc6-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
+LAB_PACKAGES := gcc libc6-dev libssl-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
 TEST_PACKAGES := g++ nftables spin clang libclang-rt-dev tshark openmpi-bin slurm-wlm
 BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 

@@ -72,7 +72,7 @@ def libraries() -> list[Extension]:
             sources=files("hostagent/engine/native", "*.c"),
             depends=[*files("hostagent/engine/native", "*.h"), "p4src/protocol.py"],
             include_dirs=["hostagent/engine/native"],
-            libraries=["m"],
+            libraries=["m", "crypto"],
             extra_compile_args=["-O3", *engine.FLAGS, *WARNINGS],
         ),
     ]

@@ -9,6 +9,7 @@ from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
 from controlplane.api.nic import nominal_rate
 from hostagent import threads
+from hostagent.collectives.keys import KeyExchange
 from hostagent.collectives.paths import Paths
 from hostagent.collectives.regroup import Group
 from hostagent.control.activity import Activity
@@ -64,9 +65,10 @@ class GroupService:
                 controller, request, requests.interrupt, detector.fail
             )
             parts.callback(plans.close)
-            self._paths = paths = Paths(
-                Group(layout, requests, detector), plans, self._announce, self._tell_end, insists
+            group = Group(
+                layout, requests, detector, KeyExchange(join.key) if join.encrypts else None
             )
+            self._paths = paths = Paths(group, plans, self._announce, self._tell_end, insists)
             parts.callback(detector.close)
             self.activity = Activity(
                 layout,

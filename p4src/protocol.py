@@ -9,6 +9,7 @@ RESULT = 2  # packet kind: from the root
 
 BLOCK_BYTES = 1024
 DEFAULT_WORDS = 256
+WIDE_FIELD_WORDS = 64  # added as one number, in packets of DEFAULT_WORDS; in others each is its own
 MAX_CHILDREN = 32
 
 # The blocks in flight under a lease, unless its links are very long. The controller grants no

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from hostagent.collectives.keys import KeyExchange
 from hostagent.collectives.routes import Route
+from hostagent.engine._native import lib
 from hostagent.group.detector import FailureDetector
 from hostagent.group.journal import Holding, Trouble
 from hostagent.group.layout import Layout
@@ -30,6 +32,7 @@ class Group:
     layout: Layout
     requests: RequestQueue
     detector: FailureDetector
+    keys: KeyExchange | None  # None if switches are to see the values
 
 
 class Fault(enum.IntEnum):
@@ -67,6 +70,7 @@ class Statement(BaseModel, frozen=True):
     totals: dict[int, Holding]
     round: int
     written: list[tuple[int, int]]
+    public_key: str  # if it would use a plan, and the group has no key yet
 
 
 class Regrouping:
@@ -98,6 +102,7 @@ class Regrouping:
         by_host = {h: Statement.model_validate_json(body.tobytes()) for h, body in heard.items()}
         statements = [by_host.get(host, own) for host in range(len(by_host) + 1)]
         self._copy(statements)
+        self._share_key(statements)
         self._mesh.forget(self.epoch + 1)
         return statements
 
@@ -108,6 +113,9 @@ class Regrouping:
         native, here = self._journal.native, self._group.layout.index
         written = native.route
         route.write(written)
+        written.in_clear = (keys := self._group.keys) is None
+        if keys is not None and route.trees:
+            written.key[0 : lib.KEY_BYTES] = keys.key
         # Packets of the last epoch may still be on their way, and must lose against the new ones.
         same = route.version == self._version
         written.round = max(said.round for said in statements) + 2 if same and route.trees else 0
@@ -125,7 +133,7 @@ class Regrouping:
         written.epoch, native.trouble = self.epoch, Trouble.NONE
 
     def _statement(self, opinion: Opinion) -> Statement:
-        requests, native = self._group.requests, self._journal.native
+        requests, native, keys = self._group.requests, self._journal.native, self._group.keys
         return Statement(
             opinion=opinion,
             trouble=native.trouble,
@@ -137,7 +145,20 @@ class Regrouping:
             totals=self._journal.totals(),
             round=native.statistics.round,
             written=[tuple(row) for row in native.written[0 : len(self._group.layout.hosts)]],
+            public_key=keys.public.hex() if keys and opinion.offer and not keys.key else "",
         )
+
+    def _share_key(self, statements: Sequence[Statement]) -> None:
+        keys, tag = self._group.keys, Tag(Kind.KEY, self.epoch)
+        if keys is None or not all(said.public_key for said in statements):
+            return
+        if self._group.layout.index > 0:
+            keys.take(self._mesh.receive(0, tag, self._check).tobytes())
+            return
+        for host, said in enumerate(statements):
+            dealt = keys.deal(bytes.fromhex(said.public_key))
+            if host > 0:
+                self._mesh.send(host, tag, dealt)
 
     def _copy(self, statements: Sequence[Statement]) -> None:
         here, tag = self._group.layout.index, Tag(Kind.COPY, self.epoch)

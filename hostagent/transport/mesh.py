@@ -40,6 +40,7 @@ class Kind(enum.IntEnum):
     TURN = 12  # a host has come to the start of a meeting's mean, or to its end
     PART = 13
     MEAN = 14
+    KEY = 15  # that hides values from switches
 
 
 GOSSIP_KINDS = (

@@ -39,6 +39,8 @@ class Fabric:
     A plan that the hosts abandon is replaced if the fabric `renews`.
     """
 
+    sees_values = False
+
     def __init__(self, switches=1, cells=256, on_servers=False, renews=True, build=None):
         self._count, self._cells, self._on_servers = switches, cells, on_servers
         self._renews, self.build = renews, build or pipeline.builtin()

@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from hostagent.collectives.keys import KeyExchange
 from hostagent.collectives.paths import Paths
 from hostagent.collectives.regroup import Group
 from hostagent.group.detector import FailureDetector
@@ -37,7 +38,8 @@ class Host:
         requests = stack.enter_context(contextlib.closing(RequestQueue(layout, ranks, "key")))
         self.journal, self.error = requests.journal.native, None
         self.detector = FailureDetector(layout, ranks, requests, streams)
-        group, plans = Group(layout, requests, self.detector), fabric.watcher(layout.index)
+        keys = None if fabric.sees_values else KeyExchange("key")
+        group, plans = Group(layout, requests, self.detector, keys), fabric.watcher(layout.index)
         self.paths = Paths(group, plans, lambda *note: self.notes.append(note), lambda: None)
         self.detector.start(self.paths.tick)
         requests.start(udp, links)

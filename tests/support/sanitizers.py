@@ -32,4 +32,4 @@ def compile_engine(folder, sanitizers, *flags):
     flags = [*build.FLAGS, f"-I{folder}", f"-I{build.NATIVE}", *flags]
     clang(folder, sanitizers, *flags, "-c", *build.NATIVE.glob("*.c"))
     subprocess.run(["ar", "rc", "engine.a", *folder.glob("*.o")], cwd=folder, check=True)
-    return [*flags, folder / "engine.a", "-lm"]
+    return [*flags, folder / "engine.a", "-lm", "-lcrypto"]

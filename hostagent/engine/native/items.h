@@ -1,11 +1,11 @@
-/* A message as a switch sees it: big-endian words, cut into items of one block.
+/* A message as a switch sees it: words, cut into items of one block.
  *
  * The bulk and the public words come first. Then comes the check, in limbs so short that the hosts'
  * cannot carry. A switch takes maxima only in a packet's header, so the first peaks travel there,
- * one with each item. The others are gathered: each host has a row for its own. */
+ * one with each item. The others are gathered: each host has a row for its own. Peaks stay in
+ * the clear, since they can rise between two tries. */
 #pragma once
 
-#include <endian.h>
 #include <string.h>
 
 #include "ledger.h"
@@ -31,42 +31,49 @@ static inline struct items items_of(const struct message *m, uint32_t hosts) {
     return it;
 }
 
-VECTORIZED static void swap_words(word *restrict to, const word *restrict from, uint32_t count) {
-    for (uint32_t i = 0; i < count; i++) to[i] = htobe32(from[i]);
+/* How many of an item's words lie before word `end` of its message. */
+static inline uint32_t words_before(uint32_t item, uint32_t end) {
+    return (uint32_t)least(BLOCK_WORDS, end - least(end, item * BLOCK_WORDS));
 }
 
-/* Write this host's part of an item. Peaks that others have raised meanwhile do no harm. */
+/* Where an item lies in its message, if it has nothing but bulk and public words. Else `spare`. */
+static inline uint32_t *item_place(const struct ledger *l, const struct message *m,
+                                   const struct items *it, uint32_t item, uint32_t *spare) {
+    const bool plain = words_before(item, it->limbs) == BLOCK_WORDS;
+    return plain ? message_bulk(l, m) + item * BLOCK_WORDS : spare;
+}
+
+/* Write this host's part of an item of the other sort. Peaks that others have raised meanwhile do
+ * no harm. */
 static inline void item_write(const struct ledger *l, const struct message *m,
-                              const struct items *it, uint32_t item, word *to) {
+                              const struct items *it, uint32_t item, uint32_t *to) {
     const uint32_t start = item * BLOCK_WORDS, end = start + BLOCK_WORDS;
-    const uint32_t plain = (uint32_t)(least(end, greatest(it->limbs, start)) - start);
-    if (plain) swap_words(to, message_bulk(l, m) + start, plain);
-    if (plain == BLOCK_WORDS) return;
+    const uint32_t plain = words_before(item, it->limbs);
+    if (plain) memcpy(to, message_bulk(l, m) + start, 4 * plain);
     memset(to + plain, 0, 4 * (BLOCK_WORDS - plain));
     for (uint32_t at = start + plain; at < least(end, it->rows); at++)
         to[at - start] =
-            htobe32((uint32_t)(m->check >> (at - it->limbs) * LIMB_BITS) & ((1u << LIMB_BITS) - 1));
+            (uint32_t)(m->check >> (at - it->limbs) * LIMB_BITS) & ((1u << LIMB_BITS) - 1);
     const uint32_t own = it->rows + l->journal->roster.host * it->row;
     const uint16_t *peaks = message_peaks(l, m);
     for (uint32_t at = (uint32_t)greatest(start, own); at < least(end, own + it->row); at++) {
         const uint32_t i = it->carried + 2 * (at - own);
-        to[at - start] = htobe32(peaks[i] | (i + 1 < m->peaks ? (uint32_t)peaks[i + 1] << 16 : 0));
+        to[at - start] = peaks[i] | (i + 1 < m->peaks ? (uint32_t)peaks[i + 1] << 16 : 0);
     }
 }
 
-/* Take an item's result. */
+/* Take the result of such an item. */
 static inline void item_read(const struct ledger *l, const struct message *m, struct items *it,
-                             uint32_t item, const word *from) {
+                             uint32_t item, const uint32_t *from) {
     const uint32_t start = item * BLOCK_WORDS, end = (uint32_t)least(start + BLOCK_WORDS, it->end);
-    const uint32_t plain = (uint32_t)(least(end, greatest(it->limbs, start)) - start);
-    prefetch_ahead(message_bulk(l, m) + start, 4 * plain);
-    if (plain) swap_words(message_bulk(l, m) + start, from, plain);
+    const uint32_t plain = words_before(item, it->limbs);
+    if (plain) memcpy(message_bulk(l, m) + start, from, 4 * plain);
     uint32_t at = start + plain;
     for (; at < least(end, it->rows); at++)
-        it->check += (uint64_t)be32toh(from[at - start]) << (at - it->limbs) * LIMB_BITS;
+        it->check += (uint64_t)from[at - start] << (at - it->limbs) * LIMB_BITS;
     half_word *peaks = message_peaks(l, m);
     for (uint32_t pair = at < end ? (at - it->rows) % it->row : 0; at < end; at++) {
-        const uint32_t both = be32toh(from[at - start]), i = it->carried + 2 * pair;
+        const uint32_t both = from[at - start], i = it->carried + 2 * pair;
         peaks[i] = (uint16_t)greatest(peaks[i], both & 0xffff);
         if (i + 1 < m->peaks) peaks[i + 1] = (uint16_t)greatest(peaks[i + 1], both >> 16);
         pair = pair + 1 < it->row ? pair + 1 : 0;

@@ -22,6 +22,7 @@ enum {
     MAX_CELLS = 32768,
     ROUTES = 2, /* to a peer: over the fabric, and the spare */
     MOST_GATHERED_HOSTS = 8,
+    KEY_BYTES = 16,
     WHOLE_SHARE = 65536,
     EVERY_HOST = MOST_RANKS,
     NO_BUFFER = JOURNAL_MESSAGES,
@@ -91,6 +92,8 @@ struct route {
     uint32_t round; /* higher than any that a host has sent under these leases */
     enum target towards;
     bool apart; /* each message keeps to one tree, so that damage shows which is to blame */
+    bool in_clear; /* or else `key` hides the words; see cipher.h */
+    uint8_t key[KEY_BYTES];
     struct tree_spec trees[MAX_TREES];
     uint16_t cells[MAX_CELLS];           /* the tree of each */
     uint8_t link[MOST_RANKS];            /* which of the ROUTES leads to each host */

@@ -1,8 +1,10 @@
 #include "slots.h"
 
+#include <endian.h>
 #include <stdlib.h>
 
 #include "batch.h"
+#include "cipher.h"
 #include "items.h"
 #include "window.h"
 
@@ -65,6 +67,7 @@ struct slots {
     uint32_t pending; /* messages without a total */
     uint64_t serial, added; /* `added` is the number after the last message's */
     struct items items[JOURNAL_MESSAGES]; /* none for a message that goes another way */
+    struct cipher cipher;
     struct outbox out;
     struct inbox in;
 };
@@ -108,6 +111,16 @@ void slots_add(struct slots *s, const struct message *m) {
 
 bool slots_busy(const struct slots *s) { return s->pending; }
 
+static inline struct secret secret_of(struct slots *s, const struct tree *t, const struct cell *c) {
+    const uint64_t number = c->message->number;
+    return (struct secret){number, c->item, words_before(c->item, items_in(s, number)->rows),
+                           .wide = t->payload == 4 * DEFAULT_WORDS};
+}
+
+VECTORIZED static void swap_block(const word *restrict from, word *restrict to) {
+    for (uint32_t i = 0; i < BLOCK_WORDS; i++) to[i] = htobe32(from[i]);
+}
+
 /* ---- Sending ---- */
 
 static word *packet_for(struct slots *s, struct tree *t, struct cell *c, uint32_t part,
@@ -126,10 +139,16 @@ static void transmit(struct slots *s, struct tree *t, struct cell *c, uint64_t n
     const struct message *m = c->message;
     const struct items *it = items_in(s, m->number);
     const uint16_t peak = c->item < it->carried ? message_peaks(s->ledger, m)[c->item] : 0;
-    uint32_t block[BLOCK_WORDS];
+    uint32_t block[BLOCK_WORDS], spare[BLOCK_WORDS];
     c->serial = ++s->serial;
     c->sent = now;
-    item_write(s->ledger, m, it, c->item, t->packets == 1 ? packet_for(s, t, c, 0, peak) : block);
+    const uint32_t *from = item_place(s->ledger, m, it, c->item, spare);
+    word *to = t->packets == 1 ? packet_for(s, t, c, 0, peak) : block;
+    if (from == spare) item_write(s->ledger, m, it, c->item, spare);
+    if (s->route->in_clear)
+        swap_block(from, to);
+    else
+        cipher_hide(&s->cipher, secret_of(s, t, c), from, to);
     for (uint32_t part = 0; t->packets > 1 && part < t->packets; part++)
         if (c->missing >> part & 1)
             memcpy(packet_for(s, t, c, part, peak), block + part * t->payload / 4, t->payload);
@@ -285,7 +304,13 @@ static void end_item(struct slots *s, struct tree *t, struct cell *c, const uint
                      uint16_t peak, uint64_t now) {
     struct message *m = c->message;
     struct items *it = items_in(s, m->number);
-    item_read(s->ledger, m, it, c->item, (const word *)lanes);
+    uint32_t spare[BLOCK_WORDS], *to = item_place(s->ledger, m, it, c->item, spare);
+    prefetch_ahead(to, to == spare ? 0 : BLOCK_BYTES);
+    if (s->route->in_clear)
+        swap_block((const word *)lanes, to);
+    else
+        cipher_reveal(&s->cipher, secret_of(s, t, c), (const word *)lanes, to);
+    if (to == spare) item_read(s->ledger, m, it, c->item, spare);
     if (c->item < it->carried) message_peaks(s->ledger, m)[c->item] = peak;
     time_item(s, t, c, now);
     t->ended++;
@@ -338,7 +363,8 @@ bool slots_receive(struct slots *s) {
 
 /* ---- Set-up ---- */
 
-static bool add_tree(struct tree *t, const struct tree_spec *spec, uint32_t round, int socket) {
+static bool add_tree(struct tree *t, const struct route *route, uint32_t index, int socket) {
+    const struct tree_spec *spec = &route->trees[index];
     if (spec->words < BLOCK_WORDS / MOST_PACKETS || BLOCK_WORDS % spec->words ||
         !spec->positions || spec->positions > 1 << 15)
         return false;
@@ -349,7 +375,7 @@ static bool add_tree(struct tree *t, const struct tree_spec *spec, uint32_t roun
     t->packets = BLOCK_WORDS / spec->words;
     t->rounds = malloc(t->positions * sizeof *t->rounds);
     t->cells = calloc(t->positions / t->packets + 1, sizeof *t->cells);
-    for (uint32_t i = 0; t->rounds && i < t->positions; i++) t->rounds[i] = round;
+    for (uint32_t i = 0; t->rounds && i < t->positions; i++) t->rounds[i] = route->round;
     return t->rounds && t->cells;
 }
 
@@ -366,9 +392,9 @@ struct slots *slots_new(struct ledger *l, int socket) {
     struct slots *s = calloc(1, sizeof *s);
     if (!s) return NULL;
     s->trees = calloc(route->tree_count, sizeof *s->trees);
-    bool good = s->trees;
+    bool good = s->trees && (route->in_clear || cipher_init(&s->cipher, j));
     for (; good && s->tree_count < route->tree_count; s->tree_count++)
-        good = add_tree(s->trees + s->tree_count, route->trees + s->tree_count, route->round, socket);
+        good = add_tree(s->trees + s->tree_count, route, s->tree_count, socket);
     for (uint32_t i = 0; good && i < route->cell_count; i++)
         good = route->cells[i] < s->tree_count && add_cell(&s->trees[route->cells[i]]);
     FOR_EACH_TREE(t, s) good &= t->cell_count > 0;
@@ -401,5 +427,6 @@ void slots_free(struct slots *s) {
         free(t->cells);
     }
     free(s->trees);
+    cipher_free(&s->cipher);
     free(s);
 }
