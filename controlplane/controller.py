@@ -24,6 +24,7 @@ from controlplane.grants import crossed, leased, leases
 from controlplane.groups import Attendant, GroupState, Registry, version
 from controlplane.learning import Learning
 from controlplane.probes import Probes
+from controlplane.roster import Roster
 from controlplane.rules import Rules
 from controlplane.scheduling.candidates import ONE_HOST
 from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member
@@ -57,8 +58,9 @@ class Controller:
         self.groups = Registry()
         self.events = Events()
         self.state = state
+        self.roster = Roster(state, fabric.switches, self.events)
         review = functools.partial(self._replan, "", f"{rules.policy} reviewed the shares")
-        self.sharing = Sharing(rules, self.groups, state, review)
+        self.sharing = Sharing(rules, self.groups, state, self.roster, review)
         self.learning = Learning(rules.interval, self.groups, self._replan)
         self.drivers = {
             name: self._driver(name, schema, credentials) for name, schema in schemas.items()
@@ -409,7 +411,9 @@ class Controller:
     def _candidates(self, connecting: set[str]) -> list[GroupState]:
         """The groups to schedule, in the order of their jobs' arrival."""
         for group in self.groups:
-            if (drained := self.state.drained & leased(group.grant)) and _pinned(group, connecting):
+            if (drained := self.roster.drained & leased(group.grant)) and _pinned(
+                group, connecting
+            ):
                 self._revoke(group, f"switch {min(drained)} is drained")
             if group.recovering and not group.grant.trees:
                 (self._wait if group.attendants else self._disband)(group, group.grant.reason)

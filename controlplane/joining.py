@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import functools
 import ipaddress
-import re
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
@@ -18,10 +17,11 @@ from controlplane.controller import Controller
 from controlplane.driver import programs
 from controlplane.driver.switch import Health
 from controlplane.groups import Refusal
-from controlplane.scheduling.model import CORE_MARK
+from controlplane.machines import Traits
 from controlplane.topology import Switch
 from p4src.protocol import DEFAULT_WORDS
 
+_MAX_CARDS, _MAX_TRAIT = 64, 64
 _LOOK_SECONDS = 0.05, 1.0  # at the drivers' health: until all are up, and then
 
 
@@ -85,6 +85,7 @@ class Joining:
             for task in tasks:
                 task.cancel()
             controller.remove_switches([switch.name for switch in switches], f"server {name} left")
+            controller.roster.release(switch.name for switch in switches)
             if request.address not in controller.fabric.servers:
                 estimates.declared.pop(request.address, None)
                 estimates.nominal.pop(request.address, None)
@@ -101,19 +102,22 @@ class Joining:
         if sum(len(call.sockets) for call in self._calls) + len(ports) > limits.MAX_JOINED_CORES:
             cause = f"servers may have {limits.MAX_JOINED_CORES} cores in all"
             raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
-        taken = {name.partition(CORE_MARK)[0].casefold() for name in known}
-        own = re.sub(r"[^A-Za-z0-9_.-]", "-", request.name)[:63] or request.address
-        choices = own, request.address, f"{request.address}:{min(ports)}"
-        name = next((each for each in choices if each.casefold() not in taken), choices[-1])
+        traits = Traits(
+            request.name[:_MAX_TRAIT],
+            request.address,
+            request.machine_id[:_MAX_TRAIT],
+            frozenset(card[:_MAX_TRAIT] for card in request.cards[:_MAX_CARDS]),
+        )
+        name, names = self._controller.roster.admit(traits, [c.udp_port for c in request.cores])
         return name, [
             Switch(
-                f"{name}{CORE_MARK}{number}" if request.cores[1:] else name,
+                own,
                 address=request.address,
                 udp_port=core.udp_port,
                 p4runtime=core.p4runtime,
                 socket=True,
             )
-            for number, core in enumerate(request.cores, 1)
+            for own, core in zip(names, request.cores, strict=True)
         ]
 
 

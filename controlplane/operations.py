@@ -18,6 +18,8 @@ _NAMES_SHOWN = 8
 
 async def drain(controller: Controller, name: str) -> bool:
     """Move all leases off a switch. Returns False if it is down, and cannot confirm that."""
+    if _set_absent_drained(controller, name, True):
+        return False
     switches = _find(controller, name)
     if not switches[0].aggregates:
         raise Refusal(
@@ -28,13 +30,15 @@ async def drain(controller: Controller, name: str) -> bool:
     drivers = [controller.drivers[s.name] for s in switches if s.name in controller.drivers]
     for driver in drivers:
         await driver.settled.wait()
-    if back := [switch.name for switch in switches if switch.name not in controller.state.drained]:
+    here = (switch.name for switch in switches if switch.name in controller.fabric.switches)
+    if back := [name for name in here if name not in controller.roster.drained]:
         raise Refusal(grpc.StatusCode.ABORTED, f"switch {back[0]} was undrained meanwhile")
     return all(driver.health is Health.UP for driver in drivers)
 
 
 async def undrain(controller: Controller, name: str) -> None:
-    await _set_drained(controller, _find(controller, name), False)
+    if not _set_absent_drained(controller, name, False):
+        await _set_drained(controller, _find(controller, name), False)
 
 
 async def set_priority(controller: Controller, job: str, priority: int) -> bool:
@@ -57,23 +61,37 @@ async def set_priority(controller: Controller, job: str, priority: int) -> bool:
 
 
 async def _set_drained(controller: Controller, switches: list[Switch], drained: bool) -> None:
-    for name in (switch.name for switch in switches):
-        if drained != (name in controller.state.drained):
-            with _saving():
-                controller.state.save_drained(name, drained)
-            controller.note("", f"switch {name} was {'drained' if drained else 'undrained'}")
+    before = controller.roster.drained
+    with _saving():
+        controller.roster.set_drained([switch.name for switch in switches], drained)
+    for name in sorted(before ^ controller.roster.drained):
+        controller.note("", f"switch {name} was {'drained' if drained else 'undrained'}")
     await controller.decided()
 
 
-def _find(controller: Controller, name: str) -> list[Switch]:
+def _set_absent_drained(controller: Controller, name: str, drained: bool) -> bool:
+    """Returns whether `name` is that of a server that has left."""
+    if _named(controller, name) or (absent := controller.roster.absent(name)) is None:
+        return False
+    with _saving():
+        controller.roster.set_absent_drained(absent, drained)
+    controller.events.record("", f"server {absent} was {'drained' if drained else 'undrained'}")
+    return True
+
+
+def _named(controller: Controller, name: str) -> list[Switch]:
     """The switch of that name, or all the cores of that server."""
-    switches = controller.fabric.switches
-    if found := [
+    return [
         switch
-        for own, switch in switches.items()
+        for own, switch in controller.fabric.switches.items()
         if name.casefold() in (own.casefold(), own.partition(CORE_MARK)[0].casefold())
-    ]:
+    ]
+
+
+def _find(controller: Controller, name: str) -> list[Switch]:
+    if found := _named(controller, name):
         return found
+    switches = controller.fabric.switches
     names = ", ".join(list(switches)[:_NAMES_SHOWN]) + ", …" * (len(switches) > _NAMES_SHOWN)
     raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no switch {name[:64]!r}; there are {names}")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
 from controlplane.groups import Registry
+from controlplane.roster import Roster
 from controlplane.rules import Rules
 from controlplane.scheduling.model import Terms
 from controlplane.scheduling.policy import JobFacts, Policy
@@ -22,7 +23,12 @@ _MOST_CPU_SECONDS = 1e9
 
 class Sharing:
     def __init__(
-        self, rules: Rules, groups: Registry, state: State, changed: Callable[[], None]
+        self,
+        rules: Rules,
+        groups: Registry,
+        state: State,
+        roster: Roster,
+        changed: Callable[[], None],
     ) -> None:
         """`changed` is called when time or reports have changed the terms."""
         self.rules = rules
@@ -32,6 +38,7 @@ class Sharing:
         """By job: those present, and after a restart those that are expected back."""
         self._policy = Policy(rules.policy, rules.interval)
         self._groups, self._state, self._changed = groups, state, changed
+        self._roster = roster
         self._loop = asyncio.get_running_loop()
         # Seconds since 1970 that never step, and never fall behind a saved arrival.
         self._epoch = max([time.time(), *self.arrivals.values()]) - self._loop.time()
@@ -87,7 +94,7 @@ class Sharing:
         ]
         return dataclasses.replace(
             self._policy.terms(facts, self._now()),
-            drained=frozenset(self._state.drained),
+            drained=self._roster.drained,
             saturation=self.rules.saturation,
         )
 

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import stat
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +13,17 @@ from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from controlplane.machines import Machine
 from controlplane.scheduling.model import Grant, GroupKey, Member
 
-VERSION = 1
+VERSION = 2
 _APPLICATION_ID = 0x5353554D  # "SSUM"
 _HEADER = struct.Struct(">16s44xI4xI")  # SQLite's magic, user_version and application_id
 
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 CREATE TABLE lease_ids (last INTEGER NOT NULL);
 INSERT INTO lease_ids VALUES (0);
 CREATE TABLE reset_switches (name TEXT PRIMARY KEY);
@@ -30,6 +31,13 @@ CREATE TABLE groups (job TEXT, name TEXT, record TEXT NOT NULL, PRIMARY KEY (job
 CREATE TABLE arrivals (job TEXT PRIMARY KEY, time REAL NOT NULL);
 CREATE TABLE priorities (job TEXT PRIMARY KEY, priority INTEGER NOT NULL);
 CREATE TABLE drained_switches (name TEXT PRIMARY KEY);
+COMMIT;
+"""
+# Version 1 drained servers by name too. The roster moves each such drain when its server joins.
+_TO_VERSION_2 = """
+BEGIN;
+PRAGMA user_version = 2;
+CREATE TABLE machines (name TEXT PRIMARY KEY, record TEXT NOT NULL);
 COMMIT;
 """
 
@@ -46,7 +54,7 @@ class Record:
     grant: Grant
 
 
-_RECORD = TypeAdapter(Record)
+_RECORD, _MACHINE = TypeAdapter(Record), TypeAdapter(Machine)
 
 
 class State:
@@ -96,6 +104,12 @@ class State:
             GroupKey(job, name): _RECORD.validate_json(record)
             for job, name, record in db.execute("SELECT * FROM groups ORDER BY rowid")
         }
+        if db.execute("PRAGMA user_version").fetchone()[0] == 1:
+            db.executescript(_TO_VERSION_2)
+        self.machines = {
+            name: _MACHINE.validate_json(record)
+            for name, record in db.execute("SELECT * FROM machines ORDER BY rowid")
+        }
 
     def save(
         self, last_id: int, groups: Mapping[GroupKey, Record], arrivals: Mapping[str, float]
@@ -118,12 +132,21 @@ class State:
                 db.executemany("REPLACE INTO arrivals VALUES (?, ?)", came)
             self.last_id, self.groups, self.arrivals = last_id, dict(groups), dict(arrivals)
 
-    def save_drained(self, switch: str, drained: bool) -> None:
-        with self._transaction() as db:
-            db.execute("DELETE FROM drained_switches WHERE name = ?", (switch,))
-            if drained:
-                db.execute("INSERT INTO drained_switches VALUES (?)", (switch,))
-        (self.drained.add if drained else self.drained.discard)(switch)
+    def save_roster(self, machines: Mapping[str, Machine], drained: Set[str]) -> None:
+        """Replace the machines that have joined, and the switches that are drained by name."""
+        gone = [(name,) for name in self.machines if name not in machines]
+        changed = [
+            (name, _MACHINE.dump_json(machine).decode())
+            for name, machine in machines.items()
+            if machine != self.machines.get(name)
+        ]
+        if gone or changed or drained != self.drained:
+            with self._transaction() as db:
+                db.executemany("DELETE FROM machines WHERE name = ?", gone)
+                db.executemany("REPLACE INTO machines VALUES (?, ?)", changed)
+                db.execute("DELETE FROM drained_switches")
+                db.executemany("INSERT INTO drained_switches VALUES (?)", [(n,) for n in drained])
+            self.machines, self.drained = dict(machines), set(drained)
 
     def save_priority(self, job: str, priority: int | None) -> None:
         """None stands for the default."""
@@ -173,10 +196,10 @@ def _claim(path: Path) -> int:
             magic, version, application = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
             if (magic, application) != (b"SQLite format 3\0", _APPLICATION_ID):
                 raise StateError(f"{path} is not a switchsum state file; name another")
-            if version != VERSION:
+            if not 1 <= version <= VERSION:
                 raise StateError(
-                    f"{path} has state version {version}, and this switchsum reads {VERSION}; "
-                    "run the release that wrote it, or name another file"
+                    f"{path} has state version {version}, and this switchsum reads 1 to "
+                    f"{VERSION}; run the release that wrote it, or name another file"
                 )
         stack.pop_all()
     return descriptor

@@ -128,7 +128,7 @@ def _switch(controller: Controller, switch: Switch, used: int, rates: Rates) -> 
         words=switch.words,
         slots=slots,
         free_slots=slots - used,
-        drained=switch.name in controller.state.drained,
+        drained=switch.name in controller.roster.drained,
         device_id=switch.device_id,
         tls=driver is not None and driver.tls,
     )

@@ -331,6 +331,8 @@ class JoinRequest(_message.Message):
     CA_FIELD_NUMBER: _builtins.int
     RATE_FIELD_NUMBER: _builtins.int
     NOMINAL_RATE_FIELD_NUMBER: _builtins.int
+    MACHINE_ID_FIELD_NUMBER: _builtins.int
+    CARDS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     name: _builtins.str
     address: _builtins.str
@@ -340,8 +342,14 @@ class JoinRequest(_message.Message):
     rate: _builtins.float
     """as its owner declared it, in bits a second; or 0"""
     nominal_rate: _builtins.float
+    machine_id: _builtins.str
+    """a digest of /etc/machine-id, if there is one"""
     @_builtins.property
     def cores(self) -> _containers.RepeatedCompositeFieldContainer[Global___JoinRequest.Core]: ...
+    @_builtins.property
+    def cards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """hardware addresses, by which the controller knows it again"""
+
     def __init__(
         self,
         *,
@@ -352,10 +360,12 @@ class JoinRequest(_message.Message):
         ca: _builtins.bytes = ...,
         rate: _builtins.float = ...,
         nominal_rate: _builtins.float = ...,
+        machine_id: _builtins.str = ...,
+        cards: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ca", b"ca", "cores", b"cores", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "rate", b"rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ca", b"ca", "cards", b"cards", "cores", b"cores", "machine_id", b"machine_id", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "rate", b"rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

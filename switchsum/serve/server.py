@@ -18,6 +18,7 @@ from softswitch import sockets
 from softswitch.datapath import Datapath
 from softswitch.errors import SwitchError
 from softswitch.p4runtime.server import listening
+from switchsum.serve import identity
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ class Server(contextlib.ExitStack):
             ca=own.ca,
             rate=options.rate or 0.0,
             nominal_rate=nic.nominal_rate(options.address),
+            machine_id=identity.machine_id(),
+            cards=identity.cards(options.address),
         )
         self._closed = threading.Event()
         with contextlib.ExitStack() as parts:

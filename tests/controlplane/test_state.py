@@ -80,7 +80,7 @@ def _execute(path, statement):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: _execute(path, "PRAGMA user_version = 2"), "state version 2"),
+        (lambda path: _execute(path, "PRAGMA user_version = 3"), "state version 3"),
         (lambda path: _execute(path, "PRAGMA application_id = 0"), "not a switchsum state"),
         (lambda path: path.write_text("hosts: [h1]\n"), "not a switchsum state"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "move it away"),
