@@ -27,6 +27,7 @@ def serve(options: Options) -> None:
             link, both = sockets.open_udp(options.udp), options.udp_impairment
             datapath.add_port(0, link, entering=both, leaving=both, seed=options.seed)
             names[0] = "udp={}:{}".format(*link.getsockname())
+            sockets.warn_of_small_buffers(sockets.buffer_bytes(link))
         with listening(
             datapath, options.p4runtime, options.device_id, options.credentials, options.insecure
         ) as address:

@@ -71,6 +71,9 @@ def _runtime() -> ctypes.CDLL:
         "free": [],
         "add_port": [c_char_p],
         "port_counts": [c_uint32, c_char_p],
+        "guard_port": [c_uint32, c_char_p, ctypes.c_int32],
+        "bind": [c_uint32, c_char_p],
+        "unbind": [c_uint32, c_char_p],
         "load": [c_void_p],
         "set_entry": [c_uint32, c_void_p, c_int64, c_void_p, c_uint32],
         "set_default": [c_uint32, c_void_p, c_uint32],
@@ -136,12 +139,29 @@ class Datapath:
         kind, descriptor = _MEMORY, -1
         if link is not None:
             self._sockets.append(link)
-            kind, descriptor = _UDP if link.family == socket.AF_INET else _INTERFACE, link.fileno()
+            kind = _INTERFACE if link.family == socket.AF_PACKET else _UDP
+            descriptor = link.fileno()
         fields = [number, kind, descriptor, max_segments]
         for direction, impairment in enumerate((entering, leaving)):
             stream = (seed << 10 | number << 1 | direction) % (1 << 64)
             fields += [round(impairment.loss * (1 << 53)), stream, round(impairment.delay * 1e9)]
         self._call("add_port", _PORT_CONFIG.pack(*fields))
+
+    def guard_port(self, number: int, own: bytes) -> socket.socket:
+        """Hides all but bound senders from the program, and gives the port the inner address `own`.
+
+        The socket that it returns tells of what was hidden, and closes with the datapath.
+        """
+        self._sockets += (ends := socket.socketpair(type=socket.SOCK_SEQPACKET))
+        self._call("guard_port", number, own, ends[0].fileno())
+        return ends[1]
+
+    def bind(self, port: int, outer: bytes, inner: bytes) -> bool:
+        """Ends the bindings that either address had. False if the port has no room."""
+        return not self._runtime.datapath_bind(self._open_handle(), port, outer + inner)
+
+    def unbind(self, port: int, inner: bytes) -> None:
+        self._call("unbind", port, inner)
 
     def port_counts(self, number: int) -> PortCounts:
         counts = ctypes.create_string_buffer(_PORT_COUNTS.size)

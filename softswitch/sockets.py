@@ -9,14 +9,15 @@ import re
 import socket
 import struct
 
-from softswitch.errors import SwitchError
+from p4src.protocol import SERVER_BUFFER_BYTES
+from softswitch.errors import ListenError, SwitchError
 
 log = logging.getLogger(__name__)
 
-BUFFER_BYTES = 32 << 20
-
 # Linux's constants that the socket module lacks.
 ETH_P_ALL = 3
+IP_MTU_DISCOVER = 10
+IP_PMTUDISC_PROBE = 3
 SOL_PACKET = 263
 PACKET_ADD_MEMBERSHIP = 1
 PACKET_MR_PROMISC = 1
@@ -67,27 +68,47 @@ def open_interface(name: str) -> socket.socket:
     return link
 
 
-def open_udp(address: str) -> socket.socket:
+def open_udp(address: str, guarded: bool = False) -> socket.socket:
+    """Only a port that will be guarded can be IPv6, as its program sees IPv4."""
     host, port = split_address(address, "the UDP address")
+    family = socket.AF_INET6 if guarded and ":" in host else socket.AF_INET
     try:
         with contextlib.ExitStack() as on_failure:
-            link = on_failure.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
-            host = socket.gethostbyname(host)
+            link = on_failure.enter_context(socket.socket(family, socket.SOCK_DGRAM))
+            host = str(socket.getaddrinfo(host, None, family)[0][4][0])
             if ipaddress.ip_address(host).is_unspecified:
                 raise SwitchError(f"--udp needs the address that hosts send to, not {host}")
             with contextlib.suppress(OSError):  # without it, datagrams come one by one
                 link.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
+            # Fragments for one receiver would end the port's batches for all.
+            with contextlib.suppress(OSError):
+                link.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_PROBE)
             _enlarge_buffers(link)
             link.bind((host, port))
             on_failure.pop_all()
     except (OSError, UnicodeError) as error:
-        raise SwitchError(f"cannot listen on UDP {address} ({error}); choose another") from error
+        raise ListenError("listen on UDP", address, error) from error
     return link
+
+
+def buffer_bytes(link: socket.socket) -> int:
+    """Of the smaller of its two buffers. The kernel reports twice that, for its own overhead."""
+    sizes = (link.getsockopt(socket.SOL_SOCKET, k) for k in (socket.SO_RCVBUF, socket.SO_SNDBUF))
+    return min(sizes) // 2
+
+
+def warn_of_small_buffers(size: int) -> None:
+    if size < SERVER_BUFFER_BYTES:
+        log.warning(
+            "the kernel gave this server socket buffers of %d KiB, which limits it on fast or long "
+            "links; run `sysctl -w net.core.rmem_max=%d net.core.wmem_max=%d`, and start it again",
+            *(size >> 10, SERVER_BUFFER_BYTES, SERVER_BUFFER_BYTES),
+        )
 
 
 def _enlarge_buffers(link: socket.socket) -> None:
     for forced, capped in ((SO_RCVBUFFORCE, socket.SO_RCVBUF), (SO_SNDBUFFORCE, socket.SO_SNDBUF)):
         try:
-            link.setsockopt(socket.SOL_SOCKET, forced, BUFFER_BYTES)
+            link.setsockopt(socket.SOL_SOCKET, forced, SERVER_BUFFER_BYTES)
         except PermissionError:
-            link.setsockopt(socket.SOL_SOCKET, capped, BUFFER_BYTES)
+            link.setsockopt(socket.SOL_SOCKET, capped, SERVER_BUFFER_BYTES)

@@ -76,6 +76,7 @@ void datapath_free(struct datapath *datapath)
         if (datapath->ports[i]) {
             queue_clear(&datapath->ports[i]->arriving);
             queue_clear(&datapath->ports[i]->leaving);
+            free(datapath->ports[i]->senders);
             free(datapath->ports[i]);
         }
     queue_clear(&datapath->captured);
@@ -104,8 +105,7 @@ int datapath_add_port(struct datapath *datapath, const struct port_config *confi
     port->config = *config;
     port->captured = &datapath->captured;
     if (config->kind == PORT_UDP)
-        getsockname(config->socket, (struct sockaddr *)&port->address,
-                    &(socklen_t){sizeof port->address});
+        port_identify(port);
     int error = config->kind == PORT_MEMORY ? 0 : watch(datapath, config->socket, config->number);
     if (error) {
         free(port);
@@ -123,6 +123,39 @@ int datapath_port_counts(struct datapath *datapath, uint32_t port, struct port_c
     if (!find_port(datapath, port))
         return ENODEV;
     *to = datapath->ports[port]->counts;
+    return 0;
+}
+
+int datapath_guard_port(struct datapath *datapath, uint32_t number, const uint8_t *own,
+                        int32_t diverted)
+{
+    LOCKED(datapath);
+    struct port *port = find_port(datapath, number);
+    if (!port || port->config.kind != PORT_UDP || port->senders)
+        return EINVAL;
+    if (!(port->senders = calloc(1, sizeof *port->senders)))
+        return ENOMEM;
+    memcpy(port->address, own, INNER_SIZE);
+    port->diverted = diverted;
+    return 0;
+}
+
+int datapath_bind(struct datapath *datapath, uint32_t number, const struct binding *binding)
+{
+    LOCKED(datapath);
+    struct port *port = find_port(datapath, number);
+    if (!port || !port->senders)
+        return EINVAL;
+    return address_map_add(port->senders, binding) ? 0 : ENOSPC;
+}
+
+int datapath_unbind(struct datapath *datapath, uint32_t number, const uint8_t *inner)
+{
+    LOCKED(datapath);
+    struct port *port = find_port(datapath, number);
+    if (!port || !port->senders)
+        return EINVAL;
+    address_map_remove(port->senders, inner);
     return 0;
 }
 

@@ -19,6 +19,15 @@ EXPORT void datapath_free(struct datapath *datapath);
 EXPORT int datapath_add_port(struct datapath *datapath, const struct port_config *config);
 EXPORT int datapath_port_counts(struct datapath *datapath, uint32_t port, struct port_counts *to);
 
+/* From now on the program sees only the bound senders of this UDP port, by their inner addresses,
+ * and the port itself as `own`. Other datagrams, and those that start with BINDING_MARK, are
+ * described on the socket `diverted`, which stays the caller's. */
+EXPORT int datapath_guard_port(struct datapath *datapath, uint32_t port, const uint8_t *own,
+                               int32_t diverted);
+/* See address_map.h. */
+EXPORT int datapath_bind(struct datapath *datapath, uint32_t port, const struct binding *binding);
+EXPORT int datapath_unbind(struct datapath *datapath, uint32_t port, const uint8_t *inner);
+
 /* Replaces the program, with all state fresh. Until the first, every frame is dropped. */
 EXPORT int datapath_load(struct datapath *datapath, const struct program *program);
 

@@ -19,31 +19,118 @@ struct segment_option {
     _Alignas(struct cmsghdr) uint8_t bytes[CMSG_SPACE(sizeof(int))];
 };
 
-/* Puts made-up headers before a datagram, or a batch of them, read from a UDP socket. */
-static void wrap(const struct port *port, struct msghdr *message, struct frame *frame,
-                 uint32_t size)
+union socket_address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+enum { IPV4_IN_OUTER = OUTER_SIZE - INNER_SIZE, DIVERTED_BYTES = 64 };
+
+static void to_outer(uint8_t *outer, const union socket_address *address)
+{
+    if (address->any.sa_family == AF_INET6) {
+        memcpy(outer, &address->v6.sin6_addr, 16);
+        memcpy(outer + 16, &address->v6.sin6_port, 2);
+    } else {
+        memcpy(outer, (const uint8_t[IPV4_IN_OUTER]){[10] = 0xff, 0xff}, IPV4_IN_OUTER);
+        memcpy(outer + IPV4_IN_OUTER, &address->v4.sin_addr, 4);
+        memcpy(outer + 16, &address->v4.sin_port, 2);
+    }
+}
+
+static union socket_address from_outer(const uint8_t *outer, sa_family_t family)
+{
+    union socket_address address = {.v6 = {.sin6_family = family}};
+    if (family == AF_INET6) {
+        memcpy(&address.v6.sin6_addr, outer, 16);
+        memcpy(&address.v6.sin6_port, outer + 16, 2);
+    } else {
+        memcpy(&address.v4.sin_addr, outer + IPV4_IN_OUTER, 4);
+        memcpy(&address.v4.sin_port, outer + 16, 2);
+    }
+    return address;
+}
+
+void port_identify(struct port *port)
+{
+    union socket_address own = {0};
+    uint8_t outer[OUTER_SIZE];
+    getsockname(port->config.socket, &own.any, &(socklen_t){sizeof own});
+    to_outer(outer, &own);
+    port->family = own.any.sa_family;
+    memcpy(port->address, outer + IPV4_IN_OUTER, INNER_SIZE);
+}
+
+/* The length of the datagrams in a batch, or 0 for a single one. */
+static uint32_t segment_size(struct msghdr *message)
+{
+    struct cmsghdr *option = CMSG_FIRSTHDR(message);
+    int segment = 0;
+    if (option && option->cmsg_level == SOL_UDP && option->cmsg_type == UDP_GRO)
+        memcpy(&segment, CMSG_DATA(option), sizeof segment);
+    return segment;
+}
+
+/* Hands over the sender, and a datagram's size and first bytes. A full queue loses it. */
+static void divert(struct port *port, const uint8_t *outer, const uint8_t *data, uint32_t size)
+{
+    uint8_t record[OUTER_SIZE + 4 + DIVERTED_BYTES];
+    uint32_t kept = size < DIVERTED_BYTES ? size : DIVERTED_BYTES;
+    memcpy(record, outer, OUTER_SIZE);
+    store(record + OUTER_SIZE, 4, size);
+    memcpy(record + OUTER_SIZE + 4, data, kept);
+    if (send(port->diverted, record, OUTER_SIZE + 4 + kept, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+        port->counts.dropped++;
+}
+
+static bool is_marked(const uint8_t *data, uint32_t size)
+{
+    return size >= sizeof BINDING_MARK - 1 && !memcmp(data, BINDING_MARK, sizeof BINDING_MARK - 1);
+}
+
+/* The sender's inner address, or NULL if nothing is left for the program. The kernel may have
+ * joined a short message about the binding to the end of a batch, which `size` then loses. */
+static const uint8_t *admit(struct port *port, const uint8_t *outer, const uint8_t *data,
+                            uint32_t *size, uint32_t segment)
+{
+    const struct binding *sender = find_outer(port->senders, outer);
+    uint32_t first = segment && segment < *size ? segment : *size;
+    if (!sender || is_marked(data, first)) {
+        divert(port, outer, data, first);
+        return NULL;
+    }
+    uint32_t tail = first ? *size % first : 0;
+    if (is_marked(data + *size - tail, tail)) {
+        *size -= tail;
+        divert(port, outer, data + *size, tail);
+    }
+    return sender->inner;
+}
+
+/* Puts made-up headers before a datagram, or a batch of them, read from a UDP socket. False if
+ * it is not for the program. */
+static bool wrap(struct port *port, struct msghdr *message, struct frame *frame, uint32_t size)
 {
     static const uint8_t headers[UDP_PAYLOAD] = {
         [0] = 2, [5] = 1, [6] = 2, [11] = 2, [ETHER_TYPE] = 0x08, [IPV4] = 0x45,
         [IPV4_FRAGMENT] = 0x40, [IPV4_TIME_TO_LIVE] = 64, [IPV4_PROTOCOL] = UDP,
     };
-    const struct sockaddr_in *sender = message->msg_name;
+    uint8_t outer[OUTER_SIZE];
+    to_outer(outer, message->msg_name);
+    uint32_t segment = segment_size(message);
+    const uint8_t *sender = outer + IPV4_IN_OUTER;
+    if (port->senders && !(sender = admit(port, outer, frame->data + UDP_PAYLOAD, &size, segment)))
+        return false;
     memcpy(frame->data, headers, sizeof headers);
-    memcpy(frame->data + IPV4_SOURCE, &sender->sin_addr, 4);
-    memcpy(frame->data + IPV4_DESTINATION, &port->address.sin_addr, 4);
-    memcpy(frame->data + UDP_SOURCE, &sender->sin_port, 2);
-    memcpy(frame->data + UDP_DESTINATION, &port->address.sin_port, 2);
+    memcpy(frame->data + IPV4_SOURCE, sender, 4);
+    memcpy(frame->data + IPV4_DESTINATION, port->address, 4);
+    memcpy(frame->data + UDP_SOURCE, sender + 4, 2);
+    memcpy(frame->data + UDP_DESTINATION, port->address + 4, 2);
     set_udp_payload_size(frame->data, size);
     frame->size = UDP_PAYLOAD + size;
-    frame->offload = (struct virtio_net_hdr){0};
-
-    struct cmsghdr *option = CMSG_FIRSTHDR(message);
-    if (option && option->cmsg_level == SOL_UDP && option->cmsg_type == UDP_GRO) {
-        int segment;
-        memcpy(&segment, CMSG_DATA(option), sizeof segment);
-        frame->offload.gso_type = GSO_UDP;
-        frame->offload.gso_size = segment;
-    }
+    frame->offload = (struct virtio_net_hdr){.gso_type = segment ? GSO_UDP : 0, .gso_size = segment};
+    return true;
 }
 
 uint32_t port_receive(struct port *port, struct receive_buffers *buffers)
@@ -52,7 +139,7 @@ uint32_t port_receive(struct port *port, struct receive_buffers *buffers)
     struct mmsghdr messages[RECEIVE_BURST];
     struct iovec parts[RECEIVE_BURST][2];
     struct virtio_net_hdr offloads[RECEIVE_BURST];
-    struct sockaddr_in senders[RECEIVE_BURST];
+    union socket_address senders[RECEIVE_BURST];
     struct segment_option options[RECEIVE_BURST];
     for (int i = 0; i < RECEIVE_BURST; i++) {
         struct msghdr *message = &messages[i].msg_hdr;
@@ -79,13 +166,14 @@ uint32_t port_receive(struct port *port, struct receive_buffers *buffers)
             port->counts.dropped++;
             continue;
         }
-        struct frame *frame = &buffers->frames[kept++];
+        struct frame *frame = &buffers->frames[kept];
         frame->data = buffers->data[i];
         if (udp) {
-            wrap(port, &messages[i].msg_hdr, frame, size);
+            kept += wrap(port, &messages[i].msg_hdr, frame, size);
         } else {
             frame->offload = offloads[i];
             frame->size = size - sizeof offloads[i];
+            kept++;
         }
     }
     return kept;
@@ -109,12 +197,16 @@ static int write_udp(struct port *port, const struct virtio_net_hdr *offload, st
     if (first.iov_len < UDP_PAYLOAD || transport_offset(headers, first.iov_len) != UDP_SOURCE ||
         headers[IPV4_PROTOCOL] != UDP)
         return EPROTO;
-    struct sockaddr_in to = {.sin_family = AF_INET};
-    memcpy(&to.sin_addr, headers + IPV4_DESTINATION, 4);
-    memcpy(&to.sin_port, headers + UDP_DESTINATION, 2);
-    if (to.sin_addr.s_addr == port->address.sin_addr.s_addr &&
-        to.sin_port == port->address.sin_port)
+    struct binding plain;
+    memcpy(plain.inner, headers + IPV4_DESTINATION, 4);
+    memcpy(plain.inner + 4, headers + UDP_DESTINATION, 2);
+    if (!memcmp(plain.inner, port->address, INNER_SIZE))
         return ELOOP;
+    memcpy(plain.outer + IPV4_IN_OUTER, plain.inner, INNER_SIZE);
+    const struct binding *receiver = port->senders ? find_inner(port->senders, plain.inner) : &plain;
+    if (!receiver)
+        return EHOSTUNREACH;
+    union socket_address to = from_outer(receiver->outer, port->family);
 
     struct msghdr message = {
         .msg_name = &to, .msg_namelen = sizeof to, .msg_iov = parts, .msg_iovlen = count};

@@ -3,6 +3,7 @@
 
 #include <netinet/in.h>
 
+#include "address_map.h"
 #include "queue.h"
 
 enum { RECEIVE_BURST = 4 };
@@ -31,7 +32,10 @@ struct port_counts {
 struct port {
     struct port_config config;
     struct port_counts counts;
-    struct sockaddr_in address; /* of a UDP socket */
+    sa_family_t family;          /* of a UDP socket */
+    uint8_t address[INNER_SIZE]; /* of a UDP socket, as the program sees it */
+    struct address_map *senders; /* of a guarded UDP socket; else NULL */
+    int diverted;                /* where that one sends what the program is not to see */
     struct queue arriving, leaving;
     struct queue *captured; /* where a memory port sends */
     bool batching;          /* it has batches that are not sent yet */
@@ -42,6 +46,9 @@ struct receive_buffers {
     struct frame frames[RECEIVE_BURST];
     _Alignas(64) uint8_t data[RECEIVE_BURST][MAX_FRAME];
 };
+
+/* Learns the address of the port's UDP socket. */
+void port_identify(struct port *port);
 
 /* Reads what is waiting, without blocking, and returns the number of frames. */
 uint32_t port_receive(struct port *port, struct receive_buffers *buffers);

@@ -12,7 +12,7 @@ import grpc
 from finsy.proto import p4r_grpc
 
 from softswitch.datapath import Datapath
-from softswitch.errors import SwitchError
+from softswitch.errors import ListenError, SwitchError
 from softswitch.p4runtime.arbitration import MAX_CLIENTS
 from softswitch.p4runtime.service import Service
 from softswitch.sockets import split_address
@@ -38,8 +38,7 @@ def listening(
     insecure: bool = False,
 ) -> Iterator[str]:
     """Serves `datapath`, and yields the address, in which a port of 0 has been filled in."""
-    host, port = split_address(address, "the P4Runtime address")
-    if not _probe(host, port) and credentials is None and not insecure:
+    if not _probe(address) and credentials is None and not insecure:
         raise SwitchError(
             f"{address} can be reached from other machines; give --credentials DIR, or --insecure"
         )
@@ -52,7 +51,7 @@ def listening(
                 server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
             )
         except RuntimeError as error:
-            raise SwitchError(f"cannot serve P4Runtime on {address}; choose another") from error
+            raise ListenError("serve P4Runtime on", address) from error
         server.start()
         try:
             yield f"{address.rpartition(':')[0]}:{port}"
@@ -60,8 +59,9 @@ def listening(
             server.stop(grace=None).wait()
 
 
-def _probe(host: str, port: int) -> bool:
+def _probe(address: str) -> bool:
     """Whether the address is loopback only. Also tries it, since gRPC does not say what failed."""
+    host, port = split_address(address, "the P4Runtime address")
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, first = min(found)
@@ -69,9 +69,7 @@ def _probe(host: str, port: int) -> bool:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             trial.bind(first)
     except (OSError, UnicodeError) as error:
-        raise SwitchError(
-            f"cannot serve P4Runtime on {host}:{port} ({error}); choose another address"
-        ) from error
+        raise ListenError("serve P4Runtime on", address, error) from error
     return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 
 

@@ -18,6 +18,7 @@ from scapy.layers.l2 import ARP, Ether
 
 from controlplane.entries import Identity, Lease, Neighbour, Route, lease_entries, switch_entries
 from hostagent.ipc.request import Kind, Type
+from p4src import binding
 from softswitch.datapath import Datapath, Impairment
 from tests.support.inprocess import MAC, Switch, frame
 from tests.support.sanitizers import MEMORY_CHECKS, clang, compile_engine, needs
@@ -163,3 +164,13 @@ def test_the_native_switch(tmp_path):
     native = ROOT / "softswitch/native"
     sources = [f"-I{native}", HERE / "fuzz_switch.c", program, *native.glob("*.c")]
     fuzz(tmp_path, sources, seeds, ["frame_split"])
+
+
+def test_datagrams_into_a_guarded_port(tmp_path):
+    bind, unbind, message = b"\1\0\1\1\1\2", b"\0\0\1", binding.MARK + bytes(9)
+    batch = b"\x20\0\x4d" + bytes(64) + message
+    seeds = [bind + batch + unbind + batch, bind + b"\2\1\x0d" + message + b"\1\1\1" + batch]
+    native = ROOT / "softswitch/native"
+    parts = [native / f"{name}.c" for name in ("port", "address_map", "frame", "queue")]
+    sources = ["-U_GNU_SOURCE", f"-I{native}", HERE / "fuzz_udp_port.c", *parts]
+    fuzz(tmp_path, sources, seeds, ["divert", "take_out"], 8000)
