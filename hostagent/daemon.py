@@ -21,6 +21,7 @@ from pathlib import Path
 import pydantic
 
 from controlplane.api.client import Endpoint
+from controlplane.api.nic import family_of
 from hostagent import threads
 from hostagent.control.reports import Reports
 from hostagent.cpu import affinity
@@ -58,7 +59,7 @@ class Options:
     name: str | None = None
     """What messages call this host. By default its host name."""
     address: str | None = None
-    """The IPv4 address for gradients. By default each group's ranks choose it."""
+    """The address for gradients. By default each group's ranks choose it."""
     socket: str | None = None
     """The name of the socket that ranks connect to, where one host runs several agents."""
     controller: str | None = None
@@ -174,7 +175,7 @@ class _Agent:
             gc.collect()
 
     def _run_group(self, lobby: Lobby, join: messages.Join) -> None:
-        where = join.controller or self._options.controller
+        where = None if join.jobs else join.controller or self._options.controller
         controller = _endpoint(where, join.token, join.ca) if where else None
         pids = [rank.pid() for rank in lobby.ranks.values()]
         with self.reports.following(join.job, lobby.name, pids, controller):
@@ -232,12 +233,12 @@ def _listen(options: Options) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         if options.address is not None:
-            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as trial:
+            with socket.socket(family_of(options.address), socket.SOCK_DGRAM) as trial:
                 try:
                     trial.bind((options.address, 0))
                 except OSError:
                     raise AgentError(
-                        f"--address {options.address} is no IPv4 address of this host"
+                        f"--address {options.address} is no address of this host"
                     ) from None
         listener.bind(address.socket_address(options.socket))
     except OSError as error:

@@ -38,7 +38,7 @@ class GroupService:
         self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
         self._by_pid = {connection.pid(): rank for rank, connection in lobby.ranks.items()}
-        self._udp, self._told = lobby.udp, False
+        self._udp, self._told, self._jobs = lobby.udp, False, join.jobs
         declines = join.forced in ("peer", "gossip")
         insists = join.forced == "switch" and len(layout.hosts) > 1
         with contextlib.ExitStack() as parts:
@@ -46,7 +46,7 @@ class GroupService:
             parts.callback(requests.close)
             streams, self._links = lobby.connect(layout, join)
             self._detector = detector = FailureDetector(layout, lobby.ranks, requests, streams)
-            address, port = lobby.udp.getsockname()
+            address, port = lobby.udp.getsockname()[:2]
             request = pb.AttendRequest(
                 protocol=VERSION,
                 job=join.job,
@@ -125,6 +125,8 @@ class GroupService:
             text = f"job {self.job} is back on the switch path"
         else:
             text = f"job {self.job} is on the peer path: {reason}"
+        if self._jobs:
+            text = f"a group that joins the jobs {', '.join(self._jobs)} takes the peer path"
         log.info("%s", text)
         if 0 in self._ranks:  # the group's first rank speaks for it
             self._requests.tell(0, messages.NOTE + text.encode())

@@ -74,6 +74,19 @@ def new_gloo(store: Store, rank: int, size: int, timeout: timedelta, address: st
     return backend
 
 
+def is_world_store(store: Store) -> bool:
+    """Whether torch would build a subgroup of the default group on this store."""
+    return dist.is_initialized() and store is distributed_c10d._get_default_store()
+
+
+def store_host(store: Store) -> str | None:
+    """The name by which this process has reached the store, if that is on the network."""
+    inner: Any = store
+    while isinstance(inner, c10d.PrefixStore):
+        inner = inner.underlying_store
+    return str(inner.host) if isinstance(inner, c10d.TCPStore) else None
+
+
 def nccl_options(given: object, timeout: timedelta, ranks: list[int]) -> Any:
     kind = c10d.ProcessGroupNCCL.Options
     options = given if isinstance(given, kind) else kind()

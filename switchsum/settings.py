@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from pathlib import Path
 from typing import Literal
 
-from controlplane.api import invitation, nic
+from controlplane.api import invitation
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.request import CODECS, DEFAULT_CODEC, Codec
 
@@ -119,40 +120,35 @@ def authority() -> str | None:
         raise ValueError(f"SWITCHSUM_CA: cannot read {path}: {error.strerror}") from None
 
 
-def address() -> str:
-    """The IPv4 address at which other hosts reach this one.
-
-    It is the first there is of: SWITCHSUM_ADDRESS, the address of Gloo's interface, the address
-    that leads to MASTER_ADDR, and what the host's name resolves to, as for Gloo.
-    """
-    if chosen := _get("SWITCHSUM_ADDRESS"):
-        return chosen
-    if name := (_get("GLOO_SOCKET_IFNAME") or "").split(",")[0]:
-        if found := next((own for own, card in nic.addresses().items() if card == name), None):
-            return found
-        raise ValueError(f"GLOO_SOCKET_IFNAME: {name} has no IPv4 address")
-    if _get("MASTER_ADDR"):
-        return spare_address() or "127.0.0.1"
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.bind((socket.gethostname(), 0))
-        except OSError:
-            return "127.0.0.1"
-        return str(probe.getsockname()[0])
+def address() -> str | None:
+    return _get("SWITCHSUM_ADDRESS")
 
 
-def address_for_gloo() -> str | None:
-    """None if Gloo has been given its own."""
-    return None if _get("GLOO_SOCKET_IFNAME") else address()
+def master_address() -> str | None:
+    return _get("MASTER_ADDR")
 
 
-def spare_address() -> str | None:
-    """The address that leads to MASTER_ADDR: a network that all hosts share, perhaps a second."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            # This only asks the routing table; nothing is sent.
-            probe.connect((_get("MASTER_ADDR") or "127.0.0.1", 9))
-        except (OSError, UnicodeError):
-            return None
-        found: str = probe.getsockname()[0]
-    return None if found.startswith("127.") else found
+def gloo_interface() -> str | None:
+    """The first of those that Gloo has been given."""
+    return (_get("GLOO_SOCKET_IFNAME") or "").split(",")[0] or None
+
+
+def nccl_interfaces() -> str | None:
+    return _for_nccl("NCCL_SOCKET_IFNAME")
+
+
+def nccl_family() -> socket.AddressFamily | None:
+    families = {"AF_INET": socket.AF_INET, "AF_INET6": socket.AF_INET6}
+    return families.get(_for_nccl("NCCL_SOCKET_FAMILY") or "")
+
+
+def _for_nccl(name: str) -> str | None:
+    """NCCL also takes its variables from the user's file, and then from the administrator's."""
+    if value := _get(name):
+        return value
+    for path in _get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf":
+        with contextlib.suppress(OSError):
+            for line in Path(path).read_text(errors="replace").splitlines():
+                if line.startswith(f"{name}="):
+                    return line.partition("=")[2].strip() or None
+    return None

@@ -39,7 +39,7 @@ class Lobby:
                     raise GroupError(OUT_OF_DESCRIPTORS) from None
                 raise GroupError(
                     f"the agent cannot listen on {address}: {error.strerror}; "
-                    "set SWITCHSUM_ADDRESS to an IPv4 address of this host",
+                    "set SWITCHSUM_ADDRESS to an address of this host",
                     Cause.ADDRESS,
                 ) from None
             if spare not in (None, address):
@@ -47,7 +47,7 @@ class Lobby:
                     listener = listen(str(spare), ports, _BACKLOG)
                     self._listeners.append(listening.enter_context(listener))
             self._sockets, self._listening = sockets.pop_all(), listening.pop_all()
-        self.ends = tuple(listener.getsockname() for listener in self._listeners)
+        self.ends = tuple(listener.getsockname()[:2] for listener in self._listeners)
 
     def join(self, rank: RankConnection, join: Join) -> bool:
         """Take the connection over. Return whether the group's last rank on this host has come."""

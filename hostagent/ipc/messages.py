@@ -28,6 +28,12 @@ MOST_DESCRIPTORS = 250  # in one message
 
 MESSAGE_BYTES = 1 << 17
 
+ONE_NETWORK = (
+    "put all hosts on one network: run containers with --network host or on an overlay network, "
+    "join hosts behind NAT with a VPN, and name that network in GLOO_SOCKET_IFNAME"
+)
+"""The cure for hosts that cannot reach each other."""
+
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 
 
@@ -84,6 +90,7 @@ class Join(BaseModel, frozen=True):
     precision: int = DEFAULT_CODEC.precision  # of a codec
     forced: Literal["switch", "peer", "gossip"] | None = None  # the only path that it may take
     encrypts: bool = True  # what switches and servers add
+    jobs: list[Name] = []  # if its ranks belong to several. Leases are one job's, so it gets none.
 
 
 class Ready(BaseModel, frozen=True):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import errno
+import functools
 import re
 import secrets
 import socket
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
+
+from controlplane.api.nic import family_of
 
 T = TypeVar("T")
 
@@ -74,4 +77,5 @@ def claim(bind: Callable[[int], T], ports: Ports | None, protocol: str) -> T:
 
 def listen(address: str, ports: Ports | None, backlog: int) -> socket.socket:
     """A TCP listener. Raises PortsError or OSError."""
-    return claim(lambda port: socket.create_server((address, port), backlog=backlog), ports, "TCP")
+    create = functools.partial(socket.create_server, family=family_of(address), backlog=backlog)
+    return claim(lambda port: create((address, port)), ports, "TCP")

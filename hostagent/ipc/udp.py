@@ -6,6 +6,7 @@ import contextlib
 import socket
 import struct
 
+from controlplane.api.nic import family_of
 from hostagent.ipc.ports import Ports, PortsError, claim
 
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE, _UDP_GRO = 32, 33, 104
@@ -17,7 +18,7 @@ def open_socket(address: str, ports: Ports | None = None) -> socket.socket:
 
     Raises PortsError or OSError.
     """
-    udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    udp = socket.socket(family_of(address), socket.SOCK_DGRAM)
     for forced, plain in (_SO_SNDBUFFORCE, socket.SO_SNDBUF), (_SO_RCVBUFFORCE, socket.SO_RCVBUF):
         try:
             udp.setsockopt(socket.SOL_SOCKET, forced, SOCKET_BYTES)

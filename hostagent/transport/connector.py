@@ -19,8 +19,9 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from controlplane.api.nic import family_of, with_port
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS
-from hostagent.ipc.messages import Host
+from hostagent.ipc.messages import ONE_NETWORK, Host
 from hostagent.transport.handshake import (
     UNEXPECTED,
     Handshake,
@@ -35,13 +36,17 @@ log = logging.getLogger(__name__)
 Sockets = dict[int, list[socket.socket]]  # for each other host, the best route first
 
 SPARE_SECONDS = 2.0  # that the spare route may take longer than the fabric
+REACH_SECONDS = 10.0  # for the other's kernel to answer a call, however busy its agent is
 
 _FABRIC, _SPARE = 0, 1
 _WITH_SPARE, _WITHOUT_SPARE = b"both", b"sole"
 _MAX_STRANGERS = 64
 _EXHAUSTED = errno.EMFILE, errno.ENFILE
 _IP_BIND_ADDRESS_NO_PORT = 24
-_FIREWALL = "if a firewall is in the way, allow TCP to a range and name it in SWITCHSUM_PORTS"
+_CURES = (
+    "if a firewall is in the way, allow TCP to a range and name it in SWITCHSUM_PORTS; "
+    f"otherwise {ONE_NETWORK}"
+)
 _OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -73,6 +78,7 @@ class _Route:
 
     made: dict[int, socket.socket] = field(default_factory=dict)  # by purpose
     error: Exception | None = None
+    reached: bool = False  # by a call from here
     verdict: bytes = b""  # that the caller has sent on it
 
     def complete(self) -> bool:
@@ -144,13 +150,16 @@ class _Connector:
     def _connect(self, host: int) -> Iterator[float]:
         """Yields its next deadline, until both ends agree on their routes."""
         fabric, *spare = self._routes[host]
+        start, seconds = time.monotonic(), min(REACH_SECONDS, self._timeout)
         try:
-            yield from _until(fabric.complete, fabric, time.monotonic() + self._timeout)
+            if host not in self._callers:
+                yield from _until(lambda: fabric.reached, fabric, start + seconds)
+            yield from _until(fabric.complete, fabric, start + (seconds := self._timeout))
             agree = self._hear_of_spare if host in self._callers else self._decide_on_spare
             if spare and not (yield from agree(host, fabric, spare[0])):
                 del self._routes[host][_SPARE]
         except (OSError, HandshakeError) as error:
-            raise HandshakeError(self._failure(host, _FABRIC, error, self._timeout)) from None
+            raise HandshakeError(self._failure(host, _FABRIC, error, seconds)) from None
 
     def _decide_on_spare(
         self, host: int, fabric: _Route, spare: _Route
@@ -177,16 +186,18 @@ class _Connector:
         return False
 
     def _dial(self, host: int, route: int) -> None:
-        state = self._routes[host][route]
+        state, here = self._routes[host][route], self._hosts[self._index].ends[route][0]
         try:
+            if family_of(here) != family_of(self._hosts[host].ends[route][0]):
+                raise HandshakeError(f"one has only IPv4 and the other only IPv6; {ONE_NETWORK}")
             for purpose in Purpose:
-                connection = self._adopt(socket.socket())
+                connection = self._adopt(socket.socket(family_of(here)))
                 # The port is then chosen for each destination, so many groups do not use them up.
                 with contextlib.suppress(OSError):
                     connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
-                connection.bind((self._hosts[self._index].ends[route][0], 0))
+                connection.bind((here, 0))
                 self._advance(connection.fileno(), self._call(connection, host, route, purpose))
-        except OSError as error:
+        except (OSError, HandshakeError) as error:
             state.error = error
 
     def _call(
@@ -198,7 +209,8 @@ class _Connector:
                 yield select.POLLOUT
                 code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
-                raise HandshakeError(f"{os.strerror(code)}; {_FIREWALL}")
+                raise HandshakeError(f"{os.strerror(code)}; {_CURES}")
+            state.reached = True
             yield from Handshake(connection, self._index, self._key).call(host, purpose)
             state.made[purpose] = connection
         except (OSError, HandshakeError) as error:
@@ -258,12 +270,12 @@ class _Connector:
             return OUT_OF_DESCRIPTORS
         cause = _describe(error)
         if isinstance(error, TimeoutError):
-            cause = self._refusals.get(host, f"nothing for {seconds:g} s; {_FIREWALL}")
+            cause = self._refusals.get(host, f"nothing for {seconds:g} s; {_CURES}")
         me, other = self._hosts[self._index], self._hosts[host]
         (here, _), (there, port) = me.ends[route], other.ends[route]
         return (
             f"the agent on {me.name} ({here}) cannot connect to the one on {other.name} "
-            f"({there}:{port}): {cause}"
+            f"({with_port(there, port)}): {cause}"
         )
 
 

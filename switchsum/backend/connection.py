@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -88,8 +89,17 @@ class Connection:
         self._inbox: list[_Received] = []  # a message stays here until it has had its effect
         self._losses = LossReporter(self.agent.name, group)
 
-    def ask(self, message: bytes, patience: float, descriptor: int | None = None) -> bytes:
-        """Send a message, and return the body of the answer. Raises Failure."""
+    def ask(
+        self,
+        message: bytes,
+        patience: float,
+        descriptor: int | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> bytes:
+        """Send a message, and return the body of the answer. Raises Failure.
+
+        `check` is called each second, and raises when waiting has become pointless.
+        """
         with ignoring(OSError):  # if the agent has hung up, it has said why
             descriptors = [] if descriptor is None else [descriptor]
             socket.send_fds(self._socket, [message], descriptors, socket.MSG_NOSIGNAL)
@@ -101,6 +111,7 @@ class Connection:
                 return answer[1:]
             if self.ended is not None:
                 raise Failure(self.ended)
+            check()
         raise Failure(self.agent.blame(f"has not answered for {patience:g} s"))
 
     def take_descriptors(self) -> list[int]:

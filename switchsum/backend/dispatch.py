@@ -34,18 +34,22 @@ Arguments = Callable[[Stage], tuple[Any, ...]]
 
 class Dispatcher:
     def __init__(
-        self, store: compat.Store, rank: int, labels: list[int], timeout: timedelta, asked: Asked
+        self,
+        store: compat.Store,
+        rank: int,
+        labels: list[int],
+        timeout: timedelta,
+        asked: Asked,
+        parent: rendezvous.Membership | None,
     ) -> None:
-        """Form the group, with all its carriers."""
+        """Form the group, with all its carriers. All its ranks are in `parent`, if it has one."""
         self._size = size = len(labels)
         self._labels, self.timeout = labels, timeout.total_seconds()
-        self.codec: Codec = settings.codec()
-        self.connection, self.channel, hosts = rendezvous.join(
-            store, rank, labels, timeout, self.codec, asked.job
-        )
+        self.membership = joined = rendezvous.join(store, rank, labels, timeout, asked, parent)
+        self.connection, self.channel = joined.connection, joined.channel
+        self.codec: Codec = joined.codec
         try:
-            # A script for NCCL has never had to tell Gloo which address to use.
-            address = settings.address_for_gloo() if asked.backends == {"nccl"} else None
+            address = None if settings.gloo_interface() else joined.address
             gloo = compat.new_gloo(
                 compat.c10d.PrefixStore("gloo", store), rank, size, timeout, address
             )
@@ -58,7 +62,7 @@ class Dispatcher:
             raise
         self.gloo = Gloo(gloo, self.channel)
         self.nccl = None if nccl is None else Nccl(nccl, self.channel)
-        self._gpus = GpuMap(compat.c10d.PrefixStore("gpus", store), rank, size, hosts == 1)
+        self._gpus = GpuMap(compat.c10d.PrefixStore("gpus", store), rank, size, joined.hosts == 1)
         self.gpu = asked.device  # the one that this rank has named, or has last used
         self.on_shared_gpu: Callable[[], None] = lambda: None
         self.sequencer = Sequencer()
@@ -66,6 +70,7 @@ class Dispatcher:
         advice.tally.speaks |= labels[rank] == 0
         self.two_orders = nccl is not None and asked.backends == {"gloo", "nccl"}
         self._for_cpu: Dispatcher | None = None
+        self._asked_for_cpu = Asked(frozenset({"gloo"}), scope=asked.scope, job=asked.job)
         self._form_for_cpu = functools.partial(
             Dispatcher, compat.c10d.PrefixStore("cpu", store), rank, labels
         )
@@ -78,7 +83,7 @@ class Dispatcher:
         if self._for_cpu is None:
             timeout = timedelta(seconds=self.timeout)
             self.gloo.monitored_barrier(timeout, True)  # unlike the store, it notices a death
-            self._for_cpu = self._form_for_cpu(timeout, Asked(frozenset({"gloo"})))
+            self._for_cpu = self._form_for_cpu(timeout, self._asked_for_cpu, self.membership)
         self._for_cpu.timeout = self.timeout
         return self._for_cpu
 

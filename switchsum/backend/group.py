@@ -10,7 +10,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,7 @@ from switchsum.backend.connection import Failure
 from switchsum.backend.dispatch import Arguments, Dispatcher
 from switchsum.backend.interruptions import held_back, is_interruption
 from switchsum.backend.reductions import SmallReduction
-from switchsum.backend.registration import NAME, Asked
+from switchsum.backend.registration import NAME, Asked, Scope
 from switchsum.backend.short_way import ShortWay
 from switchsum.backend.tensors import Stage
 from switchsum.backend.work import Several, Timeout, Work
@@ -68,8 +68,12 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         asked: Asked,
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._store = store = rendezvous.fresh_store(store, rank, labels, timeout, not asked.job)
-        self._carriers = carriers = Dispatcher(store, rank, labels, timeout, asked)
+        world = dist.group.WORLD
+        within = asked.scope == Scope.SUBGROUP and isinstance(world, ProcessGroupSwitchsum)
+        parent = cast(ProcessGroupSwitchsum, world).membership if within else None
+        self._store = store = rendezvous.fresh_store(store, rank, labels, timeout, parent)
+        self._carriers = carriers = Dispatcher(store, rank, labels, timeout, asked, parent)
+        self.membership: rendezvous.Membership = carriers.membership
         self._channel = carriers.channel
         self.connection, self.counters = carriers.connection, self._channel.counters
         self.bound_gpu = asked.device

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import os
@@ -19,13 +20,22 @@ NAME = "switchsum"
 _signature = functools.cache(inspect.signature)
 
 
+class Scope(enum.Enum):
+    """How a group stands to the default group of its process."""
+
+    WORLD = enum.auto()  # it is that group
+    SUBGROUP = enum.auto()  # its ranks are all in that group
+    APART = enum.auto()  # it has a store of its own, and perhaps the ranks of other jobs
+
+
 class Asked(NamedTuple):
     """What the script has asked of a group, beyond what torch tells a backend."""
 
     backends: frozenset[str] = frozenset({NAME})
     device: torch.device | None = None
     options: object = None  # the script's `pg_options`
-    job: str | None = None  # for a group that is no part of torch's default world
+    scope: Scope = Scope.APART
+    job: str | None = None  # for torchft's groups, whose replicas each have a world of their own
 
 
 @functools.cache
@@ -43,12 +53,15 @@ def _create(options: Any, asked: object) -> dist.ProcessGroup:
         from switchsum.adaptive.integrations import stock
 
         stock.install()
+    labels = list(options.global_ranks_in_group)
+    if len(set(labels)) != options.group_size:  # the ranks of two jobs may have the same numbers
+        labels = list(range(options.group_size))
     return ProcessGroupSwitchsum(
         options.store,
         options.group_rank,
         options.group_size,
         options.timeout,
-        list(options.global_ranks_in_group or range(options.group_size)),
+        labels,
         asked if isinstance(asked, Asked) else Asked(options=asked),
     )
 
@@ -67,10 +80,17 @@ def _new_group(original: Callable[..., Any], *arguments: Any, **keywords: Any) -
     device = call.get("device_id") or getattr(dist.group.WORLD, "bound_gpu", None)
     if device is not None and (device.type == "cpu" or device.index is None):
         raise ValueError(f"device_id must be a GPU with an index, not {device}")
-    asked = Asked(backends, device, call.get("backend_options"))
+    asked = Asked(backends, device, call.get("backend_options"), _scope_of(call))
     group, store = original(
         **{**call, "backend": NAME, "backend_options": asked, "device_id": None}
     )
     if store is not None:
         compat.rename_backend(group, name)  # frameworks branch on the name that they have given
     return group, store
+
+
+def _scope_of(call: dict[str, Any]) -> Scope:
+    if not dist.is_initialized():
+        return Scope.WORLD if call.get("group_desc") == "default_pg" else Scope.APART
+    within = call["global_ranks_in_group"] and compat.is_world_store(call["store"])
+    return Scope.SUBGROUP if within else Scope.APART

@@ -6,31 +6,55 @@ import contextlib
 import hmac
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import NamedTuple
 
 import pydantic
 import torch.distributed as dist
 
+from controlplane.api.address import is_loopback
 from hostagent.ipc import messages
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.queue import Queue
 from hostagent.ipc.request import CODECS, MOST_RANKS, Codec
-from switchsum import job_names, settings
+from switchsum import addressing, compat, job_names, settings
 from switchsum.backend import headroom
 from switchsum.backend.channel import Channel, Operation
 from switchsum.backend.connection import Connection, Failure
+from switchsum.backend.registration import Asked, Scope
 from switchsum.compat import Store, c10d
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _FIRST_COLLECTIVE_SECONDS = 30.0
+_JOBS_NAMED = 4  # of those that share a group
 _default_job: list[str] = []  # named after the first group of this world
 
 
-class _Arrival(pydantic.BaseModel):
-    """All that a rank tells the others, so that one round through the store forms a group."""
+class Membership(NamedTuple):
+    """A rank's part in a group that has formed."""
+
+    connection: Connection
+    channel: Channel
+    hosts: int
+    codec: Codec
+    addresses: addressing.Addresses  # which its subgroups inherit
+    address: str  # at which the other ranks can reach this one
+
+
+class _Origin(NamedTuple):
+    """The same for all ranks of one job."""
 
     job: str
+    world: str  # the name of the default group, for a group that is apart from it
+    credentials: str  # their digest, for such a group
+
+
+class _Arrival(pydantic.BaseModel):
+    """All that a rank tells the others, so that one round through the store forms a subgroup."""
+
+    origin: _Origin
+    machine: str
     path: str
     precision: int
     fallback: str
@@ -39,19 +63,24 @@ class _Arrival(pydantic.BaseModel):
     failure: str = ""
 
 
+_Told = addressing.Survey | str  # or why a rank could take none
+_SURVEY: pydantic.TypeAdapter[_Told] = pydantic.TypeAdapter(_Told)
+
+
 def fresh_store(
-    store: Store, rank: int, labels: list[int], timeout: timedelta, in_world: bool = False
+    store: Store, rank: int, labels: list[int], timeout: timedelta, parent: Membership | None = None
 ) -> Store:
     """A part of the store that no earlier group of the same name has written to.
 
     Torchrun keeps its store over restarts, with whatever the ranks that died have left there. So
     rank 0 names the part, and tells each rank under a key which that rank has just made up.
-    Ranks that are all `in_world` need not wait for that, if the default group is ours: its random
-    name is new to the store.
+    Ranks that are all in a `parent` group need not wait for that: its random name is new to the
+    store.
     """
-    if in_world and (world := getattr(dist.group.WORLD, "connection", None)) is not None:
-        visit = store.add(f"visits/{world.group}/{rank}", 1)  # torch may use a name again
-        return _part(store, f"switchsum/{world.group}/{visit}")
+    if parent is not None:
+        name = parent.connection.group
+        visit = store.add(f"visits/{name}/{rank}", 1)  # torch may use a name again
+        return _part(store, f"switchsum/{name}/{visit}")
     if rank > 0:
         store.set(f"asks/{rank}", key := secrets.token_hex(8))
         (part,) = gather(store, key, labels[:1], timeout)
@@ -76,33 +105,25 @@ def _part(store: Store, name: str) -> Store:
 
 
 def join(
-    store: Store, rank: int, labels: list[int], timeout: timedelta, codec: Codec, job: str | None
-) -> tuple[Connection, Channel, int]:
-    """Have this host's agent serve the group. The number is that of the group's hosts.
-
-    `job` is the name to use if SWITCHSUM_JOB gives none.
-    """
+    store: Store,
+    rank: int,
+    labels: list[int],
+    timeout: timedelta,
+    asked: Asked,
+    parent: Membership | None,
+) -> Membership:
+    """Have this host's agent serve the group. All its ranks are in `parent`, if it has one."""
     if len(labels) > MOST_RANKS:
         raise Failure(f"the group has {len(labels)} ranks; the limit is {MOST_RANKS}")
-    if len(labels) > codec.most_ranks:
-        fitting = min(bits for bits, each in CODECS.items() if each.most_ranks >= len(labels))
-        raise Failure(
-            f"{codec.precision}-bit lanes hold the sum of at most {codec.most_ranks} ranks, and "
-            f"the group has {len(labels)}; set SWITCHSUM_PRECISION={fitting}"
-        )
+    codec, ports, forced = settings.codec(), settings.ports(), settings.forced_path()
+    authority, shared = settings.authority(), settings.secret()
     secret = bytes(store.compare_set("secret", "", secrets.token_hex(16)))
     group = hmac.digest(secret, b"group", "sha256").hex()[:16]
-    if dist.group.WORLD is None:
-        _default_job.clear()
-    if not _default_job and job is None:
-        # The first rank to come names the job, since their scripts may differ.
-        name = settings.job() or store.compare_set("job", "", job_names.for_this_process()).decode()
-        _default_job.append(name)
-    address, authority, shared = settings.address(), settings.authority(), settings.secret()
-    ports = settings.ports()
-    job, forced = settings.job() or job or _default_job[0], settings.forced_path()
+    job = _job_name(store, asked.job)
+    addresses = parent.addresses if parent else _choose_addresses(store, rank, labels, timeout)
     own = _Arrival(
-        job=job,
+        origin=_origin(job, asked, secret),
+        machine=addresses.machine,
         path=forced or "unset",
         precision=codec.precision,
         fallback=settings.fallback(),
@@ -113,7 +134,7 @@ def join(
             failure = None
             try:
                 headroom.require_descriptors(len(labels))
-                connection, own.host = _greet(job, _hello(group, address, ports))
+                connection, own.host = _greet(job, _hello(group, addresses, ports))
                 undo.callback(connection.close)
                 reserve.enter_context(headroom.threads_held())
             except Failure as error:
@@ -122,30 +143,90 @@ def join(
             store.set(f"arrival/{rank}", own.model_dump_json())
             told = gather(store, "arrival", labels, timeout)
         arrivals = list(map(_Arrival.model_validate_json, told))
-        _require_agreement(arrivals, labels)
+        jobs = [origin.job for origin in dict.fromkeys(each.origin for each in arrivals)]
+        if joint := len(jobs) > 1:
+            codec = CODECS[max(arrival.precision for arrival in arrivals)]
+        else:
+            _require_agreement(arrivals, labels)
+        require_room(codec, len(labels))
         if failure is not None:
             raise failure
         of_rank = list(map(_host_of, arrivals))
+        _require_distinct_addresses(arrivals, labels)
         hosts = {host: index for index, host in enumerate(dict.fromkeys(of_rank))}
+        # Anybody who reaches the store can read it; the token keeps the key from them. Two jobs
+        # share no token, but nothing in the store can make a job's own groups do without theirs.
+        token = "" if joint and asked.scope == Scope.APART and not asked.job else shared
         request = messages.Join(
             job=job,
             rank=rank,
             hosts=list(hosts),
             placement=[hosts[host] for host in of_rank],
             labels=labels,
-            # Anybody who reaches the store can read it; the token keeps the key from them.
-            key=hmac.digest(secret, b"key" + shared.encode(), "sha256").hex(),
+            key=hmac.digest(secret, b"key" + token.encode(), "sha256").hex(),
             timeout=timeout.total_seconds(),
             controller=settings.controller(),
             token=settings.token(),
             ca=authority,
             precision=codec.precision,
-            forced=forced,
-            encrypts=bool(own.encrypt),
+            forced=None if joint else forced,
+            encrypts=joint or bool(own.encrypt),
+            jobs=jobs[:_JOBS_NAMED] if joint else [],
         )
-        channel = _open_channel(connection, request)
+        channel = _open_channel(connection, request, store)
         undo.pop_all()
-    return connection, channel, len(hosts)
+    # An agent that has an address of its own uses that, and the other agents have reached it there.
+    one_machine = len({arrival.machine for arrival in arrivals}) == 1
+    address = addresses.main if one_machine else of_rank[rank].ends[0][0]
+    return Membership(connection, channel, len(hosts), codec, addresses, address)
+
+
+def require_room(codec: Codec, ranks: int) -> None:
+    if ranks > codec.most_ranks:
+        fitting = min(bits for bits, each in CODECS.items() if each.most_ranks >= ranks)
+        raise Failure(
+            f"{codec.precision}-bit lanes hold the sum of at most {codec.most_ranks} ranks, and "
+            f"the group has {ranks}; set SWITCHSUM_PRECISION={fitting}"
+        )
+
+
+def _job_name(store: Store, job: str | None) -> str:
+    """`job` is the name to use if SWITCHSUM_JOB gives none."""
+    if dist.group.WORLD is None:
+        _default_job.clear()
+    if not _default_job and job is None:
+        # The first rank to come names the job, since their scripts may differ.
+        name = settings.job() or store.compare_set("job", "", job_names.for_this_process()).decode()
+        _default_job.append(name)
+    return settings.job() or job or _default_job[0]
+
+
+def _origin(job: str, asked: Asked, secret: bytes) -> _Origin:
+    if asked.scope != Scope.APART or asked.job:
+        return _Origin(job, "", "")
+    world = getattr(dist.group.WORLD, "connection", None)
+    digest = hmac.digest(secret, b"origin" + settings.secret().encode(), "sha256")
+    return _Origin(job, world.group if world else "", digest.hex()[:16])
+
+
+def _choose_addresses(
+    store: Store, rank: int, labels: list[int], timeout: timedelta
+) -> addressing.Addresses:
+    own: _Told
+    try:
+        own = addressing.survey(compat.store_host(store))
+    except ValueError as error:
+        own = str(error)
+    store.set(f"survey/{rank}", _SURVEY.dump_json(own).decode())
+    told = list(map(_SURVEY.validate_json, gather(store, "survey", labels, timeout)))
+    if isinstance(own, str):
+        raise ValueError(own)
+    surveys = []
+    for label, survey in zip(labels, told, strict=True):
+        if isinstance(survey, str):
+            raise Failure(f"rank {label} cannot join the group: {survey}")
+        surveys.append(survey)
+    return addressing.choose(surveys, rank)
 
 
 @contextlib.contextmanager
@@ -163,8 +244,8 @@ def _host_of(arrival: _Arrival) -> messages.Host:
     return arrival.host
 
 
-def _hello(group: str, address: str, ports: Ports | None) -> messages.Hello:
-    spare = settings.spare_address()
+def _hello(group: str, addresses: addressing.Addresses, ports: Ports | None) -> messages.Hello:
+    address, spare = addresses.main, addresses.spare
     with _refusing():
         return messages.Hello(
             protocol=messages.VERSION, group=group, address=address, spare=spare, ports=ports
@@ -184,12 +265,20 @@ def _greet(job: str, hello: messages.Hello, tries: int = 3) -> tuple[Connection,
     return _greet(job, hello, tries - 1)  # an agent without ranks was just leaving
 
 
-def _open_channel(connection: Connection, request: messages.Join) -> Channel:
+def _open_channel(connection: Connection, request: messages.Join, store: Store) -> Channel:
+    """An agent that waits to be called cannot see its caller fail, so the ranks tell each other."""
     with contextlib.ExitStack() as undo:
         try:
             undo.callback((queue := Queue()).close)
             message = messages.JOIN + request.model_dump_json().encode()
-            answer = connection.ask(message, _FORMING_SECONDS, queue.descriptor)
+            try:
+                answer = connection.ask(
+                    message, _FORMING_SECONDS, queue.descriptor, _watching_for_failure(store)
+                )
+            except Failure as error:
+                with contextlib.suppress(dist.DistError):  # the store's host may have left
+                    store.compare_set("failure", "", str(error))
+                raise
             if (routes := messages.Ready.model_validate_json(answer).routes) is not None:
                 queue.adopt_engine(connection.take_descriptors(), routes)
             undo.callback((channel := Channel(connection, queue)).close, 0.0)
@@ -203,10 +292,41 @@ def _open_channel(connection: Connection, request: messages.Join) -> Channel:
     return channel
 
 
+def _watching_for_failure(store: Store) -> Callable[[], None]:
+    def check() -> None:
+        try:
+            cause = store.get("failure").decode() if store.check(["failure"]) else None
+        except dist.DistError as error:
+            cause = f"the process that holds the store has left, so see its output: {error}"
+        if cause is not None:
+            raise Failure(cause)
+
+    return check
+
+
+def _require_distinct_addresses(arrivals: list[_Arrival], labels: list[int]) -> None:
+    """An agent that called its own address, or loopback, would never find the other machine."""
+    if len({arrival.machine for arrival in arrivals}) == 1:
+        return
+    holders: dict[str, tuple[str, str]] = {}
+    for label, arrival in zip(labels, arrivals, strict=True):
+        host = _host_of(arrival)
+        address, name = host.ends[0][0], f"rank {label} ({host.name})"
+        if is_loopback(address):
+            raise Failure(
+                f"{name} listens on {address}, which the group's other machines cannot reach; "
+                "connect it to their network, or correct its SWITCHSUM_ADDRESS, "
+                "GLOO_SOCKET_IFNAME or agent's --address"
+            )
+        machine, other = holders.setdefault(address, (arrival.machine, name))
+        if machine != arrival.machine:
+            raise Failure(
+                f"{other} and {name} both have the address {address}, so they cannot reach each "
+                f"other; {messages.ONE_NETWORK}"
+            )
+
+
 def _require_agreement(arrivals: list[_Arrival], labels: list[int]) -> None:
-    if len(jobs := {arrival.job for arrival in arrivals}) > 1:
-        names = ", ".join(sorted(jobs))
-        raise Failure(f"the ranks belong to different jobs ({names}); check SWITCHSUM_JOB")
     for setting in "path", "precision", "fallback", "encrypt":
         values = [getattr(arrival, setting) for arrival in arrivals]
         if len(set(values)) > 1:

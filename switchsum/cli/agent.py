@@ -27,7 +27,7 @@ def agent(
     ] = None,
     address: Annotated[
         str | None,
-        typer.Option(help="This host's IPv4 address for gradients.", show_default="the ranks'"),
+        typer.Option(help="This host's address for gradients.", show_default="the ranks'"),
     ] = None,
     controller: Annotated[
         str | None,

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from socket import AF_INET
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -100,8 +101,9 @@ def serve(
     if join is not None and (flag := next((f for f in firsts if firsts[f] is not None), None)):
         source = "SWITCHSUM_JOIN" if join == os.environ.get("SWITCHSUM_JOIN") else "--join"
         raise UserError(f"--{flag} is for the first machine's controller, and not for {source}")
-    if address is not None and address not in nic.addresses() and not _LOOPBACK.fullmatch(address):
-        own = ", ".join(nic.addresses())
+    assigned = nic.addresses(AF_INET)
+    if address is not None and address not in assigned and not _LOOPBACK.fullmatch(address):
+        own = ", ".join(assigned)
         raise UserError(f"--address {address} is no IPv4 address of this machine, which has {own}")
     daemons.start_log(log_level, log_json)
     cores = cores or min(_USUAL_CORES, len(os.sched_getaffinity(0)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from controlplane.api.client import Client, ControllerError, Endpoint
 from p4src.protocol import VERSION
-from switchsum import settings
+from switchsum import addressing, settings
 from switchsum.doctor import host, servers, way
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
@@ -12,7 +12,7 @@ from switchsum.doctor.finding import ADDRESS_CURE, Finding
 def examine(controller: str | None, via: str) -> Iterator[Finding]:
     """Raises PortsError."""
     try:
-        own = settings.address()
+        own = addressing.alone()
     except ValueError as error:
         yield Finding("route", "failed", str(error), ADDRESS_CURE)
         return

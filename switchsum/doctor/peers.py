@@ -11,7 +11,7 @@ import socket
 from collections.abc import Sequence
 
 from hostagent.ipc.ports import Ports, PortsError, listen
-from switchsum import settings
+from switchsum import addressing
 from switchsum.doctor.finding import Finding
 
 MEETING_PORT = 48866
@@ -66,7 +66,7 @@ def _own(names: dict[str, str]) -> str:
         )
     if not (local := list(filter(_is_local, names))):
         raise ValueError("--hosts: none of them is this host; give each the same, whole list")
-    return chosen if (chosen := settings.address()) in local else local[0]
+    return chosen if (chosen := addressing.alone()) in local else local[0]
 
 
 def _reason(error: Exception) -> str:

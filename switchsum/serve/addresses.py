@@ -20,7 +20,7 @@ def leading_to(host: str) -> str | None:
 
 def main_address() -> str:
     """That of the default route, or else the only one. Raises ValueError."""
-    own = [address for address in nic.addresses() if not is_loopback(address)]
+    own = [address for address in nic.addresses(socket.AF_INET) if not is_loopback(address)]
     if len(own) < 2:
         return own[0] if own else "127.0.0.1"
     if address := leading_to(_ELSEWHERE):

@@ -177,7 +177,7 @@ def test_an_idle_agent_does_not_wake(agents):
     ("flags", "cause"),
     [
         ([], "already runs"),
-        (["--address", "192.0.2.1"], "no IPv4 address of this host"),
+        (["--address", "192.0.2.1"], "no address of this host"),
         (["--controller", "127.0.0.1:1"], "cannot reach the controller"),
     ],
 )

@@ -66,6 +66,22 @@ def world(monkeypatch):
     dist.destroy_process_group()
 
 
+def test_the_worlds_store_is_told_from_others(world):
+    stores = []
+    original = dist.distributed_c10d._new_process_group_helper
+    with pytest.MonkeyPatch.context() as patch:
+        spy = lambda *given, **named: stores.append(given[4]) or original(*given, **named)  # noqa: E731
+        patch.setattr(dist.distributed_c10d, "_new_process_group_helper", spy)
+        dist.new_group([0])
+    assert list(map(compat.is_world_store, [*stores, dist.HashStore()])) == [True, False]
+
+
+def test_a_store_names_its_host():
+    store = dist.PrefixStore("a", dist.PrefixStore("b", dist.TCPStore("localhost", 0, 1, True)))
+    assert compat.store_host(store) == "localhost"
+    assert compat.store_host(dist.PrefixStore("a", dist.HashStore())) is None
+
+
 @pytest.mark.parametrize("address", [None, "127.0.0.1"])
 def test_gloo_is_made_and_attached(address, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

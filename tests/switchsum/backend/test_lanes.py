@@ -1,7 +1,6 @@
 """16-bit and 8-bit lanes, and blocks of zeros."""
 
 import os
-from datetime import timedelta
 
 import pytest
 import torch
@@ -135,8 +134,8 @@ def test_a_wrong_precision_is_refused(crew, settings, cause):
 def test_too_many_ranks_are_refused(bits, most, wider):
     cause = f"at most {most} ranks, and the group has {most + 1}; set SWITCHSUM_PRECISION={wider}"
     with pytest.raises(dist.DistBackendError, match=cause):
-        ranks = list(range(most + 1))
-        rendezvous.join(dist.HashStore(), 0, ranks, timedelta(seconds=1), CODECS[bits], None)
+        rendezvous.require_room(CODECS[bits], most + 1)
+    rendezvous.require_room(CODECS[bits], most)
 
 
 def rows_of(rank):

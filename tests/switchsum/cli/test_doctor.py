@@ -214,11 +214,12 @@ def test_many_probes_disturb_no_switch_and_one_job_cannot_take_all(lab):
     env = lab.job_environment("greedy")
     code = """
 from controlplane.api import client, controller_pb2 as pb
-from switchsum import settings as s
+from switchsum import addressing, settings as s
+own = addressing.alone()
 with client.Client(client.Endpoint(s.controller(), s.token(), s.authority())) as c:
     held = []
     for port in range(10, 999):
-        held += [c.probe(pb.ProbeRequest(job="greedy", address=s.address(), udp_ports=[port, 9]))]
+        held += [c.probe(pb.ProbeRequest(job="greedy", address=own, udp_ports=[port, 9]))]
         print(len(held), next(held[-1]).state, flush=True)
 """
     events = len(lab.status().events)
