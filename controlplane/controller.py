@@ -262,7 +262,8 @@ class Controller:
         try:
             self.state.save_reset(switch)
         except StateError as error:
-            log.error("%s", error)  # it costs one more reset after a restart
+            if not error.repeated:  # it costs one more reset after a restart
+                log.error("%s; no leases are granted until it can", error)
 
     def leases_installed(self) -> None:
         for group in self.groups:
@@ -428,7 +429,7 @@ class Controller:
         except StateError as error:
             if self._save_retry:
                 self._save_retry.cancel()
-            else:
+            if not error.repeated:
                 self.events.record(
                     "", f"{error}; no leases are granted until it can", logging.ERROR
                 )

@@ -1,5 +1,6 @@
 """What an operator can change. Each change is on disk and in effect when its call returns."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,8 @@ from controlplane.groups import Refusal
 from controlplane.scheduling.model import CORE_MARK
 from controlplane.state import StateError
 from controlplane.topology import Switch
+
+log = logging.getLogger(__name__)
 
 _NAMES_SHOWN = 8
 
@@ -101,4 +104,6 @@ def _saving() -> Iterator[None]:
     try:
         yield
     except StateError as error:
+        if not error.repeated:
+            log.error("%s; no leases are granted until it can", error)
         raise Refusal(grpc.StatusCode.ABORTED, f"it {error}, so nothing is changed") from None

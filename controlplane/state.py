@@ -6,19 +6,26 @@ import sqlite3
 import stat
 import struct
 from collections.abc import Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from controlplane.api import durable
 from controlplane.machines import Machine
 from controlplane.scheduling.model import Grant, GroupKey, Member
 
 VERSION = 2
 _APPLICATION_ID = 0x5353554D  # "SSUM"
+_MAGIC = b"SQLite format 3\0"
 _HEADER = struct.Struct(">16s44xI4xI")  # SQLite's magic, user_version and application_id
+
+_NOT_THE_FILES_FAULT = {
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN),
+    *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY),
+}
 
 _SCHEMA = f"""
 BEGIN;
@@ -45,6 +52,20 @@ COMMIT;
 class StateError(Exception):
     """The state cannot be read or written. The message is one line."""
 
+    repeated = False
+    """Whether the write before this one failed too."""
+
+
+class DamagedState(StateError):
+    """The file is empty, cut short or corrupt."""
+
+    def __init__(self, path: Path | None, flaw: str) -> None:
+        self.problem = f"the state in {path} is {flaw}"
+        super().__init__(
+            f"{self.problem}; restore it, or move it away to start without its drains, "
+            "priorities and leases"
+        )
+
 
 @dataclass(frozen=True)
 class Record:
@@ -64,19 +85,21 @@ class State:
     """
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self._path, self._failing = path, False
         with ExitStack() as stack:
             if path is not None:
+                _create(path)
                 stack.callback(os.close, _claim(path))
             try:
                 self._db = sqlite3.connect(path.absolute() if path else ":memory:", timeout=1)
                 stack.callback(self._db.close)
+                if path is None:
+                    self._db.executescript(_SCHEMA)
                 self._load()
             except (sqlite3.Error, ValidationError, ValueError) as error:
-                cause = str(error).partition("\n")[0]
-                raise StateError(
-                    f"cannot read the state in {path} ({cause}); move it away to start afresh"
-                ) from None
+                if _code(error) in _NOT_THE_FILES_FAULT:
+                    raise _cannot_start(path, error) from None
+                raise DamagedState(path, "cut short or damaged") from None
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -88,8 +111,10 @@ class State:
     def _load(self) -> None:
         db = self._db
         db.execute("PRAGMA synchronous = EXTRA")
-        if not db.execute("PRAGMA page_count").fetchone()[0]:
-            db.executescript(_SCHEMA)
+        # By now SQLite has undone a write that was cut off. It reads a missing tail as zeros.
+        [(pages,)], [(size,)] = db.execute("PRAGMA page_count"), db.execute("PRAGMA page_size")
+        if self._path and self._path.stat().st_size < pages * size:
+            raise ValueError("it is cut short")
         if db.execute("PRAGMA quick_check").fetchone()[0] != "ok":
             raise ValueError("it is damaged")
         [(last_id,)] = db.execute("SELECT last FROM lease_ids")
@@ -171,18 +196,54 @@ class State:
             with self._db:
                 yield self._db
         except sqlite3.Error as error:
-            raise StateError(f"cannot write the state in {self._path}: {error}") from None
+            failure = StateError(f"cannot write the state in {self._path}: {_cause(error)}")
+            failure.repeated, self._failing = self._failing, True
+            raise failure from None
+        self._failing = False
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _cause(error: Exception) -> str:
+    return "the disk is full" if _code(error) == sqlite3.SQLITE_FULL else str(error)
+
+
+def _cannot_start(path: Path | None, error: Exception) -> StateError:
+    full = _code(error) == sqlite3.SQLITE_FULL
+    cure = "free some space there" if full else "check its folder's disk and rights"
+    return StateError(f"cannot write the state in {path}: {_cause(error)}; {cure}")
 
 
 def _ids(record: Record) -> list[int]:
     return [tree.id for tree in record.grant.trees]
 
 
+def _create(path: Path) -> None:
+    """Make the file, if there is none. So an empty one is never ours."""
+    if os.path.exists(path):
+        return
+    target = Path(os.path.realpath(path))
+    try:
+        with suppress(FileExistsError), durable.creating(target) as draft:
+            draft.touch(0o600)
+            with closing(sqlite3.connect(draft)) as db:
+                db.executescript(_SCHEMA + _TO_VERSION_2)
+            if not target.exists():  # SQLite would apply a lost file's journal to this one
+                Path(f"{target}-journal").unlink(missing_ok=True)
+    except sqlite3.Error as error:
+        raise _cannot_start(path, error) from None
+    except OSError as error:
+        cause = durable.advice(error, "change --state")
+        raise StateError(f"cannot make the state file {path}: {cause}") from None
+
+
 def _claim(path: Path) -> int:
     """Lock the file, and check whose it is before SQLite can touch it."""
     with ExitStack() as stack:
         try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            descriptor = os.open(path, os.O_RDWR)
             stack.callback(os.close, descriptor)
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise StateError(f"{path} is not a regular file; name one for the state")
@@ -192,14 +253,17 @@ def _claim(path: Path) -> int:
             raise StateError(f"another controller uses {path}; stop it or name another") from None
         except OSError as error:
             raise StateError(f"cannot open the state file {path}: {error.strerror}") from None
-        if header:
-            magic, version, application = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-            if (magic, application) != (b"SQLite format 3\0", _APPLICATION_ID):
-                raise StateError(f"{path} is not a switchsum state file; name another")
-            if not 1 <= version <= VERSION:
-                raise StateError(
-                    f"{path} has state version {version}, and this switchsum reads 1 to "
-                    f"{VERSION}; run the release that wrote it, or name another file"
-                )
+        if not header.strip(b"\0"):
+            raise DamagedState(path, "empty")
+        if len(header) < _HEADER.size and _MAGIC.startswith(header[: len(_MAGIC)]):
+            raise DamagedState(path, "cut short")
+        magic, version, application = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+        if (magic, application) != (_MAGIC, _APPLICATION_ID):
+            raise StateError(f"{path} is not a switchsum state file; name another")
+        if not 1 <= version <= VERSION:
+            raise StateError(
+                f"{path} has state version {version}, and this switchsum reads 1 to {VERSION}; "
+                "run the release that wrote it, or name another file"
+            )
         stack.pop_all()
     return descriptor

@@ -1,33 +1,49 @@
 """A deployment's credentials: a certificate, its authority, and a secret that signs tokens."""
 
 import base64
+import contextlib
 import datetime
 import enum
 import hmac
 import ipaddress
 import os
+import re
 import secrets
-import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from controlplane.api import durable
 from controlplane.api.invitation import HOSTS, SERVERS, Invitation
 
-_FILES = ("ca.pem", "cert.pem", "key.pem", "secret")
+_MODES = {"ca.pem": 0o644, "cert.pem": 0o644, "key.pem": 0o600, "secret": 0o600}
 _LIFETIME = datetime.timedelta(days=3650)
 _SECRET_BYTES = 32
+# What is left of a secret from `generate` that was cut short, perhaps with zeros for the rest.
+_CUT_SECRET = re.compile(rb"[0-9a-f]{0,63}|[0-9a-f]{0,64}\0+")
 _PEM = serialization.Encoding.PEM
 
 
 class CredentialsError(Exception):
     """Credentials cannot be made or read. The message is one line."""
+
+
+class DamagedCredentials(CredentialsError):
+    """A file is missing, cut short, or not what its name says."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        self.problem = problem
+        super().__init__(
+            f"{problem}; restore it, or run `switchsum credentials create {path.parent} HOST...` "
+            "on an empty folder, and hand out the new files and tokens"
+        )
 
 
 class Role(enum.Enum):
@@ -106,35 +122,58 @@ def generate(names: Iterable[str]) -> Credentials:
 
 
 def create(directory: Path | str, names: Iterable[str]) -> None:
-    """Write what `generate` makes into a folder."""
-    directory = Path(directory)
-    if existing := [name for name in _FILES if (directory / name).exists()]:
-        raise CredentialsError(f"{directory / existing[0]} exists; name an empty directory")
-    made = generate(names)
+    """Write what `generate` makes into a folder. A new folder appears with all of its files."""
+    directory, made = Path(directory), generate(names)
+    files = dict(zip(_MODES, (made.ca, made.cert, made.key, made.secret + b"\n"), strict=True))
     try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write(directory / "ca.pem", made.ca, 0o644)
-        _write(directory / "cert.pem", made.cert, 0o644)
-        _write(directory / "key.pem", made.key, 0o600)
-        _write(directory / "secret", made.secret + b"\n", 0o600)
+        if existing := [name for name in files if (directory / name).exists()]:
+            raise CredentialsError(f"{directory / existing[0]} exists; name an empty directory")
+        if directory.is_dir():  # it may be a mount point, or have an owner of its own
+            with contextlib.ExitStack() as on_failure:
+                for name, data in files.items():
+                    with durable.creating(directory / name) as draft:
+                        _write(draft, data)
+                    on_failure.callback((directory / name).unlink)
+                on_failure.pop_all()
+        else:
+            directory.parent.mkdir(parents=True, exist_ok=True)
+            with durable.creating(directory) as draft:
+                draft.mkdir(mode=0o700)
+                for name, data in files.items():
+                    _write(draft / name, data)
     except OSError as error:
-        raise CredentialsError(f"cannot write {error.filename}: {error.strerror}") from None
+        cause = durable.advice(error, "name another folder")
+        raise CredentialsError(f"cannot write {directory}: {cause}") from None
 
 
 def load(directory: Path | str) -> Credentials:
     """Read and check what `create` made."""
-    ca, cert, key = (Path(directory, name) for name in _FILES[:3])
-    credentials = Credentials(_read(ca), _read(cert), _read(key), _secret(directory))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    return Credentials(*load_tls(directory), _secret(directory))
+
+
+def load_tls(directory: Path | str) -> tuple[bytes, bytes, bytes]:
+    """Read and check what a switch needs: the authority, the certificate and its key."""
+    ca, cert = (load_certificates(Path(directory, name)) for name in ("ca.pem", "cert.pem"))
+    key = _read(path := Path(directory, "key.pem"))
     try:
-        context.load_verify_locations(ca)
-        context.load_cert_chain(cert, key, password="")
-    except ssl.SSLError:
-        raise CredentialsError(
-            f"{directory} must hold PEM certificates in ca.pem and cert.pem, "
-            "and the unencrypted key of cert.pem in key.pem"
-        ) from None
-    return credentials
+        public = serialization.load_pem_private_key(key, None).public_key()
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise _damaged(path, key, "is cut short, or no unencrypted PEM key") from None
+    if public != x509.load_pem_x509_certificate(cert).public_key():
+        raise _damaged(path, key, "is not the key of cert.pem")
+    return ca, cert, key
+
+
+def load_certificates(path: Path) -> bytes:
+    """Read and check a file of one or more certificates."""
+    pem = _read(path)
+    try:
+        whole = len(x509.load_pem_x509_certificates(pem)) == pem.count(b"BEGIN CERTIFICATE-")
+    except ValueError:
+        whole = False
+    if not whole:
+        raise _damaged(path, pem, "is cut short, or no PEM certificate")
+    return pem
 
 
 def operator_token(directory: Path | str) -> str:
@@ -155,23 +194,27 @@ def _sign(secret: bytes, subject: str) -> str:
 def _secret(directory: Path | str) -> bytes:
     path = Path(directory, "secret")
     secret = _read(path).strip()
-    if len(secret) < _SECRET_BYTES:
-        raise CredentialsError(f"{path} is too short; it needs {_SECRET_BYTES} random characters")
+    if len(secret) < _SECRET_BYTES or _CUT_SECRET.fullmatch(secret):
+        raise _damaged(path, secret, "is cut short")
     return secret
+
+
+def _damaged(path: Path, content: bytes, problem: str) -> DamagedCredentials:
+    return DamagedCredentials(path, f"{path} {problem if content else 'is empty'}")
 
 
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
+    except FileNotFoundError as error:
+        raise DamagedCredentials(path, f"cannot read {path}: {error.strerror}") from None
     except OSError as error:
-        raise CredentialsError(
-            f"cannot read {path}: {error.strerror}; make credentials with "
-            f"`switchsum credentials create {path.parent} HOST...`"
-        ) from None
+        cure = "check the path, and that this user may read it"
+        raise CredentialsError(f"cannot read {path}: {error.strerror}; {cure}") from None
 
 
-def _write(path: Path, data: bytes, mode: int) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+def _write(path: Path, data: bytes) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _MODES[path.name]), "wb") as file:
         file.write(data)
 
 

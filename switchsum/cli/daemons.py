@@ -50,6 +50,8 @@ def serve_metrics(address: str | None, insecure: bool) -> bool:
         if not (insecure or is_loopback(host)):
             raise ValueError("anyone there could read jobs' names; add --insecure-metrics")
         start_http_server(port, host.strip("[]"))
-    except (ValueError, OSError) as error:
-        raise UserError(f"--metrics {address}: {getattr(error, 'strerror', error)}") from None
+    except ValueError as error:
+        raise UserError(f"--metrics {address}: {error}") from None
+    except OSError as error:
+        raise UserError(f"cannot listen on {address}: {error.strerror}; change --metrics") from None
     return True

@@ -78,6 +78,10 @@ def serve(
             show_default="~/.local/state/switchsum/serve",
         ),
     ] = None,
+    recover: Annotated[
+        bool,
+        typer.Option("--recover", help="If the state is missing or damaged, start with a new one."),
+    ] = False,
     policy: flags.Policy = None,
     interval: flags.Interval = None,
     metrics: daemons.Metrics = None,
@@ -98,6 +102,7 @@ def serve(
         raise UserError("`serve` takes only options; give its string after --join, in one piece")
     sharing = flags.given({"policy": policy, "interval": interval})
     firsts = sharing | {"listen": listen, "state": state, "metrics": metrics}
+    firsts["recover"] = recover or None
     if join is not None and (flag := next((f for f in firsts if firsts[f] is not None), None)):
         source = "SWITCHSUM_JOIN" if join == os.environ.get("SWITCHSUM_JOIN") else "--join"
         raise UserError(f"--{flag} is for the first machine's controller, and not for {source}")
@@ -124,7 +129,7 @@ def serve(
                 metrics=daemons.serve_metrics(metrics, insecure_metrics),
             )
             own_server = Options(address, "127.0.0.1", port, cores, declared)
-            daemon.lead(options, state or daemon.default_folder(), own_server)
+            daemon.lead(options, state or daemon.default_folder(), own_server, recover)
     except (ValueError, daemon.ServeError) as error:
         raise UserError(str(error)) from None
 

@@ -42,6 +42,7 @@ def switch(
     log_json: daemons.LogJson = False,
 ) -> None:
     """Run the native P4 switch, on Linux interfaces or behind a UDP socket."""
+    from controlplane.api.credentials import CredentialsError, load_tls
     from softswitch.daemon import serve
     from softswitch.datapath import Impairment
     from softswitch.errors import SwitchError
@@ -60,6 +61,8 @@ def switch(
             credentials=credentials,
             insecure=insecure,
         )
+        if credentials is not None:
+            load_tls(credentials)  # gRPC would not say which file it cannot use
         serve(options)
-    except SwitchError as error:
+    except (CredentialsError, SwitchError) as error:
         raise UserError(str(error)) from error

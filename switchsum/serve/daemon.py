@@ -1,18 +1,17 @@
 """The two ways to run `serve`: as the first machine, and as one that joins it."""
 
-import contextlib
 import dataclasses
 import os
 import signal
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from controlplane import daemon
-from controlplane.api import credentials, invitation
 from controlplane.api.client import Endpoint
 from controlplane.api.credentials import CredentialsError, Role
+from controlplane.state import StateError
 from softswitch.errors import SwitchError
+from switchsum.serve import stored
 from switchsum.serve.server import Options, Server
 
 
@@ -25,11 +24,11 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "switchsum/serve")
 
 
-def lead(controller: daemon.Options, folder: Path, options: Options) -> None:
+def lead(controller: daemon.Options, folder: Path, options: Options, recover: bool) -> None:
     """Run a controller and a server until SIGTERM or SIGINT. Raises ServeError."""
     refusals: list[str] = []
     try:
-        keys = _credentials(folder / "credentials")
+        keys = stored.open_folder(folder, recover)
         with Server(options, keys.ca) as server:
 
             def ready(listening: str) -> None:
@@ -51,9 +50,9 @@ def lead(controller: daemon.Options, folder: Path, options: Options) -> None:
                     _stopping(refusals),
                 )
 
-            files = {"state": folder / "state.sqlite", "credentials": folder / "credentials"}
+            files = {"state": folder / stored.STATE, "credentials": folder / stored.CREDENTIALS}
             daemon.serve(dataclasses.replace(controller, **files), ready)  # type: ignore[arg-type]
-    except (CredentialsError, SwitchError, daemon.StartError) as error:
+    except (CredentialsError, StateError, SwitchError, daemon.StartError) as error:
         raise ServeError(str(error)) from None
     if refusals:
         raise ServeError(refusals[0])
@@ -77,25 +76,6 @@ def follow(endpoint: Endpoint, options: Options) -> None:
         raise ServeError(str(error)) from None
     if refusals:
         raise ServeError(refusals[0])
-
-
-def _credentials(folder: Path) -> credentials.Credentials:
-    """Those of the last run, or new ones, which appear whole or not at all."""
-    if not folder.exists():
-        try:
-            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-                credentials.create(made := Path(draft, "new"), [invitation.CONTROLLER_NAME])
-                with contextlib.suppress(OSError):  # another `serve` was quicker
-                    made.rename(folder)
-        except OSError as error:
-            cause = f"cannot write to {folder.parent}: {error.strerror}; change --state"
-            raise CredentialsError(cause) from None
-    try:
-        return credentials.load(folder)
-    except CredentialsError as error:
-        cause = str(error).partition("; ")[0]  # `credentials create` would not name the controller
-        raise CredentialsError(f"{cause}; restore {folder}, or delete it for new strings") from None
 
 
 def _stopping(refusals: list[str]) -> Callable[[str], None]:

@@ -139,7 +139,7 @@ def test_options_that_cannot_work(tmp_path, keys):
             ({"listen": f"127.0.0.1:{taken.getsockname()[1]}"}, "already in use"),
             ({"credentials": keys, "insecure": True}, "not both"),
             ({"credentials": tmp_path}, "cannot read .*ca.pem"),
-            ({"state": tmp_path / "missing" / "state.db"}, "cannot open the state file"),
+            ({"state": tmp_path / "missing" / "state.db"}, "cannot make the state file"),
             ({"pipeline": tmp_path}, "has no switchsum.json"),
         ]:
             with pytest.raises(StartError, match=cause):
