@@ -13,6 +13,7 @@ from hostagent.collectives.keys import KeyExchange
 from hostagent.collectives.paths import Paths
 from hostagent.collectives.regroup import Group
 from hostagent.control.activity import Activity
+from hostagent.control.announcer import Announcer
 from hostagent.control.plans import PlanWatcher
 from hostagent.gossip.member import Calls
 from hostagent.gossip.session import GossipSession
@@ -21,9 +22,7 @@ from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import GroupError, Layout
 from hostagent.group.lobby import Lobby
 from hostagent.group.requests import RequestQueue
-from hostagent.ipc import messages
 from hostagent.ipc.messages import Cause, Join
-from hostagent.ipc.request import Path
 from hostagent.ipc.signals import Attach
 from p4src.protocol import VERSION
 
@@ -38,7 +37,7 @@ class GroupService:
         self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
         self._by_pid = {connection.pid(): rank for rank, connection in lobby.ranks.items()}
-        self._udp, self._told, self._jobs = lobby.udp, False, join.jobs
+        self._udp, self._told = lobby.udp, False
         declines = join.forced in ("peer", "gossip")
         insists = join.forced == "switch" and len(layout.hosts) > 1
         with contextlib.ExitStack() as parts:
@@ -65,10 +64,13 @@ class GroupService:
                 controller, request, requests.interrupt, detector.fail
             )
             parts.callback(plans.close)
+            self._announcer = Announcer(join, layout, requests, plans, controller is not None)
             group = Group(
                 layout, requests, detector, KeyExchange(join.key) if join.encrypts else None
             )
-            self._paths = paths = Paths(group, plans, self._announce, self._tell_end, insists)
+            self._paths = paths = Paths(
+                group, plans, self._announcer.path_taken, self._tell_end, insists
+            )
             parts.callback(detector.close)
             self.activity = Activity(
                 layout,
@@ -114,19 +116,9 @@ class GroupService:
 
     def _on_beat(self) -> None:
         self._paths.tick()
+        self._announcer.tick()
         if self._layout.index == 0:
             self.activity.tick()
 
     def _form_session(self, attach: Attach) -> GossipSession:
         return GossipSession(attach, self._layout, self._detector, self._paths, self._plans)
-
-    def _announce(self, path: Path, reason: str) -> None:
-        if path == Path.SWITCH:
-            text = f"job {self.job} is back on the switch path"
-        else:
-            text = f"job {self.job} is on the peer path: {reason}"
-        if self._jobs:
-            text = f"a group that joins the jobs {', '.join(self._jobs)} takes the peer path"
-        log.info("%s", text)
-        if 0 in self._ranks:  # the group's first rank speaks for it
-            self._requests.tell(0, messages.NOTE + text.encode())

@@ -1,5 +1,7 @@
 """Clients of the controller: a blocking, thread-safe one, and one for an agent's event loop."""
 
+import asyncio
+import enum
 import re
 from collections.abc import AsyncGenerator, Generator, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from controlplane.api import controller_pb2 as pb
 from controlplane.api import invitation, limits
 from controlplane.api.address import split_address
 from controlplane.api.controller_pb2_grpc import ControllerStub
+from controlplane.api.reach import Obstacle, find_obstacle
 from p4src.protocol import VERSION
 
 _TIMEOUT = 5.0
@@ -40,20 +43,35 @@ _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED,
 }
 
+
+class Topic(enum.StrEnum):
+    """What is at fault."""
+
+    CONTROLLER = "controller"
+    CREDENTIALS = "credentials"
+    VERSIONS = "versions"
+
+
 _TOPICS = {
-    grpc.StatusCode.FAILED_PRECONDITION: "versions",
-    grpc.StatusCode.PERMISSION_DENIED: "credentials",
-    grpc.StatusCode.UNAUTHENTICATED: "credentials",
+    grpc.StatusCode.FAILED_PRECONDITION: Topic.VERSIONS,
+    grpc.StatusCode.PERMISSION_DENIED: Topic.CREDENTIALS,
+    grpc.StatusCode.UNAUTHENTICATED: Topic.CREDENTIALS,
 }
 
 
 class ControllerError(Exception):
     """A call failed. If `refused`, it would fail again; otherwise it is worth a retry."""
 
-    def __init__(self, message: str, refused: bool = False, topic: str = "controller") -> None:
-        """`topic` is what is at fault: the "controller", "credentials" or "versions"."""
+    def __init__(
+        self,
+        message: str,
+        refused: bool = False,
+        topic: Topic = Topic.CONTROLLER,
+        obstacle: Obstacle | None = None,
+    ) -> None:
+        """`obstacle` is what has prevented a connection, if that is known."""
         super().__init__(message)
-        self.refused, self.topic = refused, topic
+        self.refused, self.topic, self.obstacle = refused, topic, obstacle
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,12 @@ class Endpoint:
     """The PEM text of the authority that signed the controller's certificate. None: no TLS."""
     name: str | None = None
     """The name in that certificate, if it is not the address."""
+
+    @property
+    def invited(self) -> bool:
+        """Whether its token is from a string that `serve` has printed."""
+        subject = (self.token or "").partition(".")[0]
+        return self.name is not None and subject in (invitation.HOSTS, invitation.SERVERS)
 
     @classmethod
     def of(cls, controller: str, token: str | None = None, ca: str | None = None) -> Self:
@@ -233,7 +257,7 @@ class AsyncClient:
             while (plan := await call.read()) is not grpc.aio.EOF:
                 yield plan
         except grpc.RpcError as error:
-            raise _explain(error, self._endpoint) from None
+            raise await _explain_aside(error, self._endpoint) from None
         finally:
             call.cancel()
         raise ControllerError(f"the controller at {self._endpoint.address} hung up")
@@ -258,7 +282,7 @@ class AsyncClient:
         try:
             return await method(request, timeout=_TIMEOUT, metadata=self._metadata)
         except grpc.RpcError as error:
-            raise _explain(error, self._endpoint) from None
+            raise await _explain_aside(error, self._endpoint) from None
 
 
 def _open(endpoint: Endpoint, api: Any) -> tuple[Any, tuple[tuple[str, str], ...]]:
@@ -271,9 +295,11 @@ def _open(endpoint: Endpoint, api: Any) -> tuple[Any, tuple[tuple[str, str], ...
     if endpoint.ca is None:
         return api.insecure_channel(target, _OPTIONS), ()
     if "BEGIN CERTIFICATE" not in endpoint.ca:
-        raise ControllerError("the CA file holds no certificate; use ca.pem", True, "credentials")
+        raise ControllerError(
+            "the CA file holds no certificate; use ca.pem", True, Topic.CREDENTIALS
+        )
     if (token := (endpoint.token or "").strip()) and not re.fullmatch(r"[!-~]{1,4096}", token):
-        raise ControllerError("the token is malformed; copy it again", True, "credentials")
+        raise ControllerError("the token is malformed; copy it again", True, Topic.CREDENTIALS)
     trust = grpc.ssl_channel_credentials(endpoint.ca.encode())
     named = [("grpc.ssl_target_name_override", endpoint.name)] if endpoint.name else []
     metadata = (("authorization", f"Bearer {token}"),) if token else ()
@@ -281,30 +307,66 @@ def _open(endpoint: Endpoint, api: Any) -> tuple[Any, tuple[tuple[str, str], ...
 
 
 def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
+    """It may block for a few seconds."""
     code, details = error.code(), " ".join((error.details() or "").split())
     where = f"the controller at {endpoint.address}"
     if code == grpc.StatusCode.UNIMPLEMENTED:
-        return ControllerError(
-            f"{endpoint.address} is no switchsum controller of this version", True, "versions"
-        )
+        text = f"{endpoint.address} is no switchsum controller of this version"
+        return ControllerError(text, True, Topic.VERSIONS)
+    if code == grpc.StatusCode.UNAUTHENTICATED and endpoint.invited:  # only its secret is new
+        return ControllerError(f"{where} refused: {_renewal(endpoint)}", True, Topic.CREDENTIALS)
     if code in _REFUSALS:
-        return ControllerError(f"{where} refused: {details}", True, _TOPICS.get(code, "controller"))
-    lowered, topic = details.lower(), "controller"
-    if code == grpc.StatusCode.DEADLINE_EXCEEDED or "timed out" in lowered:
-        cause = "it does not answer; check the address"
-    elif "connection refused" in lowered:
-        command = "serve" if endpoint.name else "controller"
-        cause = f"nothing listens there; start `switchsum {command}` or correct the address"
-    elif "resolv" in lowered or "lookup" in lowered:
-        cause = "its name does not resolve; correct the address"
-    elif endpoint.ca is not None and re.search("ssl|tls|handshake|peer name|verif", lowered):
-        topic = "credentials"
-        cause = "TLS failed; check that it runs with this CA's --credentials, made for that address"
-        if endpoint.name:
-            cause = "it has other credentials; use the string that `switchsum serve` printed last"
-    elif endpoint.ca is None and re.search("failed to connect.*(closed|reset)", lowered):
-        topic = "credentials"
-        cause = "it closed the connection; if it runs with --credentials, set SWITCHSUM_CA"
-    else:
-        cause = details or code.name.lower()
-    return ControllerError(f"cannot reach {where}: {cause}", topic=topic)
+        topic = _TOPICS.get(code, Topic.CONTROLLER)
+        return ControllerError(f"{where} refused: {details}", True, topic)
+    obstacle = Obstacle.SILENT if code == grpc.StatusCode.DEADLINE_EXCEEDED else None
+    if code == grpc.StatusCode.UNAVAILABLE:
+        obstacle = find_obstacle(endpoint.address, endpoint.ca, endpoint.name)
+    if obstacle is None:
+        return ControllerError(f"cannot reach {where}: {details or code.name.lower()}")
+    topic, cause = _cause(obstacle, endpoint)
+    return ControllerError(f"cannot reach {where}: {cause}", False, topic, obstacle)
+
+
+async def _explain_aside(error: Any, endpoint: Endpoint) -> ControllerError:
+    if error.code() != grpc.StatusCode.UNAVAILABLE:
+        return _explain(error, endpoint)
+    try:
+        return await asyncio.to_thread(_explain, error, endpoint)
+    except RuntimeError:  # no thread can be started
+        return ControllerError(f"cannot reach the controller at {endpoint.address}")
+
+
+def _cause(obstacle: Obstacle, endpoint: Endpoint) -> tuple[Topic, str]:
+    command = "serve" if endpoint.name else "controller"
+    of_the_network = {
+        Obstacle.UNKNOWN_NAME: "its name does not resolve; correct the address",
+        Obstacle.NO_ROUTE: "no route leads there; check the address, and that its machine is up",
+        Obstacle.SILENT: "it does not answer; check the address",
+        Obstacle.NOT_LISTENING: (
+            f"nothing listens there; start `switchsum {command}` or correct the address"
+        ),
+    }
+    of_credentials = {
+        Obstacle.NO_TLS: "TLS failed, as it runs without credentials; check the address",
+        Obstacle.NEEDS_TLS: "it wants TLS; set SWITCHSUM_CA, or use the whole string from `serve`",
+        Obstacle.OTHER_AUTHORITY: (
+            _renewal(endpoint)
+            if endpoint.name
+            else "TLS failed, as it has other credentials; set SWITCHSUM_CA to their ca.pem"
+        ),
+        Obstacle.OTHER_NAME: (
+            "TLS failed, as its certificate is for other addresses; use one of those, or make "
+            "new --credentials"
+        ),
+        Obstacle.CLOCK: "TLS failed, as its certificate is out of date; check the clocks",
+        Obstacle.BAD_AUTHORITY: "the CA file is damaged; copy ca.pem again",
+    }
+    if obstacle in of_the_network:
+        return Topic.CONTROLLER, of_the_network[obstacle]
+    return Topic.CREDENTIALS, of_credentials[obstacle]
+
+
+def _renewal(endpoint: Endpoint) -> str:
+    joins = (endpoint.token or "").startswith(f"{invitation.SERVERS}.")
+    cure = "start again with --join and" if joins else "set SWITCHSUM_CONTROLLER to"
+    return f"`switchsum serve` has new credentials; {cure} the string that it printed last"

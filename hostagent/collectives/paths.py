@@ -46,7 +46,7 @@ class Paths:
         ending: Callable[[], None],
         insists: bool = False,
     ) -> None:
-        """`announce` hears of each change of path, with the reason, and `ending` of the group's
+        """`announce` hears of each path that it takes, with the reason, and `ending` of the group's
         end, perhaps twice. One that `insists` on the switch ends rather than take the peer path."""
         self._group, self._plans, self._insists = group, plans, insists
         self._announce, self._ending = announce, ending
@@ -274,8 +274,7 @@ class Paths:
         if path == Path.PEER and self._insists:
             raise GroupError(f"SWITCHSUM_PATH is switch, but the job cannot use one: {reason}")
         if path != self.path:
-            if path == Path.PEER or self.path != Path.NONE:
-                self._announce(path, reason)
+            self._announce(path, reason)
             self.path, self.reason = path, reason
 
     def _explain_broken_link(self) -> None:

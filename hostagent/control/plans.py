@@ -14,6 +14,9 @@ from hostagent import threads
 from hostagent.control.link import Connection, link
 
 _REFUSED_RETRY_SECONDS = 10.0
+# Having no controller is a fault only in a job that insists on a switch.
+_NO_CONTROLLER = "no controller is set (SWITCHSUM_CONTROLLER)"
+_NO_SWITCH = "it runs without a switch or server"
 
 _Call = Callable[[Connection], Awaitable[None]]
 
@@ -34,6 +37,7 @@ class PlanWatcher:
         """`changed` is called after each new plan, on the link's thread, so it must not block."""
         self._changed, self._failed = changed, failed
         self.plan = pb.Plan(reason="the controller has not answered")
+        self.error: ControllerError | None = None  # why the controller is out of reach, if it is
         self._request = request
         self._abandoned = pb.AbandonRequest()
         self._settled = threading.Event()
@@ -46,7 +50,7 @@ class PlanWatcher:
         self._publishing = asyncio.Lock()
         self._watching: Future[None] | None = None
         if endpoint is None:
-            self._miss(ControllerError("no controller is set (SWITCHSUM_CONTROLLER)"))
+            self._miss(ControllerError(_NO_CONTROLLER if request.insists else _NO_SWITCH))
         else:
             self._watching = link.submit(self._watch(endpoint))
 
@@ -150,7 +154,7 @@ class PlanWatcher:
             self._soon(self._publish)
 
     def _take(self, plan: pb.Plan) -> None:
-        self.plan = plan
+        self.plan, self.error = plan, None
         with self._lock:
             if not self._closed:
                 self._changed()
@@ -161,6 +165,7 @@ class PlanWatcher:
             self._soon(self._abandon)
 
     def _miss(self, error: ControllerError) -> None:
+        self.error = error
         if not self.plan.trees:
             self.plan = pb.Plan(reason=self._request.declines or str(error))
         self._settled.set()

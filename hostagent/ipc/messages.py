@@ -24,6 +24,7 @@ HELLO, JOIN, BYE = b"H", b"J", b"B"
 LOSSES, GOSSIP = b"L", b"G"  # each opens a connection that carries nothing else
 # From the agent, beside the messages of `Cause`. Each SOCKETS brings some descriptors along.
 WELCOME, SOCKETS, READY, NOTE = b"w", b"s", b"r", b"n"
+START = b"t"  # once, to the group's first rank: its path, or nothing if a NOTE has named that
 MOST_DESCRIPTORS = 250  # in one message
 
 MESSAGE_BYTES = 1 << 17

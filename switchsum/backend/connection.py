@@ -83,6 +83,8 @@ class Connection:
             raise Failure("another user holds the agent's socket; set SWITCHSUM_AGENT to any name")
         self._socket.settimeout(None)
         self.ended: str | None = None  # why the agent will answer nothing more
+        self.joined: messages.Join | None = None  # once the group has formed
+        self._start: str | None = None
         self.death = False  # and it is because some process vanished
         self._deferred = False  # the goodbye
         self._descriptors: list[int] = []
@@ -123,6 +125,13 @@ class Connection:
         """Take what the agent has said, without waiting. Returns `ended`."""
         self._read()
         return self.ended
+
+    def await_start(self, patience: float) -> str | None:
+        """For the group's first rank: the body of START, which follows the first collective."""
+        deadline = time.monotonic() + patience
+        while self.listen() is None and self._start is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self._start
 
     def defer_goodbye(self) -> None:
         """Stay in the group until the very end of the process."""
@@ -183,6 +192,8 @@ class Connection:
             self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
         elif message[:1] == messages.NOTE:
             _log_note(message[1:].decode())
+        elif message[:1] == messages.START:
+            self._start = message[1:].decode()
         elif message != messages.SOCKETS:
             return message
         return None

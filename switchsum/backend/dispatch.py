@@ -15,16 +15,18 @@ from torch import Tensor
 
 from hostagent.ipc.request import Codec
 from switchsum import compat, settings
-from switchsum.backend import advice, gpus, reductions, rendezvous
+from switchsum.backend import gpus, reductions, rendezvous
 from switchsum.backend.callbacks import Sequencer
 from switchsum.backend.calls import Sides, is_blocking, timeout_of
-from switchsum.backend.carriers import DELEGATES, Carrier, Place, choose
+from switchsum.backend.carriers import DELEGATES, REDUCTIONS, Carrier, Place, choose
 from switchsum.backend.channel import Operation
 from switchsum.backend.connection import Failure
 from switchsum.backend.gloo import Gloo
 from switchsum.backend.interruptions import is_interruption
 from switchsum.backend.nccl import GpuMap, Nccl, NcclWork
 from switchsum.backend.registration import Asked
+from switchsum.backend.summary import speaker
+from switchsum.backend.summary.accounts import traffic_of
 from switchsum.backend.tensors import Stage, memories_of
 from switchsum.backend.work import Unchanged, Work
 
@@ -49,6 +51,7 @@ class Dispatcher:
         self.connection, self.channel = joined.connection, joined.channel
         self.codec: Codec = joined.codec
         try:
+            self.account = speaker.enrol(self.connection, self.channel)
             address = None if settings.gloo_interface() else joined.address
             gloo = compat.new_gloo(
                 compat.c10d.PrefixStore("gloo", store), rank, size, timeout, address
@@ -67,7 +70,6 @@ class Dispatcher:
         self.on_shared_gpu: Callable[[], None] = lambda: None
         self.sequencer = Sequencer()
         self._meeting = Operation("its first collective on a GPU", [])
-        advice.tally.speaks |= labels[rank] == 0
         self.two_orders = nccl is not None and asked.backends == {"gloo", "nccl"}
         self._for_cpu: Dispatcher | None = None
         self._asked_for_cpu = Asked(frozenset({"gloo"}), scope=asked.scope, job=asked.job)
@@ -116,22 +118,33 @@ class Dispatcher:
         alone = self._size == 1
         offered = name if sides and (name == "all_reduce" or not alone) else ""
         carrier = choose(offered, dtype, values, op, sample.is_sparse, place, self.codec)
+        traffic, size = traffic_of(carrier, dtype, op), values * dtype.itemsize
         if sides and carrier not in DELEGATES:
             operation = reductions.operation(
                 carrier, description, sides, op, self._size, self.codec
             )
-            advice.tally.carried += values * dtype.itemsize
             if alone:
                 return Unchanged(operation.work.outputs)
+            if name in REDUCTIONS:
+                self.account.follow(operation.work, traffic, name, size, sides.root)
+            else:
+                self.account.broadcast(sides.root, size)
             # An average of integers is divided in place, which must not be cut short and repeated.
             operation.in_background |= op == "AVG" and not dtype.is_floating_point
             return self._submit_call(operation, sides.inputs, opts)
         stage = Stage(on_host=carrier == Carrier.GLOO)
         given, description = (*arguments(stage), opts), carrier.mark(description)
-        self._count(carrier, advice.reason_for(offered, sample, values, op, place), stage)
+        self.channel.counters.delegated += stage.bytes
+        if not (sums := offered in REDUCTIONS and not sample.is_sparse):
+            self.account.transferred += stage.bytes
+        root = sides.root if sides else 0
         if carrier == Carrier.GLOO or self.nccl is None:
             operation = self.gloo.operation(description, stage, method, *given)
+            if sums:
+                self.account.follow(operation.work, traffic, name, size, root)
             return self._submit_call(operation, [taken.tensor for taken in stage.taken], opts)
+        if sums:
+            self.account.add_untimed(traffic, name, size, root)
         comparison = Operation(description, [])
         return self._submit_beside(
             comparison, self.nccl.prepare(comparison.work, stage, method, *given), opts
@@ -170,7 +183,8 @@ class Dispatcher:
             )
         stage = Stage(on_host=nccl is None)
         staged = stage.reads(tensors) if method == "send" else stage.updates(tensors)
-        self._count(Carrier.GLOO if nccl is None else Carrier.NCCL, advice.Reason.COLLECTIVE, stage)
+        self.channel.counters.delegated += stage.bytes
+        self.account.transferred += stage.bytes
         if nccl is not None:
             work = nccl.prepare(None, stage, method, staged, peer, tag)
             work.start()
@@ -208,6 +222,7 @@ class Dispatcher:
         self.sequencer.drain(patience)
         self.channel.close(patience)
         self.sequencer.close()
+        self.account.close(failed=self.channel.cause is not None)
         self.sequencer.join()
         if self.nccl is not None:
             self.nccl.close()
@@ -257,7 +272,3 @@ class Dispatcher:
                 raise Failure(f"{who} begun a transfer between GPUs within {self.timeout:g} s")
 
         return self._gpus.apart(device, peer, check)
-
-    def _count(self, carrier: Carrier, reason: advice.Reason, stage: Stage) -> None:
-        self.channel.counters.delegated += stage.bytes
-        advice.tally.delegated(carrier, reason, stage.larger_side)

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from switchsum import compat
 from switchsum.backend import exits, gpus, rendezvous
-from switchsum.backend.advice import tally
 from switchsum.backend.calls import (
     Sides,
     copy_options,
@@ -44,6 +43,7 @@ from switchsum.backend.interruptions import held_back, is_interruption
 from switchsum.backend.reductions import SmallReduction
 from switchsum.backend.registration import NAME, Asked, Scope
 from switchsum.backend.short_way import ShortWay
+from switchsum.backend.summary.accounts import Traffic
 from switchsum.backend.tensors import Stage
 from switchsum.backend.work import Several, Timeout, Work
 from switchsum.compat import c10d
@@ -80,7 +80,6 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         self.models = itertools.count()
         self.before_shutdown: list[Callable[[], None]] = []
         self.before_barrier = Listeners()  # called for a blocking one
-        self._first = labels[rank] == 0 and dist.group.WORLD is None
         self._short = ShortWay(carriers, rank, size)
         self._batches: list[list[dist.Work]] = []
         exits.register(self._leave)
@@ -145,8 +144,6 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
     def _leave(self, patience: float | None = _EXIT_SECONDS) -> None:
         self._carriers.close(patience)
         exits.unregister(self._leave)
-        if self._first and self._channel.cause is None:
-            tally.advise()
 
     def _call(
         self,
@@ -193,6 +190,7 @@ class ProcessGroupSwitchsum(dist.ProcessGroup):
         arguments = (stage := Stage(on_host=True)).updates([tensor]), _AllreduceOptions()
         operation = self._carriers.gloo.operation(description, stage, "allreduce", *arguments)
         self.counters.delegated += stage.bytes
+        self._carriers.account.follow(operation.work, Traffic.OTHER, "all_reduce", tensor.nbytes)
         self._carriers.submit(operation, 0.0, wait=True)
 
     def reduce(

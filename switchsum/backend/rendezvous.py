@@ -282,6 +282,7 @@ def _open_channel(connection: Connection, request: messages.Join, store: Store) 
             if (routes := messages.Ready.model_validate_json(answer).routes) is not None:
                 queue.adopt_engine(connection.take_descriptors(), routes)
             undo.callback((channel := Channel(connection, queue)).close, 0.0)
+            connection.joined = request
             # A first collective shows whether the controller's plan works.
             first = Operation("init_process_group()", [])
             channel.submit(first, _FIRST_COLLECTIVE_SECONDS, wait=True)

@@ -4,6 +4,7 @@ so they go to the agent with as little of it as can be."""
 from __future__ import annotations
 
 import functools
+from time import monotonic
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch.distributed import ReduceOp
 from hostagent.ipc import request
 from hostagent.ipc.request import DEFAULT_CODEC, SMALL_BYTES, Kind, Request
 from switchsum.backend import broadcasts
-from switchsum.backend.advice import tally
 from switchsum.backend.calls import describe, describe_parts
 from switchsum.backend.carriers import DELEGATES, TYPES, Carrier, Place, choose
 from switchsum.backend.dispatch import Dispatcher
@@ -34,6 +34,7 @@ class ShortWay:
     def __init__(self, carriers: Dispatcher, rank: int, size: int) -> None:
         self._carriers, self._rank, self._size = carriers, rank, size
         self._run, self._held = carriers.channel.run, carriers.sequencer.pending
+        self._account = carriers.account
         self._shut = size == 1 or carriers.two_orders
         self._finished = _finished([])
 
@@ -45,9 +46,10 @@ class ShortWay:
         if not known:
             return None
         asked, packed, values = known
+        start = monotonic()
         if not self._run(asked, packed, address, address, 0, values, storage, opts):
             return None
-        tally.carried += size
+        self._account.add_blocking("all_reduce", size, start)
         return self._finished if size <= SMALL_BYTES else _finished([tensor])
 
     def reduce_scatter(self, output: Tensor, input: Tensor, opts: Any) -> Finished | None:
@@ -59,10 +61,10 @@ class ShortWay:
         if not (known := _reduction(input.dtype, target[2], self._size, op, timeout)):
             return None
         asked, packed, part = known
-        first, owner = self._rank * part, (source, target)
+        first, owner, start = self._rank * part, (source, target), monotonic()
         if not self._run(asked, packed, source[1], target[1], first, first + part, owner, opts):
             return None
-        tally.carried += source[2]
+        self._account.add_blocking("reduce_scatter", source[2], start)
         return _finished([output])
 
     def broadcast(self, tensor: Tensor, opts: Any) -> Finished | None:
@@ -77,7 +79,7 @@ class ShortWay:
         values, result, first, end = broadcasts.places_for(address, size, root == self._rank)
         if not self._run(asked, packed, values, result, first, end, storage, opts):
             return None
-        tally.carried += size
+        self._account.broadcast(root, size)
         return _finished([tensor])
 
     def barrier(self, opts: Any) -> Finished | None:

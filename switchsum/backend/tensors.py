@@ -201,12 +201,6 @@ class Stage:
         self.afterwards: list[Callable[[], object]] = []  # before the results are written back
         self.bytes = 0
 
-    @property
-    def larger_side(self) -> int:
-        """The bytes of the inputs or of the outputs, which is about what crosses a link."""
-        written = sum(taken.values.nbytes for taken in self.written)
-        return max(written, self.bytes - written)
-
     def read(self, tensor: Tensor) -> Tensor:
         return self._take(tensor, read=True).values
 

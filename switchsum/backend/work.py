@@ -45,6 +45,7 @@ class Work(dist.Work):
         # With True, it raises on a thread that could never see the work end.
         self.hurry: Callable[[Work, bool], None] = lambda *_: None
         self.sequencer: Sequencer | None = None  # where its future's callbacks take their turns
+        self.on_success: Callable[[], None] | None = None  # it may be called twice
         self.outputs = outputs
         self.memories: list[Memory] = []  # of a caller that does not wait, until it has settled
         self._results: list[list[torch.Tensor]] = []  # the outputs, once it has succeeded
@@ -57,6 +58,8 @@ class Work(dist.Work):
 
     def settle(self, error: BaseException | None) -> None:
         if error is None:
+            if self.on_success is not None:
+                self.on_success()
             self._results.append(self.outputs)
         self._error, self.settled, self.memories = error, True, []
 

@@ -89,7 +89,7 @@ def _train(lab: Lab, backend: str, epochs: int, progress: Progress) -> _Training
                 progress.console.print(f"{backend}: {line}", markup=False)
 
     command = [*machine.PYTHON, "-c", script, f"--epochs={epochs}"]
-    lab.run(command, env={"SWITCHSUM_ENABLE": "0"}, relay=relay).check()
+    lab.run(command, env={"SWITCHSUM_ENABLE": "0", "SWITCHSUM_SUMMARY": "0"}, relay=relay).check()
     sent = None if lab.layout.loopback else statistics.mean(map(lab.sent, lab.hosts))
     [(accuracy, step_ms, gradient_bytes)] = _SUMMARY.findall("\n".join(output))
     return _Training(float(accuracy), float(step_ms), int(gradient_bytes), sent)

@@ -12,7 +12,7 @@ import grpc
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import credentials, nic
-from controlplane.api.client import Client, ControllerError, Endpoint
+from controlplane.api.client import Client, ControllerError, Endpoint, Topic
 from p4src.protocol import VERSION
 from softswitch import sockets
 from softswitch.datapath import Datapath
@@ -109,7 +109,7 @@ class Server(contextlib.ExitStack):
                         announced = True
                         up(reply.name)
             except ControllerError as error:
-                if error.refused or (error.topic == "credentials" and not announced):
+                if error.refused or (error.topic == Topic.CREDENTIALS and not announced):
                     return refused(str(error))
                 if not self._closed.wait(_RETRY_SECONDS) and complaint != str(error):
                     log.warning("%s; trying on", complaint := str(error))

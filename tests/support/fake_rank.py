@@ -48,7 +48,7 @@ class FakeRank:
                 if message[:1] == messages.READY and self._descriptors:
                     routes = messages.Ready.model_validate_json(message[1:]).routes
                     self.queue.adopt_engine(self._descriptors, routes)
-                if message[:1] not in (messages.NOTE, messages.SOCKETS):
+                if message[:1] not in (messages.NOTE, messages.START, messages.SOCKETS):
                     return message
 
     def post(self, fields, buffer):

@@ -15,6 +15,7 @@ from hostagent.group.requests import RequestQueue
 from hostagent.ipc import messages
 from hostagent.ipc.connection import RankConnection
 from hostagent.ipc.queue import Outcome, Queue
+from hostagent.ipc.request import Path
 from hostagent.ipc.udp import open_socket
 from tests.support.fabrics import Fabric
 
@@ -40,7 +41,7 @@ class Host:
         self.detector = FailureDetector(layout, ranks, requests, streams)
         keys = None if fabric.sees_values else KeyExchange("key")
         group, plans = Group(layout, requests, self.detector, keys), fabric.watcher(layout.index)
-        self.paths = Paths(group, plans, lambda *note: self.notes.append(note), lambda: None)
+        self.paths = Paths(group, plans, self._note, lambda: None)
         self.detector.start(self.paths.tick)
         requests.start(udp, links)
         if len(ranks) == 1:
@@ -49,6 +50,11 @@ class Host:
             queue.adopt_engine(descriptors, routes)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
+
+    def _note(self, path, reason):
+        """Keeps all but a start on the switch."""
+        if self.notes or path != Path.SWITCH:
+            self.notes.append((path, reason))
 
     def leave(self, rank):
         self.queues[rank].stop()

@@ -28,6 +28,7 @@ from tests.support.forks import fork_on
 
 PATIENCE = 120.0
 _SHOW_STACKS = signal.SIGUSR2
+_QUIET = {"SWITCHSUM_SUMMARY": "0"}  # so that a rank's output holds only warnings
 _to_test = None
 
 
@@ -168,7 +169,7 @@ class Crew:
         for number, name in enumerate(names):
             address = self._path / f"rank-{next(self._serial)}"
             master = {"MASTER_ADDR": self.lab.layout.node(names[0]).management}
-            variables = {**self.lab.job_environment(job), **master, **(env or {})}
+            variables = {**self.lab.job_environment(job), **master, **_QUIET, **(env or {})}
             call = function.__code__.co_filename, function.__name__, arguments
             group = f"file://{meeting}", number, len(names), timeout, destroy
             with connection.Listener(str(address)) as listener:

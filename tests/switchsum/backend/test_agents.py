@@ -57,7 +57,7 @@ def test_a_job_outlives_the_agent_of_another(crew, host, apart):
     first[1].tell()
     log = re.search("this host's agent was killed; its log is (.*)", errors(first)[0])[1]
     assert Path(log).is_relative_to(host["XDG_STATE_HOME"])
-    assert "no controller is set" in Path(log).read_text()
+    assert "starts on one host" in Path(log).read_text()
     for rank in second:
         rank.tell()
     assert results(second) == [2.0, 2.0]

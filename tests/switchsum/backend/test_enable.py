@@ -51,8 +51,8 @@ def test_without_the_variable_torch_loads_one_small_module_of_ours(tmp_path):
 def test_the_variable_works_whatever_is_imported_first(tmp_path, first):
     done = python(first + ALONE, tmp_path, **ON)
     assert done.stdout == "ProcessGroupSwitchsum gloo\n"
-    (line,) = done.stderr.splitlines()
-    assert "no controller is set" in line
+    start, _, advice = done.stderr.splitlines()
+    assert "starts on one host" in start and "the job runs on one host" in advice
 
 
 def test_a_fault_of_ours_does_not_break_the_import_of_torch(tmp_path):

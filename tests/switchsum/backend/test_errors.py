@@ -301,14 +301,13 @@ def sums(rank):
 @pytest.mark.parametrize(
     ("env", "reason"),
     [
-        (PEER, "no controller is set"),
         ({"SWITCHSUM_CONTROLLER": "127.0.0.1:1"}, "cannot reach the controller at 127.0.0.1:1"),
         ({"SWITCHSUM_CONTROLLER": "nonsense"}, "the controller's address"),
         ({"SWITCHSUM_TOKEN": "wrong"}, "refused"),
     ],
-    ids=["none", "unreachable", "malformed", "refusing"],
+    ids=["unreachable", "malformed", "refusing"],
 )
-def test_without_a_controller_one_line_says_why(crew, env, reason):
+def test_without_its_controller_one_line_says_why(crew, env, reason):
     ranks = crew.start(sums, [1, 1], env=env)
     assert results(ranks) == ["peer", "peer"]
     (line,) = "".join(rank.output for rank in ranks).splitlines()

@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import switchsum
 from tests.support.faults import mid_collective
 from tests.support.labs import Fabric, needs_mininet, start_lab
-from tests.support.ranks import Crew, errors, hear, results, tell
+from tests.support.ranks import Crew, errors, hear, tell
 
 pytestmark = needs_mininet
 INSIST = {"SWITCHSUM_PATH": "switch"}
@@ -32,47 +31,6 @@ def counting(rank):
 
 def test_delegated_counts_the_tensors_that_gloo_gets(crew):
     crew.run(counting, [1, 1])
-
-
-def training(rank, dtype, steps):
-    model = DistributedDataParallel(torch.nn.Linear(600, 600).to(dtype))
-    for _ in range(steps):
-        model(torch.ones(600, dtype=dtype)).sum().backward()
-    tell()
-    hear()
-
-
-def said(ranks):
-    return "".join(rank.output for rank in ranks).splitlines()
-
-
-def advice(crew, *arguments, **options):
-    """The lines that the ranks have written while training, and those by their end."""
-    ranks = crew.start(training, [1, 1], *arguments, **options)
-    assert [rank.hear() for rank in ranks] == [None, None]
-    early = said(ranks)
-    for rank in ranks:
-        rank.tell()
-    results(ranks)
-    return early, said(ranks)
-
-
-def test_one_line_names_the_setting_that_would_help_and_it_does(crew):
-    (line,), in_the_end = advice(crew, torch.bfloat16, 10)
-    assert in_the_end == [line]
-    assert "% of this job's bytes have gone to Gloo" in line
-    assert line.endswith("set SWITCHSUM_PRECISION=16")
-    assert advice(crew, torch.bfloat16, 10, env={"SWITCHSUM_PRECISION": "16"}) == ([], [])
-
-
-def test_the_broadcast_at_the_start_is_no_reason_to_speak(crew):
-    assert advice(crew, torch.float32, 1) == ([], [])
-
-
-def test_a_short_job_hears_it_at_its_end(crew):
-    early, (line,) = advice(crew, torch.float64, 3)
-    assert not early
-    assert line.endswith("other than sums of dense float32; no setting changes that")
 
 
 def summing(rank, rounds=1):

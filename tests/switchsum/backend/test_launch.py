@@ -1,6 +1,7 @@
 """The backend as a stock script meets it: imports in any order, plain torchrun, no daemon."""
 
 import os
+import re
 import secrets
 import select
 import socket
@@ -38,7 +39,9 @@ def test_torchrun_starts_one_agent_that_then_leaves(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("sum 6 by peer") == 3
-    assert done.stderr.count("no controller is set") == 1
+    said = re.findall(r"switchsum: job (train-[0-9a-f]{6}) (starts on one host|spent)", done.stderr)
+    assert [what for _, what in said] == ["starts on one host", "spent"]
+    assert said[0][0] == said[1][0] and "controller" not in done.stderr
 
     def listening():  # connecting would keep it awake
         with open("/proc/net/unix") as sockets:

@@ -1,0 +1,1 @@
+"""What the first rank of a job tells its user: the path, the cost of its sums, and advice."""
