@@ -1,4 +1,4 @@
-"""A stock DDP step of a small GPT, beside Gloo: `python -m benchmarks.training`."""
+"""A stock DDP step of a small GPT, beside Gloo: `python -m benchmarks.training [gpt] [pair]`."""
 
 import os
 import statistics
@@ -8,13 +8,16 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from benchmarks.figures import figure, main
 from tests.support.labs import Fabric, start_lab
 from tests.support.ranks import Crew
 
 FABRIC = Fabric("star:8", rate="100mbit")
+PAIR = Fabric("star:2", switch="bridge", rate="100mbit")  # with no controller and no server
 TOKENS, CONTEXT, WIDTH = 4096, 32, 256
+TIMED_STEPS = 5
 
 
 class Gpt(nn.Module):
@@ -34,12 +37,15 @@ class Gpt(nn.Module):
         return hidden @ self.tokens.weight.T
 
 
-def steps(rank, backend):
-    dist.init_process_group(backend, os.environ["MEETING"], rank=rank, world_size=8)
+def steps(rank, backend, halved, count):
+    world = int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, os.environ["MEETING"], rank=rank, world_size=world)
     torch.manual_seed(rank)
     model = nn.parallel.DistributedDataParallel(Gpt())
+    if halved:
+        model.register_comm_hook(None, fp16_compress_hook)
     optimizer, times = torch.optim.AdamW(model.parameters()), []
-    for _ in range(8):
+    for _ in range(count):
         text = torch.randint(TOKENS, (2, CONTEXT + 1))
         dist.barrier()
         began = time.monotonic()
@@ -47,13 +53,18 @@ def steps(rank, backend):
         optimizer.step()
         optimizer.zero_grad()
         times.append(time.monotonic() - began)
-    return times[3:]
+    return times[-TIMED_STEPS:]
+
+
+def median_step(crew, backend, halved=False, warm_up=3, env=None):
+    ranks, count = [1] * len(crew.lab.hosts), warm_up + TIMED_STEPS
+    times = crew.run(steps, ranks, backend, halved, count, env=env, timeout=None)
+    return statistics.median(map(max, zip(*times, strict=True)))
 
 
 def step_seconds(fabric, backend):
     with start_lab(fabric) as lab, Crew(lab) as crew:
-        times = crew.run(steps, [1] * 8, backend, timeout=None)
-    return statistics.median(map(max, zip(*times, strict=True)))
+        return median_step(crew, backend)
 
 
 def gpt():
@@ -63,5 +74,18 @@ def gpt():
     figure("DDP step of a small GPT, 8 hosts, 100mbit", gloo / ours, "×", least=1.4, detail=detail)
 
 
+def pair():
+    """Two machines without a spare one, where only narrower lanes can gain."""
+    with start_lab(PAIR) as lab, Crew(lab) as crew:
+        gloo, halved = (median_step(crew, "gloo", hook, warm_up=2) for hook in (False, True))
+        detail = f"{halved:.3g} s, Gloo {gloo:.3g} s"
+        figure("DDP step, 2 hosts, 100mbit: Gloo's float16 hook", gloo / halved, "×", detail=detail)
+        for bits, least in (32, 0.97), (16, 1.5), (8, 2.5):
+            env = {"SWITCHSUM_PRECISION": str(bits)}
+            ours = median_step(crew, "switchsum", warm_up=2, env=env)
+            detail = f"{ours:.3g} s; {halved / ours:.3g} times the hook's speed"
+            figure(f"  {bits}-bit lanes, no server", gloo / ours, "×", least=least, detail=detail)
+
+
 if __name__ == "__main__":
-    main({"gpt": gpt})
+    main({"gpt": gpt, "pair": pair})

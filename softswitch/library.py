@@ -61,7 +61,12 @@ def _compile(source: str, output: Path) -> None:
     command = [*compiler, *FLAGS, "-shared", "-fPIC", f"-I{NATIVE}", "-o", str(output), "-xc", "-"]
     try:
         done = subprocess.run(
-            command, input=source, capture_output=True, text=True, timeout=COMPILE_SECONDS
+            command,
+            input=source,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=COMPILE_SECONDS,
         )
     except OSError as error:
         raise ProgramError(

@@ -58,7 +58,8 @@ def token() -> str | None:
 
 
 def job() -> str | None:
-    return _get("SWITCHSUM_JOB")
+    """It is read as UTF-8, so that hosts with different locales agree."""
+    return (name := _get("SWITCHSUM_JOB")) and os.fsencode(name).decode(errors="replace")
 
 
 def agent() -> str | None:

@@ -102,7 +102,7 @@ class Hierarchy:
 
     @staticmethod
     def find(proc: Path = Path("/proc")) -> Hierarchy:
-        for line in (proc / "self/mountinfo").read_text().splitlines():
+        for line in os.fsdecode((proc / "self/mountinfo").read_bytes()).splitlines():
             root, point = line.split()[3:5]
             kind, *_, options = line.partition(" - ")[2].split()
             if kind != "cgroup2" and not (kind == "cgroup" and "cpu" in options.split(",")):
@@ -117,7 +117,7 @@ class Hierarchy:
 
     def of(self, pid: int | str = "self") -> Cgroup:
         """The cgroup that a process is in."""
-        for line in (self.proc / str(pid) / "cgroup").read_text().splitlines():
+        for line in os.fsdecode((self.proc / str(pid) / "cgroup").read_bytes()).splitlines():
             number, controllers, name = line.split(":", 2)
             if number == "0" if self.top.unified else "cpu" in controllers.split(","):
                 path = PurePosixPath(name)

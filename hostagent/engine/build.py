@@ -27,7 +27,7 @@ def bindings(path: Path) -> None:
     """Write the C of the extension module to `path`."""
     from cffi import FFI
 
-    headers = [protocol_header(), *((NATIVE / name).read_text() for name in _BOUND)]
+    headers = [protocol_header(), *((NATIVE / name).read_text("utf-8") for name in _BOUND)]
     builder = FFI()
     builder.cdef(re.sub(r"(?m)^#.*$", "", "".join(headers)))
     builder.set_source(MODULE, "".join(f'#include "{name}"\n' for name in _BOUND))

@@ -16,7 +16,9 @@ _UNLIMITED = 1 << 62  # cgroup v1 writes a larger number for that
 def tightest() -> tuple[int, Path] | None:
     """The lowest limit, in bytes, of the cgroups above this process, and that one's statistics."""
     limits = []
-    for file in _limit_files(_MEMBERSHIP.read_text() if _MEMBERSHIP.exists() else "", _MOUNTS):
+    for file in _limit_files(
+        _MEMBERSHIP.read_text(errors="surrogateescape") if _MEMBERSHIP.exists() else "", _MOUNTS
+    ):
         with contextlib.suppress(OSError, ValueError):  # "max"
             if (limit := int(file.read_bytes())) < _UNLIMITED:
                 limits.append((limit, file.with_name("memory.stat")))

@@ -51,7 +51,7 @@ def table(comparison: Comparison) -> Table:
                 *(str(result.bytes or "barrier"), str(result.bytes // 4), timing.path),
                 *(f"{timing.median_seconds * 1e6:.0f}", f"{rate:.4f}", f"{rate * ring:.4f}"),
                 *(format_size(timing.bytes_per_host), _cost(timing.cpu_seconds_per_gb)),
-                f"{gain:.2f}×" if gain else "",
+                f"{gain:.2f}x" if gain else "",
             )
     return made
 

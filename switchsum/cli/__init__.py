@@ -1,5 +1,6 @@
 """The `switchsum` command. Command modules import their heavy parts only when they run."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import NoReturn
 
 import typer
 
+from switchsum.cli import output
 from switchsum.cli.errors import UserError
 
 # Each command is the function, or the group of commands, that has its module's name.
@@ -54,6 +56,8 @@ def build(arguments: list[str]) -> typer.Typer:
 def _fail(message: str, status: int) -> NoReturn:
     from controlplane.api.invitation import redacted
 
+    with contextlib.suppress(output.OutputError):  # one line is enough
+        sys.stdout.flush()
     # A message may repeat an argument, and a string from `serve` may be in the wrong place.
     print(f"switchsum: {redacted(message)}", file=sys.stderr)
     sys.exit(status)
@@ -63,9 +67,11 @@ def main() -> NoReturn:
     """Run the command line. A user's mistake ends in one line on stderr and a non-zero exit."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it logs every failed attempt to connect
     arguments = sys.argv[1:] or ["--help"]
+    output.guard()
     try:
         status = build(arguments)(arguments, prog_name="switchsum", standalone_mode=False)
-    except UserError as error:
+        sys.stdout.flush()
+    except (UserError, output.OutputError) as error:
         _fail(str(error), 1)
     except (typer.Abort, KeyboardInterrupt):
         sys.exit(130)

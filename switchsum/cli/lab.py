@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 lab = typer.Typer(help="Keep an emulated network up, look into it, and break it.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The lab's name.")]
-Node = Annotated[str, typer.Argument(metavar="NODE", help="h1…, s1…, server1… or controller.")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="Such as h1, s1, server1 or controller.")]
 
 
 def _find(name: str) -> "Lab":

@@ -3,22 +3,31 @@
 import os
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
 from switchsum.cli import fabric as flags
 from switchsum.cli.errors import UserError
+from switchsum.cli.output import OutputError
 
-_writing = threading.Lock()
 
+class _Relay:
+    """Output that cannot be written is no reason to end the job."""
 
-def _relay(stream: int, lines: bytes) -> None:
-    # A reader that has gone, such as `head`, is no reason to end the job.
-    with _writing, suppress(OSError):
-        while lines:
-            lines = lines[os.write(stream, lines) :]
+    def __init__(self) -> None:
+        self._writing = threading.Lock()
+        self.loss: OutputError | None = None  # unless its reader has had enough, as `head` does
+
+    def __call__(self, stream: int, lines: bytes) -> None:
+        with self._writing:
+            try:
+                while lines:
+                    lines = lines[os.write(stream, lines) :]
+            except OSError as error:
+                if stream == 1 and not isinstance(error, BrokenPipeError):
+                    self.loss = OutputError(error)
 
 
 def run(
@@ -59,6 +68,7 @@ def run(
         flag = next(iter(chosen)).replace("_", "-")
         raise UserError(f"--{flag} cannot change a running lab; give it to `lab up`")
     names = None if hosts is None else hosts.replace(",", " ").split()
+    relay = _Relay()
     with flags.tidy_end(), ExitStack() as stack:
         machine.require_command(command)
         if lab is None:
@@ -67,7 +77,9 @@ def run(
             place = stack.enter_context(start_lab(flags.fabric_of(chosen)))
         else:
             place = Lab(lab)
-        done = place.run(command, hosts=names, nproc_per_host=nproc_per_host, job=job, relay=_relay)
+        done = place.run(command, hosts=names, nproc_per_host=nproc_per_host, job=job, relay=relay)
     if done.failed is not None:
         print(f"switchsum: {done.failure()}", file=sys.stderr)
         raise typer.Exit(done.ranks[done.failed].exit_code)
+    if relay.loss is not None:
+        raise relay.loss

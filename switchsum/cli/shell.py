@@ -35,7 +35,9 @@ def _install() -> Path:
                     [sys.executable, "-m", "venv", "--clear", str(folder)],
                     [str(python), "-I", "-m", "pip", "install", "--quiet", _REQUIREMENT],
                 ):
-                    subprocess.run(step, capture_output=True, text=True, check=True)
+                    subprocess.run(
+                        step, capture_output=True, text=True, errors="replace", check=True
+                    )
                 whole.touch()
     except subprocess.CalledProcessError as error:
         cause = (error.stderr or error.stdout or "no message").strip().splitlines()[-1]

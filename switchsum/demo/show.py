@@ -68,15 +68,14 @@ def show(epochs: int) -> None:
             lab = stack.enter_context(start_lab(FABRIC, loopback=loopback))
             ours = _train(lab, "switchsum", epochs, progress)
         console.print(_table({"Gloo": gloo, "switchsum": ours}))
-        console.print(
-            f"Through the switch, a step ran at {gloo.step_ms / ours.step_ms:.2f}× the speed.\n"
-        )
+        gain = gloo.step_ms / ours.step_ms
+        console.print(f"Through the switch, a step ran at {gain:.2f} times the speed.\n")
         scene.play(lab, console)
 
 
 def _train(lab: Lab, backend: str, epochs: int, progress: Progress) -> _Training:
     task = progress.add_task(backend, total=epochs, note="starting")
-    script, output = SCRIPT.read_text(), []
+    script, output = SCRIPT.read_text("utf-8"), []
     if backend == "gloo":
         script = gloo_version(script)
 
@@ -103,6 +102,6 @@ def _table(trainings: dict[str, _Training]) -> Table:
         sent = "not counted on loopback"
         if run.sent_per_host is not None:
             ratio = run.sent_per_host / run.gradient_bytes
-            sent = f"{run.sent_per_host / 1e6:.1f} MB, {ratio:.2f}× gradients"
+            sent = f"{run.sent_per_host / 1e6:.1f} MB, {ratio:.2f}x gradients"
         table.add_row(name, f"{run.accuracy:.1f}%", f"{run.step_ms:.1f} ms", sent)
     return table

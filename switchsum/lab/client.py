@@ -151,7 +151,7 @@ class Lab:
     def log(self, node: str) -> str:
         """All that a node's daemon has written, over every start."""
         path = self.folder / "logs" / f"{self.layout.node(node).name}.log"
-        return path.read_text(errors="replace") if path.exists() else ""
+        return path.read_text("utf-8", "replace") if path.exists() else ""
 
     @contextmanager
     def controller(self) -> Iterator["Client"]:

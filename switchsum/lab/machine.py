@@ -82,6 +82,7 @@ def isolation() -> list[str]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
+            errors="replace",
         )
         if probe.returncode == 0:
             return prefix

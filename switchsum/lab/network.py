@@ -49,7 +49,7 @@ def build(layout: Layout, folder: Path) -> dict[str, Any]:
             shell.cmd(f"hostname {node.name}; {scripts.NO_IPV6}")
     _connect(net, layout, Link)
     names = folder / "hosts"
-    names.write_text(scripts.hosts_file(layout))
+    names.write_text(scripts.hosts_file(layout), "utf-8")
     anchors = {name: shell.pid for name, shell in net.items()}
     own = [f"hostname {CONTROLLER}", scripts.NO_IPV6]
     _wait({CONTROLLER: _start([], own)})
@@ -105,6 +105,7 @@ def _start(prefix: list[str], commands: list[str]) -> subprocess.Popen[str]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
+        errors="replace",
     )
 
 

@@ -281,7 +281,7 @@ def _controller(fabric: Fabric, topology: Topology, address: str, folder: Path) 
     servers = [address, *(switch.p4runtime for switch in topology.switches if switch.p4runtime)]
     names = [LOOPBACK, *(server.rpartition(":")[0] for server in servers)]
     credentials.create(folder / "credentials", names)
-    (folder / "topology.yaml").write_text(dump_topology(topology))
+    (folder / "topology.yaml").write_text(dump_topology(topology), "utf-8")
     command = [*_SWITCHSUM, "controller", "--topo", str(folder / "topology.yaml")]
     command += ["--listen", address, "--state", str(folder / "state.sqlite")]
     command += ["--credentials", str(folder / "credentials")]

@@ -112,7 +112,7 @@ class BlockMasking:
     def __str__(self) -> str:
         lines = [
             f"{name or 'the model'}: {len(weight.preview().masked)} of {weight.tiling.count} "
-            f"blocks of {weight.tiling.height} × {weight.tiling.width} are masked"
+            f"blocks of {weight.tiling.height} x {weight.tiling.width} are masked"
             for name, weight in self._masked().items()
         ]
         left_out = self._left_out | dict.fromkeys(self._plain(), "dense in the checkpoint")

@@ -42,7 +42,7 @@ def _group(group: GroupPlan) -> Tree:
 
 
 def _branch(parent: Tree, vertex: Vertex) -> None:
-    senders = f" ← {words.hosts(vertex.hosts)}" if vertex.hosts else ""
+    senders = f" <- {words.hosts(vertex.hosts)}" if vertex.hosts else ""
     branch = parent.add(Text(vertex.name + senders))
     for child in vertex.children:
         _branch(branch, child)
@@ -77,6 +77,6 @@ def _comparison(result: Result) -> Table:
             words.size(method.traffic),
             f"{method.traffic / plain.traffic:.0%}" if plain.traffic else "",
             "" if method.on_switches is None else f"{method.on_switches:.0%}",
-            *([] if method.host_link is None else [f"{method.host_link:.2f}×"]),
+            *([] if method.host_link is None else [f"{method.host_link:.2f}x"]),
         )
     return table

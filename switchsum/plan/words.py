@@ -26,7 +26,7 @@ def hosts(names: Sequence[str], most: int = 8) -> str:
     for _, members in itertools.groupby(enumerate(names), run):
         row = [name for _, name in members]
         items += [f"{row[0]}-{row[-1]}"] if len(row) > 2 else row
-    return ", ".join(items[:most]) + (f", … ({len(names)} hosts)" if items[most:] else "")
+    return ", ".join(items[:most]) + (f", ... ({len(names)} hosts)" if items[most:] else "")
 
 
 def caption(part: SubModel) -> str:

@@ -40,6 +40,7 @@ def lead(controller: daemon.Options, folder: Path, options: Options, recover: bo
                 server.join(
                     Endpoint.of(servers),
                     lambda name: _say(
+                        refusals,
                         f"ready: the controller is at {address}, and {_serving(name, options)}",
                         "\nOn each training host:",
                         f"  export SWITCHSUM_CONTROLLER={hosts}",
@@ -68,7 +69,9 @@ def follow(endpoint: Endpoint, options: Options) -> None:
         with Server(options, endpoint.ca.encode()) as server:
             server.join(
                 endpoint,
-                lambda name: _say(f"ready: {_serving(name, options)}, for {endpoint.address}"),
+                lambda name: _say(
+                    refusals, f"ready: {_serving(name, options)}, for {endpoint.address}"
+                ),
                 _stopping(refusals),
             )
             signal.sigwait(stops)
@@ -91,5 +94,9 @@ def _serving(name: str, options: Options) -> str:
     return f"server {name} sums at {options.address} on {cores}"
 
 
-def _say(*lines: str) -> None:
-    print("\n".join(lines), flush=True)
+def _say(refusals: list[str], *lines: str) -> None:
+    """It stops if nobody can learn that it runs."""
+    try:
+        print("".join(f"{line}\n" for line in lines), end="", flush=True)
+    except OSError as error:
+        _stopping(refusals)(f"stopping: {error}")

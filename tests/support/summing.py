@@ -87,6 +87,11 @@ class Summing:
         (folder / "steps-0").touch()
         self._ranks = crew.start(_rank, [len(places)], places, count, steps, folder, timeout=None)
 
+    @property
+    def output(self):
+        """The first rank's."""
+        return self._ranks[0].output
+
     def paths(self):
         """The path of each step so far."""
         return (self._folder / "steps-0").read_text().splitlines()

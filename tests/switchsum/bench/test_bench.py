@@ -76,7 +76,7 @@ def test_the_widest_table_fits_100_columns():
     console.print(report.table(Comparison(Fabric("star:2"), 2, 2, 1, results)))
     lines = console.export_text().splitlines()
     assert max(map(len, lines)) <= 100
-    assert lines[-1].split()[-2:] == ["12345679", "1.00×"]
+    assert lines[-1].split()[-2:] == ["12345679", "1.00x"]
 
 
 def assert_has_all_of(new, old, where="JSON"):

@@ -36,7 +36,9 @@ def test_a_plan_is_explained_and_drawn(tmp_path):
     flags = "--jobs", str(tmp_path / "jobs.yaml"), "--draw", str(tmp_path / "a.dot")
     out = " ".join(switchsum("plan", "--topo", "leafspine:2x2x4", *flags).stdout.split())
     assert "all that the group can use" in out
-    assert "s3 ├── s2 ← h5-h8 └── s1 ← h1-h4" in out or "s3 ├── s1 ← h1-h4 └── s2 ← h5-h8" in out
+    assert (
+        "s3 ├── s2 <- h5-h8 └── s1 <- h1-h4" in out or "s3 ├── s1 <- h1-h4 └── s2 <- h5-h8" in out
+    )
     assert "no aggregation 3.5 GB" in out  # 1.75 laps of a ring of 20 links
     assert "this plan 2 GB" in out  # 10 links, up and down
     assert (tmp_path / "a.dot").read_text().count("->") == 4

@@ -104,7 +104,7 @@ def test_the_blocks_with_the_largest_norms_are_kept():
     masking, _ = masked(layer, sparsity=0.75, block=8)
     assert masking.masks()[""][::8, ::8].equal(norms >= norms.flatten().topk(12).values[-1])
     assert str(masking).splitlines() == [
-        "the model: 36 of 48 blocks of 8 × 8 are masked",
+        "the model: 36 of 48 blocks of 8 x 8 are masked",
         "masking covers 98% of the trainable weights",
     ]
 
@@ -215,7 +215,7 @@ def test_it_says_what_it_left_out():
     with pytest.warns(UserWarning, match="covers only 22% of the trainable weights"):
         masking = switchsum.BlockMasking(net, optimizer, block=8, exclude=["d"])
     assert str(masking).splitlines() == [
-        "a: 2 of 4 blocks of 8 × 8 are masked",
+        "a: 2 of 4 blocks of 8 x 8 are masked",
         "b: left out: its weight is tied to another layer's",
         "c: left out: frozen",
         "d: left out: excluded",
