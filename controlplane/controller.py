@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import finsy as fy
 import grpc
 
-from controlplane import demand, entries, lease_ids
+from controlplane import demand, entries, lease_ids, reachability, tickets
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.credentials import Credentials
 from controlplane.driver.switch import Driver, Health
@@ -132,6 +132,7 @@ class Controller:
         known, fresh = group.members.get(host), not group.members
         attendant = group.attendants[host] = Attendant(group, host)
         group.members[host] = member
+        group.forget_obstacles(host=host)
         if group.stands_by:
             return attendant
         if fresh:
@@ -193,6 +194,24 @@ class Controller:
             self.learning.silence(group, silent)
             self._fail(group, f"the hosts abandoned it ({reason or 'no reason given'})")
 
+    def obstruct(self, group: GroupState, request: pb.ObstructRequest) -> None:
+        switch, member = self.fabric.switches.get(request.switch), group.members.get(request.host)
+        if switch is None or member is None:
+            return
+        ticket = tickets.ticket(switch, group.number, request.host) or pb.Ticket()
+        if ticket.key != request.key:
+            return
+        job, way = group.key.job, (switch.name, request.host)
+        if request.obstacle:
+            text = reachability.describe(request.obstacle, member, switch)
+            if group.obstacles.get(way) != text:
+                group.obstacles[way] = text
+                self.note(job, f"{group}: {text}", logging.WARNING)
+        elif group.obstacles.pop(way, None):
+            self.note(job, f"{group}: {member.name} reaches {switch.name} again")
+        for attendant in group.attendants.values():
+            attendant.news.set()
+
     # Which groups compete.
 
     def _add(self, key: GroupKey, size: int, insists: bool) -> GroupState:
@@ -230,6 +249,8 @@ class Controller:
     def remove_switches(self, names: Sequence[str], cause: str) -> None:
         self.events.record("", cause)
         self._lose(names, cause)
+        for group in self.groups:
+            group.forget_obstacles(names)
         left = [switch for name, switch in self.fabric.switches.items() if name not in names]
         self.fabric = self.fabric.changed(left, self.fabric.table_sizes)
         self.drivers = {name: each for name, each in self.drivers.items() if name not in names}
@@ -382,7 +403,7 @@ class Controller:
             schedule,
             self.fabric,
             healthy,
-            [Group(g.key, g.hosts(), _pinned(g, connecting), insists=g.insists) for g in groups],
+            [self._to_schedule(group, connecting) for group in groups],
             before,
             self.sharing.begin_pass(),
             0,
@@ -404,6 +425,17 @@ class Controller:
         self._drive()
         self.sharing.end_pass()
         self.learning.rates()
+
+    def _to_schedule(self, group: GroupState, connecting: set[str]) -> Group:
+        unreachable = reachability.unreachable(self.fabric, group)
+        return Group(
+            group.key,
+            group.hosts(),
+            _pinned(group, connecting),
+            insists=group.insists,
+            barred=unreachable,
+            unreachable=frozenset(unreachable),
+        )
 
     def _drive(self) -> None:
         for name, held in self._leases().items():
@@ -471,7 +503,7 @@ class Controller:
             group.announce(group.grant)
 
     def _leases(self) -> dict[str, dict[int, entries.Lease]]:
-        return leases((group.grant for group in self.groups), self.drivers)
+        return leases(self.fabric, self.groups, self.drivers)
 
     def _switches(self, health: Health) -> set[str]:
         return {name for name, driver in self.drivers.items() if driver.health is health}

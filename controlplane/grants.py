@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from controlplane import entries
-from controlplane.scheduling.model import Grant
+from controlplane import entries, tickets
+from controlplane.groups import GroupState
+from controlplane.scheduling.model import Fabric, Grant
 
 
 def crossed(grant: Grant) -> set[str]:
@@ -16,14 +17,17 @@ def leased(grant: Grant) -> set[str]:
     return {switch for tree in grant.trees for switch in tree.shape.switches}
 
 
-def leases(grants: Iterable[Grant], switches: Iterable[str]) -> dict[str, dict[int, entries.Lease]]:
+def leases(
+    fabric: Fabric, groups: Iterable[GroupState], switches: Iterable[str]
+) -> dict[str, dict[int, entries.Lease]]:
     """What each switch has to hold, by id."""
     held: dict[str, dict[int, entries.Lease]] = {name: {} for name in switches}
-    for tree in (tree for grant in grants for tree in grant.trees):
+    for number, tree in ((group.number, tree) for group in groups for tree in group.grant.trees):
         for node, base in zip(tree.shape.nodes, tree.bases, strict=True):
             # Ranges are disjoint and start on even slots, so this names a group uniquely.
             multicast_group = base // 2 + 1
+            children = tickets.as_seen(fabric.switches[node.switch], number, node.children)
             held[node.switch][tree.id] = entries.Lease(
-                tree.id, base, tree.slots, node.children, node.parent, multicast_group
+                tree.id, base, tree.slots, children, node.parent, multicast_group
             )
     return held

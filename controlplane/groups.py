@@ -1,13 +1,15 @@
 """Which hosts attend which groups, and the plan that each host is due."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import grpc
 
+from controlplane import tickets
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
+from controlplane.api.nic import with_port
 from controlplane.demand import Demand
 from controlplane.scheduling.model import Grant, GroupKey, Member
 
@@ -63,6 +65,10 @@ class GroupState:
     """By address, what its hosts' network cards say."""
     gossip: pb.Gossip | None = None
     activity: pb.Activity | None = None
+    number: int = field(default_factory=tickets.new_number)
+    """From which its hosts' inner addresses follow."""
+    obstacles: dict[tuple[str, int], str] = field(default_factory=dict)
+    """By switch and host, what keeps the two apart, in a line for people."""
 
     @property
     def complete(self) -> bool:
@@ -87,11 +93,16 @@ class GroupState:
                 raise Refusal(
                     invalid,
                     f"{other.name} and {member.name} of {self} both send from "
-                    f"{member.address}:{member.udp_port}; give each agent its own --address",
+                    f"{with_port(*socket)}; give each agent its own --address",
                 )
 
     def forget_absent(self) -> None:
         self.members = {host: self.members[host] for host in self.attendants}
+
+    def forget_obstacles(self, switches: Container[str] = (), host: int | None = None) -> None:
+        """Those of these switches, and those of that host."""
+        for key in [key for key in self.obstacles if key[0] in switches or key[1] == host]:
+            del self.obstacles[key]
 
     def announce(self, grant: Grant, waiting: bool = False) -> None:
         if grant is not self.announced or waiting != self.waiting:

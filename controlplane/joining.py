@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-import ipaddress
+import urllib.parse
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
@@ -11,14 +11,15 @@ import grpc
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import limits
-from controlplane.api.address import split_address
+from controlplane.api.address import split_address, unicast
 from controlplane.api.credentials import Credentials
 from controlplane.controller import Controller
 from controlplane.driver import programs
 from controlplane.driver.switch import Health
 from controlplane.groups import Refusal
 from controlplane.machines import Traits
-from controlplane.topology import Switch
+from controlplane.topology import JoinedCore, Switch
+from p4src.binding import SECRET_BYTES
 from p4src.protocol import DEFAULT_WORDS
 
 _MAX_CARDS, _MAX_TRAIT = 64, 64
@@ -47,9 +48,13 @@ class Joining:
         for call in self._calls:
             call.end(grpc.StatusCode.UNAVAILABLE, "it is stopping")
 
-    async def serve(self, request: pb.JoinRequest) -> AsyncGenerator[pb.JoinReply, None]:
-        """Raises Refusal."""
+    async def serve(self, request: pb.JoinRequest, peer: str) -> AsyncGenerator[pb.JoinReply, None]:
+        """`peer` is the caller, as gRPC names it. Raises Refusal."""
         _check(request)
+        source = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0]
+        for core in request.cores:
+            if core.forwarded and split_address(core.p4runtime)[0] != source:
+                core.p4runtime = core.forwarded
         call = _Call({(request.address, core.udp_port) for core in request.cores})
         # A machine that was killed and started again may come before its old call has timed out.
         while earlier := next((c for c in self._calls if c.sockets & call.sockets), None):
@@ -74,7 +79,8 @@ class Joining:
                 if all(driver.health is not Health.CONNECTING for driver in drivers):
                     reason = next((driver.reason for driver in drivers if driver.reason), "")
                     if reason != said:
-                        yield pb.JoinReply(name=name, reason=(said := reason))
+                        said, called = reason, [core.p4runtime for core in request.cores]
+                        yield pb.JoinReply(name=name, reason=reason, p4runtime=called)
                 await asyncio.wait(
                     [waiting := asyncio.create_task(call.news.wait())],
                     timeout=_LOOK_SECONDS[said is not None],
@@ -109,8 +115,11 @@ class Joining:
             frozenset(card[:_MAX_TRAIT] for card in request.cards[:_MAX_CARDS]),
         )
         name, names = self._controller.roster.admit(traits, [c.udp_port for c in request.cores])
+        joined = functools.partial(
+            JoinedCore, secret=request.secret, buffer_bytes=request.buffer_bytes
+        )
         return name, [
-            Switch(
+            (joined if request.secret else Switch)(
                 own,
                 address=request.address,
                 udp_port=core.udp_port,
@@ -126,13 +135,14 @@ _schema = functools.cache(lambda: programs.read(DEFAULT_WORDS)[1])
 
 def _check(request: pb.JoinRequest) -> None:
     try:
-        address = ipaddress.IPv4Address(request.address)
-        if address.is_unspecified or address.is_multicast or address.is_reserved:
-            raise ValueError(f"hosts cannot send to {address}")
+        request.address = unicast(request.address)
+        if (request.secret or ":" in request.address) and len(request.secret) != SECRET_BYTES:
+            raise ValueError(f"a server's secret has {SECRET_BYTES} bytes")
         ports = {core.udp_port for core in request.cores if 0 < core.udp_port <= 0xFFFF}
         if not 0 < len(ports) == len(request.cores) <= limits.MAX_CORES:
             raise ValueError(f"a server has 1 to {limits.MAX_CORES} cores, each with a UDP port")
         for core in request.cores:
             split_address(core.p4runtime)
+            split_address(core.forwarded or core.p4runtime)
     except ValueError as error:
         raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_REASON]) from None

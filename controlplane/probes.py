@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Set
 
 import grpc
 
-from controlplane import entries, lease_ids
+from controlplane import entries, lease_ids, tickets
+from controlplane.api import controller_pb2 as pb
 from controlplane.groups import Refusal
+from controlplane.reachability import wrong_family
 from controlplane.scheduling.model import Fabric, Member
 from controlplane.scheduling.trees import NoTree, build_shape
 
@@ -50,14 +52,20 @@ class Probes:
     @contextlib.contextmanager
     def hold(
         self, caller: str | None, switch: str, ends: tuple[Member, Member], healthy: Set[str]
-    ) -> Iterator[entries.Lease]:
-        """`caller` is the token's job, or None for the operator. Raises NoTree or Refusal."""
+    ) -> Iterator[tuple[entries.Lease, list[pb.Ticket]]]:
+        """Yields the lease, and the ends' tickets if they need any. Raises NoTree or Refusal.
+
+        `caller` is the token's job, or None for the operator.
+        """
         if len(self._held) >= _MOST or (caller and self._callers.count(caller) >= _MOST_OF_A_JOB):
             cause = "too many probes are under way; check fewer hosts at once"
             raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
-        parent, child = (
-            build_shape(self._fabric(), ends, switch, healthy, {switch}).nodes[0].children
-        )
+        fabric, inner = self._fabric(), tickets.new_number()
+        target = fabric.switches[switch]
+        if cause := wrong_family(target, ends):
+            raise NoTree(cause)
+        senders = build_shape(fabric, ends, switch, healthy, {switch}).nodes[0].children
+        parent, child = tickets.as_seen(target, inner, senders)
         number = next(number for number in self._numbers if number not in self._held)
         # Jobs' ids would take decades to get this high, and their multicast groups end at 32,768.
         lease = entries.Lease(
@@ -67,7 +75,7 @@ class Probes:
         self._callers.append(caller)
         self._changed()
         try:
-            yield lease
+            yield lease, [each for end in (0, 1) if (each := tickets.ticket(target, inner, end))]
         finally:
             del self._held[number]
             self._callers.remove(caller)

@@ -7,9 +7,10 @@ import grpc
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.controller import Controller
+from controlplane.driver.switch import Health
 from controlplane.groups import Refusal
-from controlplane.scheduling.model import Member
-from controlplane.scheduling.trees import NoTree
+from controlplane.scheduling.model import Fabric, Member
+from controlplane.scheduling.trees import NoTree, build_shape
 
 _PROBE_SECONDS, _PROBE_REPLIES = 0.2, 150
 
@@ -17,32 +18,48 @@ _PROBE_SECONDS, _PROBE_REPLIES = 0.2, 150
 async def probe(
     controller: Controller, caller: str | None, name: str, ends: tuple[Member, Member]
 ) -> AsyncGenerator[pb.ProbeReply, None]:
-    reply = pb.ProbeReply()
     try:
         name = name or controller.probes.nearest(ends[0].address, controller.drivers.keys())
-        if name not in controller.drivers:
-            cause = f"it drives no switch {name[:64]!r}; see `switchsum ctl switches`"
-            raise Refusal(grpc.StatusCode.NOT_FOUND, cause)
-        switch, driver = controller.fabric.switches[name], controller.drivers[name]
-        reply = pb.ProbeReply(switch=name, state=driver.health.value, reason=driver.reason)
-        if reply.reason:
-            yield reply
-            return
-        with controller.probes.hold(caller, name, ends, controller.healthy()) as lease:
+    except NoTree as cause:
+        yield pb.ProbeReply(fault=pb.ProbeReply.NO_SWITCH, reason=str(cause))
+        return
+    if name not in controller.drivers:
+        unknown = f"it drives no switch {name[:64]!r}; see `switchsum ctl switches`"
+        raise Refusal(grpc.StatusCode.NOT_FOUND, unknown)
+    switch, driver = controller.fabric.switches[name], controller.drivers[name]
+    reply = pb.ProbeReply(switch=name, state=driver.health.value, reason=driver.reason)
+    reply.address, reply.udp_port, reply.words = switch.address, switch.udp_port, switch.words
+    if driver.health is not Health.UP:
+        reply.fault = pb.ProbeReply.SWITCH_DOWN
+        yield reply
+        return
+    try:
+        with controller.probes.hold(caller, name, ends, controller.healthy()) as (lease, tickets):
             await driver.settled.wait()
             if lease.id not in driver.installed:
-                yield pb.ProbeReply(
-                    switch=name,
-                    state="down",
-                    reason=driver.reason or "it refused a probe's entries",
-                )
+                reply.state, reply.fault = Health.DOWN.value, pb.ProbeReply.SWITCH_DOWN
+                reply.reason = driver.reason or "it refused a probe's entries"
+                yield reply
                 return
-            reply.lease, reply.words = lease.id, switch.words
-            reply.address, reply.udp_port = switch.address, switch.udp_port
+            reply.lease = lease.id
+            reply.tickets.extend(tickets)
             for _ in range(_PROBE_REPLIES):
                 reply.drops.update(await driver.drops())
                 yield reply
                 await asyncio.sleep(_PROBE_SECONDS)
     except NoTree as cause:
-        reply.reason = str(cause)
+        reply.fault, reply.reason = _fault(controller.fabric, name, ends), str(cause)
         yield reply
+
+
+def _fault(
+    fabric: Fabric, name: str, ends: tuple[Member, Member]
+) -> "pb.ProbeReply.Fault.ValueType":
+    """Of a probe without a tree: whether it would have one if every driven switch were up."""
+    switches = fabric.switches.values()
+    hoped = {each.name for each in switches if each.p4runtime or each.bridges}
+    try:
+        build_shape(fabric, ends, name, hoped, {name})
+    except NoTree:
+        return pb.ProbeReply.NO_WAY
+    return pb.ProbeReply.NO_WAY if fabric.switches[name].socket else pb.ProbeReply.SWITCH_DOWN

@@ -1,15 +1,15 @@
 """The gRPC service: checks who calls and what they ask, and passes it to the controller."""
 
-import ipaddress
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import TypeAlias
 
 import grpc
 
-from controlplane import operations
+from controlplane import operations, tickets
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import invitation, limits
+from controlplane.api.address import unicast
 from controlplane.api.controller_pb2_grpc import ControllerServicer
 from controlplane.api.credentials import Caller, Credentials, Role
 from controlplane.controller import Controller
@@ -69,6 +69,15 @@ class Service(ControllerServicer):
         )
         return pb.AbandonReply()
 
+    async def Obstruct(self, request: pb.ObstructRequest, context: Context) -> pb.ObstructReply:
+        async with _refusing(context):
+            key = self._authorize(context, request.job, request.group)
+            if request.obstacle not in pb.Obstacle.values():
+                raise _invalid(f"{request.obstacle} is no obstacle that it knows")
+        if group := self._controller.groups.get(key):
+            self._controller.obstruct(group, request)
+        return pb.ObstructReply()
+
     async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.MeasureReply:
         async with _refusing(context):
             key = self._authorize(context, request.job, request.group)
@@ -82,7 +91,7 @@ class Service(ControllerServicer):
             if self._identify(context, "server").role not in (Role.SERVERS, Role.OPERATOR):
                 cause = "that string is for hosts; `serve` prints another for --join"
                 raise Refusal(grpc.StatusCode.PERMISSION_DENIED, cause)
-            async with aclosing(self._joining.serve(request)) as replies:
+            async with aclosing(self._joining.serve(request, context.peer())) as replies:
                 async for reply in replies:
                     yield reply
 
@@ -212,6 +221,8 @@ class Service(ControllerServicer):
         if grant is None or not leased(grant) <= self._controller.fabric.switches.keys():
             return None  # a server has just left, and the next plan is on its way
         plan = pb.Plan(version=version(grant), reason=grant.reason, waiting=attendant.group.waiting)
+        obstacles = attendant.group.obstacles.values()
+        plan.warning = grant.reason if grant.reason in obstacles else next(iter(obstacles), "")
         if grant.split is not None:
             plan.on_servers, plan.ring_rate = True, ring_rate(grant.split)
         for tree in grant.trees:
@@ -224,6 +235,8 @@ class Service(ControllerServicer):
                 switch=switch.name,
                 address=switch.address,
                 udp_port=switch.udp_port,
+                root=tree.shape.switches[0],
+                ticket=tickets.ticket(switch, attendant.group.number, attendant.host),
             )
         return plan
 
@@ -238,7 +251,8 @@ async def _refusing(context: Context) -> AsyncIterator[None]:
 
 def _essence(plan: pb.Plan) -> object:
     """A new reason alone is no cause to send a plan with trees again."""
-    return (plan.version, plan.ring_rate) if plan.trees else (plan.reason, plan.waiting)
+    news = (plan.version, plan.ring_rate) if plan.trees else (plan.reason, plan.waiting)
+    return news, plan.warning
 
 
 def _token(context: Context) -> str:
@@ -278,11 +292,9 @@ def _member(request: pb.AttendRequest) -> Member:
     name = request.name or f"host {request.host}"
     _check_name("host", name)
     try:
-        address = ipaddress.IPv4Address(request.address)
-    except ValueError:
-        raise _invalid(f"{request.address[:64]!r} is not an IPv4 address") from None
-    if address.is_unspecified or address.is_multicast or address.is_reserved:
-        raise _invalid(f"{name} cannot send from {address}; give its agent an --address")
+        address = unicast(request.address)
+    except ValueError as error:
+        raise _invalid(f"{name} cannot send, as {error}; give its agent an --address") from None
     if not 0 < request.udp_port <= 0xFFFF:
         raise _invalid(f"{request.udp_port} is not a UDP port")
-    return Member(name, str(address), request.udp_port, tuple(request.ranks))
+    return Member(name, address, request.udp_port, tuple(request.ranks))

@@ -5,10 +5,12 @@ from collections import Counter
 from controlplane.api import controller_pb2 as pb
 from controlplane.controller import Controller
 from controlplane.groups import GroupState, version
+from controlplane.scheduling.buffers import buffer_bytes
 from controlplane.scheduling.forecast import forecasts
 from controlplane.scheduling.model import Grant, Rates
 from controlplane.scheduling.tables import missing_routes
 from controlplane.topology import Switch
+from p4src.buffers import SERVER_BUFFER_BYTES, SERVER_BUFFER_CURE
 
 
 def status(controller: Controller, job: str | None) -> pb.StatusReply:
@@ -112,6 +114,12 @@ def _leases(controller: Controller, group: GroupState) -> list[pb.LeaseStatus]:
     return leases
 
 
+def _note(controller: Controller, switch: Switch) -> str:
+    if 0 < (size := buffer_bytes(switch)) < SERVER_BUFFER_BYTES:
+        return f"its socket buffers hold {size >> 10} KiB; there, run `{SERVER_BUFFER_CURE}`"
+    return missing_routes(controller.fabric, switch.name)
+
+
 def _switch(controller: Controller, switch: Switch, used: int, rates: Rates) -> pb.SwitchStatus:
     driver = controller.drivers.get(switch.name)
     slots = switch.slots if switch.aggregates else 0
@@ -119,7 +127,8 @@ def _switch(controller: Controller, switch: Switch, used: int, rates: Rates) -> 
     return pb.SwitchStatus(
         server=server,
         rate=rates.servers.get(server, 0.0),
-        note=missing_routes(controller.fabric, switch.name) if driver and not driver.reason else "",
+        note=_note(controller, switch) if driver and not driver.reason else "",
+        buffer_bytes=buffer_bytes(switch),
         name=switch.name,
         state=driver.health.value if driver else "unmanaged",
         reason=driver.reason if driver else "the topology gives it no p4runtime address",

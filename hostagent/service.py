@@ -6,6 +6,7 @@ import contextlib
 import logging
 
 from controlplane.api import controller_pb2 as pb
+from controlplane.api.address import is_loopback
 from controlplane.api.client import Endpoint
 from controlplane.api.nic import nominal_rate
 from hostagent import threads
@@ -15,6 +16,7 @@ from hostagent.collectives.regroup import Group
 from hostagent.control.activity import Activity
 from hostagent.control.announcer import Announcer
 from hostagent.control.plans import PlanWatcher
+from hostagent.control.ways import Origin
 from hostagent.gossip.member import Calls
 from hostagent.gossip.session import GossipSession
 from hostagent.gossip.sessions import GossipSessions
@@ -37,7 +39,7 @@ class GroupService:
         self.name, self.job, self._ranks = lobby.name, join.job, lobby.ranks
         self._layout = layout = Layout(join)
         self._by_pid = {connection.pid(): rank for rank, connection in lobby.ranks.items()}
-        self._udp, self._told = lobby.udp, False
+        self._told = False
         declines = join.forced in ("peer", "gossip")
         insists = join.forced == "switch" and len(layout.hosts) > 1
         with contextlib.ExitStack() as parts:
@@ -45,7 +47,11 @@ class GroupService:
             parts.callback(requests.close)
             streams, self._links = lobby.connect(layout, join)
             self._detector = detector = FailureDetector(layout, lobby.ranks, requests, streams)
-            address, port = lobby.udp.getsockname()[:2]
+            address = lobby.udp.getsockname()[0]
+            serves = controller and controller.of_serve and len(layout.hosts) > 1 and not declines
+            if serves and not is_loopback(address):
+                lobby.roam()
+            self._udp = lobby.udp
             request = pb.AttendRequest(
                 protocol=VERSION,
                 job=join.job,
@@ -55,13 +61,17 @@ class GroupService:
                 ranks=map(layout.label, layout.local),
                 name=layout.here,
                 address=address,
-                udp_port=port,
+                udp_port=lobby.udp.getsockname()[1],
                 declines=f"SWITCHSUM_PATH is {join.forced}" if declines else "",
                 nominal_rate=nominal_rate(address),
                 insists=insists,
             )
             self._plans = plans = PlanWatcher(
-                controller, request, requests.interrupt, detector.fail
+                controller,
+                request,
+                requests.interrupt,
+                detector.fail,
+                Origin(lobby.udp, lobby.ports),
             )
             parts.callback(plans.close)
             self._announcer = Announcer(join, layout, requests, plans, controller is not None)

@@ -2,7 +2,6 @@
 
 VERSION = 1
 UDP_PORT = 48864  # where a switch listens unless its topology says otherwise
-SERVER_BUFFER_BYTES = 32 << 20  # that a switch in software asks for, for each way of each socket
 
 HEADER_BYTES = 16
 CONTRIBUTION = 1  # packet kind: towards the root

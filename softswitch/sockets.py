@@ -9,7 +9,7 @@ import re
 import socket
 import struct
 
-from p4src.protocol import SERVER_BUFFER_BYTES
+from p4src.buffers import SERVER_BUFFER_BYTES, SERVER_BUFFER_CURE
 from softswitch.errors import ListenError, SwitchError
 
 log = logging.getLogger(__name__)
@@ -101,8 +101,9 @@ def warn_of_small_buffers(size: int) -> None:
     if size < SERVER_BUFFER_BYTES:
         log.warning(
             "the kernel gave this server socket buffers of %d KiB, which limits it on fast or long "
-            "links; run `sysctl -w net.core.rmem_max=%d net.core.wmem_max=%d`, and start it again",
-            *(size >> 10, SERVER_BUFFER_BYTES, SERVER_BUFFER_BYTES),
+            "links; run `%s`, and start it again",
+            size >> 10,
+            SERVER_BUFFER_CURE,
         )
 
 

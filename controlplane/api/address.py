@@ -14,6 +14,18 @@ def split_address(text: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+def unicast(text: str) -> str:
+    """The usual form of an IP address that a machine can have. Raises ValueError."""
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        raise ValueError(f"{text[:64]!r} is not an IP address") from None
+    reserved = address.is_reserved and not address.is_loopback
+    if address.is_unspecified or address.is_multicast or reserved:
+        raise ValueError(f"{address} is no machine's address")
+    return str(address)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

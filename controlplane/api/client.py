@@ -91,6 +91,11 @@ class Endpoint:
         subject = (self.token or "").partition(".")[0]
         return self.name is not None and subject in (invitation.HOSTS, invitation.SERVERS)
 
+    @property
+    def of_serve(self) -> bool:
+        """Whether it is that of `switchsum serve`, whose servers know a host at any address."""
+        return self.name == invitation.CONTROLLER_NAME
+
     @classmethod
     def of(cls, controller: str, token: str | None = None, ca: str | None = None) -> Self:
         """From HOST:PORT, or from the string that `serve` prints. Raises ValueError.
@@ -267,6 +272,9 @@ class AsyncClient:
 
     async def abandon(self, request: pb.AbandonRequest) -> None:
         await self._call(self._stub.Abandon, request)
+
+    async def obstruct(self, request: pb.ObstructRequest) -> None:
+        await self._call(self._stub.Obstruct, request)
 
     async def measure(self, request: pb.MeasureRequest) -> None:
         await self._call(self._stub.Measure, request)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,52 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Obstacle:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ObstacleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Obstacle.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    NO_OBSTACLE: _Obstacle.ValueType  # 0
+    NO_ROUTE: _Obstacle.ValueType  # 1
+    """the host has none"""
+    FORBIDDEN: _Obstacle.ValueType  # 2
+    """by the host's own firewall"""
+    TOO_LARGE: _Obstacle.ValueType  # 3
+    """short packets pass, and full ones do not"""
+    UNREACHED: _Obstacle.ValueType  # 4
+    """the switch counts no packet"""
+    UNANSWERED: _Obstacle.ValueType  # 5
+    """it counts full ones, and its answers do not arrive"""
+    TRANSLATED: _Obstacle.ValueType  # 6
+    """it counts them as a stranger's"""
+    SILENT: _Obstacle.ValueType  # 7
+    """no challenge comes from a server of `serve`"""
+    UNBOUND: _Obstacle.ValueType  # 8
+    """one comes, and its answer is not accepted"""
+
+class Obstacle(_Obstacle, metaclass=_ObstacleEnumTypeWrapper):
+    """What stops packets between a host and a switch or server."""
+
+NO_OBSTACLE: Obstacle.ValueType  # 0
+NO_ROUTE: Obstacle.ValueType  # 1
+"""the host has none"""
+FORBIDDEN: Obstacle.ValueType  # 2
+"""by the host's own firewall"""
+TOO_LARGE: Obstacle.ValueType  # 3
+"""short packets pass, and full ones do not"""
+UNREACHED: Obstacle.ValueType  # 4
+"""the switch counts no packet"""
+UNANSWERED: Obstacle.ValueType  # 5
+"""it counts full ones, and its answers do not arrive"""
+TRANSLATED: Obstacle.ValueType  # 6
+"""it counts them as a stranger's"""
+SILENT: Obstacle.ValueType  # 7
+"""no challenge comes from a server of `serve`"""
+UNBOUND: Obstacle.ValueType  # 8
+"""one comes, and its answer is not accepted"""
+Global___Obstacle: _TypeAlias = Obstacle  # noqa: Y015
 
 @_typing.final
 class AttendRequest(_message.Message):
@@ -46,7 +93,7 @@ class AttendRequest(_message.Message):
     name: _builtins.str
     """the host's name, for messages"""
     address: _builtins.str
-    """the IPv4 address and UDP port that the host's packets come from"""
+    """the IP address and UDP port of the host's socket, before any NAT"""
     udp_port: _builtins.int
     last_version: _builtins.int
     """the highest plan version seen so far; new ids will be above it"""
@@ -86,6 +133,30 @@ class AttendRequest(_message.Message):
 Global___AttendRequest: _TypeAlias = AttendRequest  # noqa: Y015
 
 @_typing.final
+class Ticket(_message.Message):
+    """What a sender needs to bind its address at a server of `serve`. See p4src/binding.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INNER_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    inner: _builtins.bytes
+    key: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        inner: _builtins.bytes = ...,
+        key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inner", b"inner", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ticket: _TypeAlias = Ticket  # noqa: Y015
+
+@_typing.final
 class Tree(_message.Message):
     """One tree of leases, as a host sees it. Every lease of a tree has the same id."""
 
@@ -98,6 +169,8 @@ class Tree(_message.Message):
     SWITCH_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     UDP_PORT_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     lease: _builtins.int
     positions: _builtins.int
     """half the lease's slots; a multiple of the packets in a block"""
@@ -109,6 +182,12 @@ class Tree(_message.Message):
     """the switch that this host sends to"""
     address: _builtins.str
     udp_port: _builtins.int
+    root: _builtins.str
+    """the switch at the top"""
+    @_builtins.property
+    def ticket(self) -> Global___Ticket:
+        """absent if the switch knows the host by its own address"""
+
     def __init__(
         self,
         *,
@@ -119,10 +198,12 @@ class Tree(_message.Message):
         switch: _builtins.str = ...,
         address: _builtins.str = ...,
         udp_port: _builtins.int = ...,
+        root: _builtins.str = ...,
+        ticket: Global___Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lease", b"lease", "positions", b"positions", "share", b"share", "switch", b"switch", "udp_port", b"udp_port", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lease", b"lease", "positions", b"positions", "root", b"root", "share", b"share", "switch", b"switch", "ticket", b"ticket", "udp_port", b"udp_port", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -142,6 +223,7 @@ class Plan(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     ON_SERVERS_FIELD_NUMBER: _builtins.int
     RING_RATE_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """the highest lease id among the trees; 0 without trees"""
     reason: _builtins.str
@@ -154,6 +236,10 @@ class Plan(_message.Message):
     """
     ring_rate: _builtins.float
     """bits a second that the servers leave of a host's link; 0 if unknown. A"""
+    warning: _builtins.str
+    """plan comes again, with the same version, when this changes.
+    an obstacle that keeps the group off a switch; the same holds for it
+    """
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tree]: ...
     def __init__(
@@ -165,10 +251,11 @@ class Plan(_message.Message):
         waiting: _builtins.bool = ...,
         on_servers: _builtins.bool = ...,
         ring_rate: _builtins.float = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_servers", b"on_servers", "reason", b"reason", "ring_rate", b"ring_rate", "trees", b"trees", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_servers", b"on_servers", "reason", b"reason", "ring_rate", b"ring_rate", "trees", b"trees", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -222,6 +309,56 @@ class AbandonReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AbandonReply: _TypeAlias = AbandonReply  # noqa: Y015
+
+@_typing.final
+class ObstructRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    SWITCH_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    group: _builtins.str
+    host: _builtins.int
+    switch: _builtins.str
+    obstacle: Global___Obstacle.ValueType
+    key: _builtins.bytes
+    """of the ticket that was tried. A report on an earlier ticket is ignored."""
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        group: _builtins.str = ...,
+        host: _builtins.int = ...,
+        switch: _builtins.str = ...,
+        obstacle: Global___Obstacle.ValueType = ...,
+        key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "host", b"host", "job", b"job", "key", b"key", "obstacle", b"obstacle", "switch", b"switch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObstructRequest: _TypeAlias = ObstructRequest  # noqa: Y015
+
+@_typing.final
+class ObstructReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObstructReply: _TypeAlias = ObstructReply  # noqa: Y015
 
 @_typing.final
 class MeasureRequest(_message.Message):
@@ -309,18 +446,22 @@ class JoinRequest(_message.Message):
 
         UDP_PORT_FIELD_NUMBER: _builtins.int
         P4RUNTIME_FIELD_NUMBER: _builtins.int
+        FORWARDED_FIELD_NUMBER: _builtins.int
         udp_port: _builtins.int
         p4runtime: _builtins.str
         """HOST:PORT"""
+        forwarded: _builtins.str
+        """the same from outside its NAT; used if the call comes through that"""
         def __init__(
             self,
             *,
             udp_port: _builtins.int = ...,
             p4runtime: _builtins.str = ...,
+            forwarded: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["p4runtime", b"p4runtime", "udp_port", b"udp_port"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["forwarded", b"forwarded", "p4runtime", b"p4runtime", "udp_port", b"udp_port"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -333,6 +474,8 @@ class JoinRequest(_message.Message):
     NOMINAL_RATE_FIELD_NUMBER: _builtins.int
     MACHINE_ID_FIELD_NUMBER: _builtins.int
     CARDS_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    BUFFER_BYTES_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     name: _builtins.str
     address: _builtins.str
@@ -344,6 +487,10 @@ class JoinRequest(_message.Message):
     nominal_rate: _builtins.float
     machine_id: _builtins.str
     """a digest of /etc/machine-id, if there is one"""
+    secret: _builtins.bytes
+    """from which tickets are made; without it, it needs none"""
+    buffer_bytes: _builtins.int
+    """what the kernel gave each core's socket, each way"""
     @_builtins.property
     def cores(self) -> _containers.RepeatedCompositeFieldContainer[Global___JoinRequest.Core]: ...
     @_builtins.property
@@ -362,10 +509,12 @@ class JoinRequest(_message.Message):
         nominal_rate: _builtins.float = ...,
         machine_id: _builtins.str = ...,
         cards: _abc.Iterable[_builtins.str] | None = ...,
+        secret: _builtins.bytes = ...,
+        buffer_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ca", b"ca", "cards", b"cards", "cores", b"cores", "machine_id", b"machine_id", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "rate", b"rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "buffer_bytes", b"buffer_bytes", "ca", b"ca", "cards", b"cards", "cores", b"cores", "machine_id", b"machine_id", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "rate", b"rate", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -377,19 +526,25 @@ class JoinReply(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    P4RUNTIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """as the controller knows it"""
     reason: _builtins.str
     """why it is not up; empty once it is"""
+    @_builtins.property
+    def p4runtime(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """where the controller calls its cores"""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         reason: _builtins.str = ...,
+        p4runtime: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "p4runtime", b"p4runtime", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -594,6 +749,29 @@ Global___ProbeRequest: _TypeAlias = ProbeRequest  # noqa: Y015
 class ProbeReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Fault:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _FaultEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ProbeReply._Fault.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NO_FAULT: ProbeReply._Fault.ValueType  # 0
+        NO_SWITCH: ProbeReply._Fault.ValueType  # 1
+        """there is none to probe"""
+        SWITCH_DOWN: ProbeReply._Fault.ValueType  # 2
+        """it, or one on the way"""
+        NO_WAY: ProbeReply._Fault.ValueType  # 3
+        """the topology has none from that address"""
+
+    class Fault(_Fault, metaclass=_FaultEnumTypeWrapper): ...
+    NO_FAULT: ProbeReply.Fault.ValueType  # 0
+    NO_SWITCH: ProbeReply.Fault.ValueType  # 1
+    """there is none to probe"""
+    SWITCH_DOWN: ProbeReply.Fault.ValueType  # 2
+    """it, or one on the way"""
+    NO_WAY: ProbeReply.Fault.ValueType  # 3
+    """the topology has none from that address"""
+
     @_typing.final
     class DropsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
@@ -622,6 +800,8 @@ class ProbeReply(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     UDP_PORT_FIELD_NUMBER: _builtins.int
     DROPS_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    TICKETS_FIELD_NUMBER: _builtins.int
     switch: _builtins.str
     state: _builtins.str
     """as in SwitchStatus"""
@@ -631,9 +811,15 @@ class ProbeReply(_message.Message):
     words: _builtins.int
     address: _builtins.str
     udp_port: _builtins.int
+    fault: Global___ProbeReply.Fault.ValueType
+    """of which `reason` tells"""
     @_builtins.property
     def drops(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """the switch's counters, by reason"""
+
+    @_builtins.property
+    def tickets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ticket]:
+        """for the two ports, if the switch needs them"""
 
     def __init__(
         self,
@@ -646,10 +832,12 @@ class ProbeReply(_message.Message):
         address: _builtins.str = ...,
         udp_port: _builtins.int = ...,
         drops: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        fault: Global___ProbeReply.Fault.ValueType = ...,
+        tickets: _abc.Iterable[Global___Ticket] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "drops", b"drops", "lease", b"lease", "reason", b"reason", "state", b"state", "switch", b"switch", "udp_port", b"udp_port", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "drops", b"drops", "fault", b"fault", "lease", b"lease", "reason", b"reason", "state", b"state", "switch", b"switch", "tickets", b"tickets", "udp_port", b"udp_port", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -946,6 +1134,7 @@ class SwitchStatus(_message.Message):
     SERVER_FIELD_NUMBER: _builtins.int
     RATE_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    BUFFER_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"connecting", "up", "down" or "unmanaged" """
@@ -964,7 +1153,9 @@ class SwitchStatus(_message.Message):
     rate: _builtins.float
     """of that server, as measured, in bits a second; or 0"""
     note: _builtins.str
-    """what does not fit its tables"""
+    """what does not fit its tables, or its socket's buffers"""
+    buffer_bytes: _builtins.int
+    """of a server's socket, each way; 0 if unknown"""
     def __init__(
         self,
         *,
@@ -982,10 +1173,11 @@ class SwitchStatus(_message.Message):
         server: _builtins.str = ...,
         rate: _builtins.float = ...,
         note: _builtins.str = ...,
+        buffer_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregates", b"aggregates", "device_id", b"device_id", "drained", b"drained", "free_slots", b"free_slots", "name", b"name", "note", b"note", "p4runtime", b"p4runtime", "rate", b"rate", "reason", b"reason", "server", b"server", "slots", b"slots", "state", b"state", "tls", b"tls", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregates", b"aggregates", "buffer_bytes", b"buffer_bytes", "device_id", b"device_id", "drained", b"drained", "free_slots", b"free_slots", "name", b"name", "note", b"note", "p4runtime", b"p4runtime", "rate", b"rate", "reason", b"reason", "server", b"server", "slots", b"slots", "state", b"state", "tls", b"tls", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,11 @@ class ControllerStub:
                 request_serializer=controlplane_dot_api_dot_controller__pb2.AbandonRequest.SerializeToString,
                 response_deserializer=controlplane_dot_api_dot_controller__pb2.AbandonReply.FromString,
                 _registered_method=True)
+        self.Obstruct = channel.unary_unary(
+                '/switchsum.v1.Controller/Obstruct',
+                request_serializer=controlplane_dot_api_dot_controller__pb2.ObstructRequest.SerializeToString,
+                response_deserializer=controlplane_dot_api_dot_controller__pb2.ObstructReply.FromString,
+                _registered_method=True)
         self.Ping = channel.unary_unary(
                 '/switchsum.v1.Controller/Ping',
                 request_serializer=controlplane_dot_api_dot_controller__pb2.PingRequest.SerializeToString,
@@ -116,6 +121,14 @@ class ControllerServicer:
     def Abandon(self, request, context):
         """The hosts have stopped using a plan. If it is still the group's, its leases are revoked, and
         granted again under new ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Obstruct(self, request, context):
+        """A host tells that its way to a switch is shut, or open again. The group gets no leases there
+        meanwhile, or until the host's call of Attend ends or the server leaves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -215,6 +228,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Abandon,
                     request_deserializer=controlplane_dot_api_dot_controller__pb2.AbandonRequest.FromString,
                     response_serializer=controlplane_dot_api_dot_controller__pb2.AbandonReply.SerializeToString,
+            ),
+            'Obstruct': grpc.unary_unary_rpc_method_handler(
+                    servicer.Obstruct,
+                    request_deserializer=controlplane_dot_api_dot_controller__pb2.ObstructRequest.FromString,
+                    response_serializer=controlplane_dot_api_dot_controller__pb2.ObstructReply.SerializeToString,
             ),
             'Ping': grpc.unary_unary_rpc_method_handler(
                     servicer.Ping,
@@ -326,6 +344,33 @@ class Controller:
             '/switchsum.v1.Controller/Abandon',
             controlplane_dot_api_dot_controller__pb2.AbandonRequest.SerializeToString,
             controlplane_dot_api_dot_controller__pb2.AbandonReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Obstruct(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/switchsum.v1.Controller/Obstruct',
+            controlplane_dot_api_dot_controller__pb2.ObstructRequest.SerializeToString,
+            controlplane_dot_api_dot_controller__pb2.ObstructReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,10 @@ class ControllerStub:
     """The hosts have stopped using a plan. If it is still the group's, its leases are revoked, and
     granted again under new ids.
     """
+    Obstruct: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ObstructRequest, _controller_pb2.ObstructReply]
+    """A host tells that its way to a switch is shut, or open again. The group gets no leases there
+    meanwhile, or until the host's call of Attend ends or the server leaves.
+    """
     Ping: _grpc.UnaryUnaryMultiCallable[_controller_pb2.PingRequest, _controller_pb2.PingReply]
     """Answers at once. It needs no token, but refuses a wrong one and another protocol version."""
     WaitReady: _grpc.UnaryUnaryMultiCallable[_controller_pb2.WaitReadyRequest, _controller_pb2.WaitReadyReply]
@@ -84,6 +88,10 @@ class ControllerAsyncStub(ControllerStub):
     Abandon: _aio.UnaryUnaryMultiCallable[_controller_pb2.AbandonRequest, _controller_pb2.AbandonReply]  # type: ignore[assignment]
     """The hosts have stopped using a plan. If it is still the group's, its leases are revoked, and
     granted again under new ids.
+    """
+    Obstruct: _aio.UnaryUnaryMultiCallable[_controller_pb2.ObstructRequest, _controller_pb2.ObstructReply]  # type: ignore[assignment]
+    """A host tells that its way to a switch is shut, or open again. The group gets no leases there
+    meanwhile, or until the host's call of Attend ends or the server leaves.
     """
     Ping: _aio.UnaryUnaryMultiCallable[_controller_pb2.PingRequest, _controller_pb2.PingReply]  # type: ignore[assignment]
     """Answers at once. It needs no token, but refuses a wrong one and another protocol version."""
@@ -138,6 +146,16 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_controller_pb2.AbandonReply, _abc.Awaitable[_controller_pb2.AbandonReply]]:
         """The hosts have stopped using a plan. If it is still the group's, its leases are revoked, and
         granted again under new ids.
+        """
+
+    @_abc_1.abstractmethod
+    def Obstruct(
+        self,
+        request: _controller_pb2.ObstructRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.ObstructReply, _abc.Awaitable[_controller_pb2.ObstructReply]]:
+        """A host tells that its way to a switch is shut, or open again. The group gets no leases there
+        meanwhile, or until the host's call of Attend ends or the server leaves.
         """
 
     @_abc_1.abstractmethod

@@ -16,7 +16,7 @@ import finsy as fy
 import grpc
 from finsy.proto import p4r
 
-from controlplane import entries
+from controlplane import entries, tickets
 from controlplane.api.credentials import Credentials
 from controlplane.driver import programs, tables
 from controlplane.driver.session import TIMEOUT, Rejected, Session, SessionError, open_channel
@@ -70,7 +70,7 @@ class Driver:
         self.settled = asyncio.Event()
         """Set while the switch has confirmed all that is wanted of it, or is down."""
         self._switch = switch
-        self._identity = entries.Identity(switch.mac, switch.address, switch.udp_port)
+        self._identity = tickets.identity(switch)
         self._pushes = schema is not None
         self._schema = fy.P4Schema() if schema is None else copy.copy(schema)
         self._cookie: int | None = self._schema.p4cookie

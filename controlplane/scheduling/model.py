@@ -110,7 +110,9 @@ class Group:
     insists: bool = False
     """Whether it cannot take the peer path."""
     barred: Mapping[str, str] = field(default_factory=dict)
-    """The switches whose tables have no room for it, each with the reason."""
+    """The switches that it cannot use, each with the reason."""
+    unreachable: frozenset[str] = frozenset()
+    """Those of them that a host cannot reach. The others' tables have no room for it."""
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,8 @@ def _on_switches(
             tenants[name].add(key)
     for key in free:
         if key in causes:
-            grants[key] = Grant((), causes[key], saturated=causes[key] in free[key].barred.values())
+            full = (why for s, why in free[key].barred.items() if s not in free[key].unreachable)
+            grants[key] = Grant((), causes[key], saturated=causes[key] in full)
             continue
         if key not in holdings:
             grant = Grant((), reasons.saturated(claims[key], tenants, terms), saturated=True)

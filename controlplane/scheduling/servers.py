@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from controlplane.scheduling import splits
+from controlplane.scheduling.buffers import within_buffers
 from controlplane.scheduling.model import (
     Fabric,
     Grant,
@@ -102,7 +103,12 @@ def share_servers(
     most = {core: room[core] // count for core, count in tenants.items() if count}
     drafts = {
         claim.group.key: _draft(
-            fabric, healthy, claim, parts[claim.group.key], current.get(claim.group.key), most
+            fabric,
+            healthy,
+            claim,
+            parts[claim.group.key],
+            current.get(claim.group.key),
+            within_buffers(fabric, most, tenants, len(claim.group.members)),
         )
         for claim in claims
     }
@@ -133,6 +139,8 @@ def _claim(
         try:
             if address in addresses:
                 raise NoTree(f"server {core} is one of the job's hosts, so it adds no link")
+            if core in group.unreachable:
+                raise NoTree(group.barred[core])
             if address in silent:
                 raise NoTree(f"server {core} did not answer the hosts; `switchsum doctor` says why")
             if core in terms.drained:

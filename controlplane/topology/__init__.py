@@ -1,11 +1,12 @@
 """The network that the controller drives: generated from a short spec, or read from YAML."""
 
 from controlplane.topology.load import dump_topology, load_topology
-from controlplane.topology.model import Host, Link, Switch, Topology, TopologyError
+from controlplane.topology.model import Host, JoinedCore, Link, Switch, Topology, TopologyError
 from controlplane.topology.units import format_rate, parse_delay, parse_rate
 
 __all__ = [
     "Host",
+    "JoinedCore",
     "Link",
     "Switch",
     "Topology",

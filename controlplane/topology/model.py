@@ -1,6 +1,6 @@
 """A topology as plain data, with nothing left to fill in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from p4src.protocol import DEFAULT_WORDS, UDP_PORT
 
@@ -56,6 +56,16 @@ class Switch:
     def bridges(self) -> bool:
         """Whether it is taken for an Ethernet switch that needs no controller."""
         return not self.aggregates and self.p4runtime is None
+
+
+@dataclass(frozen=True)
+class JoinedCore(Switch):
+    """A core of a server of `serve`. No file describes it, and its address may be IPv6."""
+
+    secret: bytes = field(default=b"", repr=False)
+    """From which its senders' tickets are made."""
+    buffer_bytes: int = 0
+    """Of its socket, each way; 0 if unknown."""
 
 
 @dataclass(frozen=True)

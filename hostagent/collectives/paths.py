@@ -233,6 +233,8 @@ class Paths:
         self._plans.abandon(self._left, objection.text, objection.culprits)
         if objection.fault == Fault.REVOKED:
             return  # new leases may be here already
+        if objection.fault == Fault.BROKEN:
+            self._plans.suspect(self._route.trees)
         # The controller takes a server that is to blame out of the next plan.
         first, longest = PAUSES[Fault.BROKEN if objection.culprits else objection.fault]
         worked = self.path == Path.SWITCH and objection.fault == Fault.BROKEN

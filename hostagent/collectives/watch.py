@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -33,14 +34,15 @@ class SwitchWatch:
             self._quiet_since = now
         if now - max(self._quiet_since, self._group.requests.moved_at) <= STALL_SECONDS:
             return None
-        error = self._journal.statistics.error
-        return self._blame(
-            Fault.BROKEN,
+        text = (
             f"{self._group.layout.here} has had no result from {self._name(trees)} for "
             f"{STALL_SECONDS:g} s, though every rank has sent its part"
-            + (f" (sending fails: {os.strerror(error)})" if error else ""),
-            trees,
         )
+        if (error := self._journal.statistics.error) == errno.EMSGSIZE:
+            text += " (large packets vanish, as they exceed the MTU of its interface)"
+        elif error:
+            text += f" (sending fails: {os.strerror(error)})"
+        return self._blame(Fault.BROKEN, text, trees)
 
     def damage(self) -> Objection | None:
         """With the engine halted."""

@@ -32,7 +32,7 @@ class Announcer:
         self._wants_switch = (
             has_controller and len(layout.hosts) > 1 and join.forced in (None, "switch")
         )
-        self._started = False
+        self._started = self._obstructed = False
         self._last_reason = self._told_lockout = ""
 
     def path_taken(self, path: Path, reason: str) -> None:
@@ -52,9 +52,12 @@ class Announcer:
             self._tell(messages.START, start)
 
     def tick(self) -> None:
-        """A controller that is down may return, but one with other credentials needs the user."""
+        """An obstacle on the way to a switch needs the user, and so do other credentials."""
         if not (self._started and self._wants_switch):
             return
+        if (warning := self._plans.warning) not in ("", self._last_reason) and not self._obstructed:
+            self._tell(messages.NOTE, f"job {self._job}: {warning}")
+        self._obstructed = bool(warning)
         if (error := self._plans.error) is None:
             self._told_lockout = ""
         elif error.topic == Topic.CREDENTIALS and (text := str(error)) != self._told_lockout:

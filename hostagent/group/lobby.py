@@ -12,7 +12,7 @@ from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection
 from hostagent.ipc.messages import Cause, Join
 from hostagent.ipc.ports import Ports, PortsError, listen
 from hostagent.ipc.request import MOST_RANKS
-from hostagent.ipc.udp import open_socket
+from hostagent.ipc.udp import any_address, open_socket
 from hostagent.transport import loop
 from hostagent.transport.connector import Sockets, connect_hosts
 from hostagent.transport.handshake import HandshakeError
@@ -26,7 +26,7 @@ class Lobby:
 
     def __init__(self, name: str, address: str, spare: str | None, ports: Ports | None) -> None:
         """Raises GroupError or PortsError."""
-        self.name = name
+        self.name, self.ports = name, ports
         self.ranks: dict[int, RankConnection] = {}
         self._lock = threading.Lock()  # guards `ranks`, `_failure` and who owns the sockets
         self._failure: str | None = None
@@ -59,6 +59,19 @@ class Lobby:
                 raise GroupError(f"two processes claim to be rank {join.rank}")
             self.ranks[join.rank] = rank
             return sorted(self.ranks) == local
+
+    def roam(self) -> None:
+        """Replace `udp` with one that any interface and family may carry.
+
+        Raises GroupError or OSError.
+        """
+        with self._lock:
+            if self._failure is None:
+                self.udp.close()
+                try:
+                    self.udp = self._sockets.enter_context(open_socket(any_address(), self.ports))
+                except PortsError as error:
+                    raise GroupError(str(error), Cause.PORTS) from None
 
     def connect(self, layout: Layout, join: Join) -> tuple[Sockets, Sockets]:
         """Return the mesh's streams to the other agents, and the links for data. Raises GroupError.

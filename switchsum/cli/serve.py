@@ -1,9 +1,7 @@
 """`switchsum serve`: a spare machine that sums gradients."""
 
 import os
-import re
 from pathlib import Path
-from socket import AF_INET
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,7 +16,6 @@ if TYPE_CHECKING:
 
 FIRST_PORT = 48870
 _USUAL_CORES = 4
-_LOOPBACK = re.compile(r"127(\.[0-9]{1,3}){3}")
 
 
 def serve(
@@ -35,8 +32,16 @@ def serve(
         str | None,
         typer.Option(
             metavar="IP",
-            help="This machine's IPv4 address that hosts send to.",
+            help="This machine's address that takes the gradients.",
             show_default="that of the default route, or of the way to the first machine",
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The address or name at which hosts reach this machine, if it is behind a "
+            "forwarded port or a cloud's public address.",
         ),
     ] = None,
     cores: Annotated[
@@ -106,30 +111,32 @@ def serve(
     if join is not None and (flag := next((f for f in firsts if firsts[f] is not None), None)):
         source = "SWITCHSUM_JOIN" if join == os.environ.get("SWITCHSUM_JOIN") else "--join"
         raise UserError(f"--{flag} is for the first machine's controller, and not for {source}")
-    assigned = nic.addresses(AF_INET)
-    if address is not None and address not in assigned and not _LOOPBACK.fullmatch(address):
-        own = ", ".join(assigned)
-        raise UserError(f"--address {address} is no IPv4 address of this machine, which has {own}")
     daemons.start_log(log_level, log_json)
     cores = cores or min(_USUAL_CORES, len(os.sched_getaffinity(0)))
     try:
         declared = None if rate is None else parse_rate(rate)
+        address = address and addresses.own_address(address)
         if join is not None:
             endpoint = _invited(join)
             way = addresses.leading_to(split_address(endpoint.address)[0])
             if way is None:
-                raise UserError(f"this machine has no IPv4 route to {endpoint.address}")
-            daemon.follow(endpoint, Options(address or way, way, port, cores, declared))
+                raise UserError(f"this machine has no route to {endpoint.address}")
+            address = address or way
+            outside = None if advertise is None else addresses.advertised(advertise, address)[1]
+            control = address if outside else way
+            daemon.follow(endpoint, Options(address, control, port, cores, declared, outside))
         else:
-            address = address or addresses.main_address()
+            address, name, outside = address or addresses.main_address(), None, None
+            if advertise is not None:
+                name, outside = addresses.advertised(advertise, address)
             options = controller.Options(
                 None,
-                listen or f"{address}:{limits.DEFAULT_PORT}",
+                listen or nic.with_port(address, limits.DEFAULT_PORT),
                 rules=Rules(**sharing),
                 metrics=daemons.serve_metrics(metrics, insecure_metrics),
             )
-            own_server = Options(address, "127.0.0.1", port, cores, declared)
-            daemon.lead(options, state or daemon.default_folder(), own_server, recover)
+            own_server = Options(address, "127.0.0.1", port, cores, declared, outside)
+            daemon.lead(options, state or daemon.default_folder(), own_server, recover, name)
     except (ValueError, daemon.ServeError) as error:
         raise UserError(str(error)) from None
 

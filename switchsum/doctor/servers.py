@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client
+from p4src.buffers import SERVER_BUFFER_BYTES, SERVER_BUFFER_CURE
 from switchsum.doctor import way
 from switchsum.doctor.finding import Finding
 
@@ -20,6 +21,11 @@ def check(client: Client, job: str, own: str) -> Iterator[Finding]:
         if fault := next((each for each in findings if each.verdict == "failed"), None):
             failed.add(core.server)
             yield fault
+    for server, size in {core.server: core.buffer_bytes for core in cores}.items():
+        if 0 < size < SERVER_BUFFER_BYTES:
+            detail = f"server {server} has {size >> 10} KiB, which limits it on fast or long links"
+            cure = f"run `{SERVER_BUFFER_CURE}` there, and start it again"
+            yield Finding("socket buffers", "warning", detail, cure)
     if count := len({core.server for core in cores} - failed):
         yield Finding("servers", "ok", f"{count} answer{'s' * (count == 1)} on every core")
     running = [

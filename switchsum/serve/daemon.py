@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from controlplane import daemon
+from controlplane.api import nic
+from controlplane.api.address import split_address
 from controlplane.api.client import Endpoint
 from controlplane.api.credentials import CredentialsError, Role
 from controlplane.state import StateError
@@ -24,24 +26,36 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "switchsum/serve")
 
 
-def lead(controller: daemon.Options, folder: Path, options: Options, recover: bool) -> None:
-    """Run a controller and a server until SIGTERM or SIGINT. Raises ServeError."""
+def lead(
+    controller: daemon.Options,
+    folder: Path,
+    options: Options,
+    recover: bool,
+    advertised: str | None,
+) -> None:
+    """Run a controller and a server until SIGTERM or SIGINT. Raises ServeError.
+
+    The strings name the `advertised` host, if there is one.
+    """
     refusals: list[str] = []
     try:
         keys = stored.open_folder(folder, recover)
         with Server(options, keys.ca) as server:
 
             def ready(listening: str) -> None:
-                host, _, port = listening.rpartition(":")
-                address = f"{options.address if host in ('0.0.0.0', '[::]') else host}:{port}"
+                host, port = split_address(listening)
+                host = options.address if host in ("0.0.0.0", "[::]") else host.strip("[]")
+                address = nic.with_port(advertised or host, port)
                 hosts, servers = (
                     keys.invitation(address, role).text() for role in (Role.HOSTS, Role.SERVERS)
                 )
                 server.join(
-                    Endpoint.of(servers),
+                    # Not every NAT lets a machine reach its own outside address.
+                    dataclasses.replace(Endpoint.of(servers), address=nic.with_port(host, port)),
                     lambda name: _say(
                         refusals,
                         f"ready: the controller is at {address}, and {_serving(name, options)}",
+                        *_forwarding(options, server, port),
                         "\nOn each training host:",
                         f"  export SWITCHSUM_CONTROLLER={hosts}",
                         "\nTo add another spare machine, run there:",
@@ -91,7 +105,14 @@ def _stopping(refusals: list[str]) -> Callable[[str], None]:
 
 def _serving(name: str, options: Options) -> str:
     cores = f"{options.cores} core{'s' * (options.cores > 1)}"
-    return f"server {name} sums at {options.address} on {cores}"
+    return f"server {name} sums at {options.public_address} on {cores}"
+
+
+def _forwarding(options: Options, server: Server, controller_port: int) -> list[str]:
+    if options.advertised is None:
+        return []
+    ports = f"TCP {controller_port} and UDP {', '.join(map(str, server.udp_ports))}"
+    return [f"{ports} of {options.advertised} have to lead to {options.address}."]
 
 
 def _say(refusals: list[str], *lines: str) -> None:

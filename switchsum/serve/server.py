@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import secrets
 import socket
 import threading
 from collections.abc import Callable
@@ -12,30 +13,44 @@ import grpc
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import credentials, nic
+from controlplane.api.address import split_address
 from controlplane.api.client import Client, ControllerError, Endpoint, Topic
+from p4src.binding import SECRET_BYTES
 from p4src.protocol import VERSION
 from softswitch import sockets
+from softswitch.binder import Binder
 from softswitch.datapath import Datapath
-from softswitch.errors import SwitchError
+from softswitch.errors import ListenError, SwitchError
 from softswitch.p4runtime.server import listening
 from switchsum.serve import identity
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+_CURES = {
+    True: "stop the `serve` that runs here already, or change --port",
+    False: "change --port or --address",
+}
 
 
 @dataclass(frozen=True)
 class Options:
     address: str
-    """Where hosts send to."""
+    """Where it takes gradients."""
     control_address: str
-    """Where the controller reaches it."""
+    """Where it serves P4Runtime."""
     port: int
     """Of the first core, for UDP and for P4Runtime. The others follow. 0 takes free ones."""
     cores: int
     rate: float | None = None
     """Of its link, as its owner says, in bits a second."""
+    advertised: str | None = None
+    """The IP address at which others reach `address`, if they go through NAT."""
+
+    @property
+    def public_address(self) -> str:
+        """Where hosts send to."""
+        return self.advertised or self.address
 
 
 class Server(contextlib.ExitStack):
@@ -44,12 +59,16 @@ class Server(contextlib.ExitStack):
     def __init__(self, options: Options, authority: bytes) -> None:
         """`authority` is PEM. Raises SwitchError."""
         super().__init__()
-        own = credentials.generate([options.control_address])
+        self._options = options
+        # The first machine's own server is programmed over loopback.
+        outside = options.advertised if options.control_address == options.address else None
+        own = credentials.generate(filter(None, (options.control_address, outside)))
         tls = grpc.ssl_server_credentials([(own.key, own.cert)], authority, True)
         self._request = pb.JoinRequest(
             protocol=VERSION,
             name=socket.gethostname().partition(".")[0],
-            address=options.address,
+            address=options.public_address,
+            secret=secrets.token_bytes(SECRET_BYTES),
             ca=own.ca,
             rate=options.rate or 0.0,
             nominal_rate=nic.nominal_rate(options.address),
@@ -58,21 +77,29 @@ class Server(contextlib.ExitStack):
         )
         self._closed = threading.Event()
         with contextlib.ExitStack() as parts:
-            threads = parts.enter_context(ThreadPoolExecutor(options.cores, "datapath"))
+            threads = parts.enter_context(ThreadPoolExecutor(2 * options.cores, "datapath"))
             for core in range(options.cores):
                 port = options.port and options.port + core
                 datapath = parts.enter_context(Datapath())
                 try:
-                    datapath.add_port(0, link := sockets.open_udp(f"{options.address}:{port}"))
-                    serving = listening(datapath, f"{options.control_address}:{port}", 1, tls)
-                    p4runtime = parts.enter_context(serving)
-                except SwitchError as error:
-                    cause = str(error).rpartition("; choose")[0] or error
-                    raise SwitchError(f"{cause}; change --port or --address") from None
-                parts.callback(threads.submit(datapath.run).result)
-                parts.callback(datapath.stop)
-                self._request.cores.add(udp_port=link.getsockname()[1], p4runtime=p4runtime)
+                    link = sockets.open_udp(nic.with_port(options.address, port), guarded=True)
+                    binder = Binder(datapath, 0, link, self._request.secret)
+                    control = nic.with_port(options.control_address, port)
+                    p4runtime = parts.enter_context(listening(datapath, control, 1, tls))
+                except ListenError as error:
+                    raise SwitchError(f"{error.cause}; {_CURES[error.busy]}") from None
+                for part in datapath, binder:
+                    parts.callback(threads.submit(part.run).result)
+                    parts.callback(part.stop)
+                added = self._request.cores.add(udp_port=link.getsockname()[1], p4runtime=p4runtime)
+                if outside:
+                    added.forwarded = nic.with_port(outside, split_address(p4runtime)[1])
+                self._request.buffer_bytes = sockets.buffer_bytes(link)
             self.push(parts.pop_all())
+
+    @property
+    def udp_ports(self) -> list[int]:
+        return [core.udp_port for core in self._request.cores]
 
     def join(
         self, endpoint: Endpoint, up: Callable[[str], None], refused: Callable[[str], None]
@@ -98,18 +125,21 @@ class Server(contextlib.ExitStack):
                 for reply in client.join(self._request):
                     complaint = ""
                     if reply.reason:
-                        ports = ", ".join(core.p4runtime for core in self._request.cores)
-                        log.warning(
-                            "the controller cannot program this server: %s; it needs TCP to %s",
-                            *(reply.reason, ports),
-                        )
+                        self._warn_unreached(reply)
                     elif announced:
                         log.info("serving again, as %s", reply.name)
                     else:
                         announced = True
                         up(reply.name)
+                        sockets.warn_of_small_buffers(self._request.buffer_bytes)
             except ControllerError as error:
                 if error.refused or (error.topic == Topic.CREDENTIALS and not announced):
                     return refused(str(error))
                 if not self._closed.wait(_RETRY_SECONDS) and complaint != str(error):
                     log.warning("%s; trying on", complaint := str(error))
+
+    def _warn_unreached(self, reply: pb.JoinReply) -> None:
+        cure = f"it needs TCP to {', '.join(reply.p4runtime)}"
+        if self._options.advertised is None:
+            cure += " (behind NAT, forward those ports for TCP and UDP, and give --advertise)"
+        log.warning("the controller cannot program this server: %s; %s", reply.reason, cure)

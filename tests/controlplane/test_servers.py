@@ -11,7 +11,7 @@ from controlplane.estimates import Estimates
 from controlplane.scheduling.forecast import forecasts
 from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, Rates, Terms
 from controlplane.scheduling.schedule import schedule
-from controlplane.topology import Switch, Topology
+from controlplane.topology import JoinedCore, Switch, Topology
 
 RATE, INTERVAL = 100e6, 30.0
 
@@ -130,6 +130,28 @@ def test_a_server_that_cannot_help_is_left_out_with_the_reason():
     on_server = Group(job.key, (*job.members, Member("h", address(0), 4000)))
     [grant] = plan(fabric, [on_server], Rates()).values()
     assert not grant.trees and "one of the job's hosts" in grant.reason
+
+
+@pytest.mark.parametrize("jobs", ["a", "abc"])
+@pytest.mark.parametrize("hosts", [3, 16])
+def test_what_is_in_flight_fits_a_servers_socket(jobs, hosts):
+    def flying(size):
+        core = JoinedCore("s", address=address(0), p4runtime="a:1", socket=True, buffer_bytes=size)
+        groups = [group(hosts, job, insists=True) for job in jobs]
+        grants = plan(Fabric(Topology((), (core,), ())), groups, known(groups, [100 * RATE]))
+        return sum(1024 * hosts * grant.trees[0].blocks for grant in grants.values())
+
+    usual = 212_992  # Linux's default limit
+    assert usual / 2 < flying(usual) <= usual < flying(32 << 20)
+
+
+def test_a_core_that_a_host_cannot_reach_is_left_out_and_is_not_full():
+    fabric = servers(1, cores=2)
+    job = group(4, barred={"s0/0": "why"}, unreachable=frozenset(["s0/0"]))
+    [grant] = plan(fabric, [job], known([job], [RATE])).values()
+    assert [tree.shape.switches for tree in grant.trees] == [["s0/1"]]
+    [grant] = plan(servers(1), [job], known([job], [RATE])).values()
+    assert (grant.trees, grant.reason, grant.saturated) == ((), "why", False)
 
 
 class World:

@@ -28,6 +28,9 @@ class Watcher:
     def abandon(self, version, text, culprits):
         self._fabric.abandoned[version] = list(culprits)
 
+    def suspect(self, trees):
+        pass
+
     def report_rates(self, rates):
         pass
 

@@ -96,6 +96,10 @@ class Summing:
         """The path of each step so far."""
         return (self._folder / "steps-0").read_text().splitlines()
 
+    def said(self):
+        """What its first rank has printed so far."""
+        return self._ranks[0].output
+
     def proceed(self, path=None):
         """Wait for a whole step that begins after this call, and takes `path` if one is given."""
         done = len(self.paths())

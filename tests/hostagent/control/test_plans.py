@@ -9,6 +9,8 @@ import psutil
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Endpoint
 from hostagent.control.plans import PlanWatcher
+from hostagent.control.ways import Origin
+from hostagent.ipc.udp import open_socket
 from tests.support.control_plane import PATIENCE, ControlPlane, request, until
 
 GROUPS = 100
@@ -23,9 +25,11 @@ def test_groups_share_a_thread_and_a_connection_and_outlast_the_controller(tmp_p
     failures, threads = [], threading.active_count()
     with ControlPlane(tmp_path) as plane, contextlib.ExitStack() as stack:
         controller, watchers = plane.controller(), []
+        origin = Origin(stack.enter_context(open_socket("127.0.0.1")), None)
         for number in range(GROUPS):
             asked = request(hosts=1, group=str(number))
-            watchers.append(PlanWatcher(Endpoint(plane.address), asked, int, failures.append))
+            endpoint = Endpoint(plane.address)
+            watchers.append(PlanWatcher(endpoint, asked, int, failures.append, origin))
             stack.callback(watchers[-1].close)
             watchers[-1].wait(PATIENCE)
             watchers[-1].publish_activity(pb.Activity(collectives=number + 1))

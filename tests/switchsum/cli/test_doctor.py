@@ -109,7 +109,7 @@ def test_routes(lab):
         only(faults(lab), "route", "nothing reaches s1")
 
 
-@pytest.mark.parametrize(("node", "words"), [("h1", "mtu 1500"), ("s1", "gets short packets")])
+@pytest.mark.parametrize(("node", "words"), [("h1", "mtu 1500"), ("s1", "large packets vanish")])
 def test_a_small_mtu(lab, node, words):
     interface = next(iter(sorted(lab.counters(node))))
     with changed(lab, node, *(f"ip link set {interface} mtu {mtu}" for mtu in (900, 1500))):

@@ -1,6 +1,7 @@
 """`switchsum serve` on loopback: mistakes, secrets, and stopping."""
 
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -11,6 +12,7 @@ from controlplane.api.client import Client, ControllerError, Endpoint
 from p4src.protocol import VERSION
 from switchsum.cli.views import VIEWS
 from switchsum.lab import machine
+from switchsum.serve import addresses
 from tests.support.labs import SWITCHSUM, TIMEOUT, switchsum
 
 STRING = invitation.Invitation("127.0.0.1:9", bytes(33), f"hosts.{bytes(range(32)).hex()}").text()
@@ -39,9 +41,41 @@ def test_a_misplaced_string_is_not_repeated(arguments, message):
     assert message in line and STRING[-20:] not in line
 
 
-@pytest.mark.parametrize("address", ["localhost", "::1"])
-def test_the_address_is_ipv4(address, tmp_path):
-    assert "is no IPv4 address" in complaint("serve", "--address", address, "--state", tmp_path)
+@pytest.mark.parametrize("address", ["localhost", "2001:db8::1"])
+def test_the_address_is_one_of_this_machine(address, tmp_path):
+    line = complaint("serve", "--address", address, "--state", tmp_path)
+    assert "is no address of this machine" in line and "--advertise" in line
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("192.0.2.1:48865", "without a port"),
+        ("[2001:db8::1]:48865", "without a port"),
+        ("192.0.2", "give an IP address or a name"),
+        ("", "give an IP address or a name"),
+        ("0.0.0.0", "no other machine can send"),
+        ("localhost", "no other machine can send"),
+        ("fe80::1%lo", "no other machine can send"),
+    ],
+)
+def test_what_cannot_be_advertised(text, words):
+    with pytest.raises(ValueError, match=words):
+        addresses.advertised(text, "10.0.0.1")
+
+
+def test_an_advertised_name_stays_in_the_strings():
+    assert addresses.advertised("localhost", "127.0.0.2") == ("localhost", "127.0.0.1")
+    assert addresses.advertised("[2001:DB8:0::1]", "10.0.0.1") == ("2001:db8::1",) * 2
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_DGRAM, socket.SOCK_STREAM], ids=["UDP", "TCP"])
+def test_a_busy_port_of_the_server_gets_one_line(kind, tmp_path):
+    with socket.socket(type=kind) as other:
+        other.bind(("127.0.0.1", 0))
+        port = other.getsockname()[1]
+        line = complaint("serve", *ON_LOOPBACK, "--port", port, "--state", tmp_path)
+    assert f"127.0.0.1:{port}: the port is in use; stop the `serve`" in line and "--port" in line
 
 
 def test_a_variable_that_makes_it_join_is_named(tmp_path):

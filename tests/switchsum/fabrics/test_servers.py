@@ -159,7 +159,7 @@ def test_serve_from_one_command_through_kills_and_restarts(launcher, tmp_path):
         ("--join 127.0.0.1:48865", "--join takes the string that `serve` prints"),
         ("--join switchsum://127.0.0.1:9/abc", "is damaged"),
         ("--join switchsum://127.0.0.1:9/abc --state x", "--state is for the first machine"),
-        ("--address 192.0.2.99", "is no IPv4 address of this machine"),
+        ("--address 192.0.2.99", "is no address of this machine"),
         ("--address 127.0.0.1 --rate fast", "fast"),
         ("--address 127.0.0.1 --state /dev/null/x", "change --state"),
     ],
