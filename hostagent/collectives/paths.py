@@ -293,6 +293,7 @@ class Paths:
         detector = self._group.detector
         if detector.ended is not None:
             self._ending()
-        overdue = time.monotonic() > self._regrouped_at + _ENDING_SECONDS
+        since = max(self._regrouped_at, detector.steady_since)
+        overdue = time.monotonic() > since + _ENDING_SECONDS
         if detector.end is not None and (detector.done or overdue):
             raise GroupError(detector.end.text)

@@ -58,6 +58,7 @@ class GossipSession:
     ) -> None:
         self._group, self._model, self._timeout = attach.group, attach.model, attach.timeout
         self._layout, self._detector = layout, detector
+        detector.patience = attach.timeout  # its ranks depend on others outside collectives too
         self._paths, self._plans = paths, plans
         self._coordinator = ResyncCoordinator(layout.world, attach.longest_wait, layout.name)
         self._planner = MeetingPlanner(layout.world, attach.longest_wait, layout.name)

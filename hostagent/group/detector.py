@@ -3,11 +3,15 @@
 A slow rank and a dead switch both sound like silence to the packet engine. Heartbeats between the
 agents tell them apart. A host beats while it waits for the others or they wait for it, and each
 beat asks for a sign of life. Idle groups take turns, so together they cost two beats a second.
+
+A host whose connection closes is dead. One that is only silent may come back, and is waited for.
 """
 
 from __future__ import annotations
 
 import json
+import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -17,15 +21,18 @@ from hostagent import threads
 from hostagent.group.clock import Clock, Tick
 from hostagent.group.layout import GroupError, Layout
 from hostagent.group.requests import Contribution, RequestQueue
+from hostagent.group.silence import SILENCE_SECONDS, Silences
 from hostagent.ipc.connection import RankConnection, RankGone
-from hostagent.ipc.messages import Cause
+from hostagent.ipc.messages import NOTE, Cause
 from hostagent.transport import loop
 from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Kind, Mesh, Streams
 
-BEAT_SECONDS = 0.25
-SILENCE_SECONDS = 4.0  # after which an agent counts as dead
+log = logging.getLogger(__name__)
 
+BEAT_SECONDS = 0.25
+
+_OVERDUE_SECONDS = 0.4  # for which a host has owed an answer, for its last beat to prove nothing
 _LINGER_SECONDS = 2.5  # for which a group counts as active after anything has happened
 _WANTED_SECONDS = 1.0  # for which a host beats after another has said that it waits
 _CLOCK = Clock()
@@ -67,6 +74,10 @@ class FailureDetector:
         self._seen = 0  # the current collective at the last look
         self._beaten = False  # and some host may not have answered yet
         self._active_until = self._wanted_until = 0.0
+        self._silences = Silences(layout, self._say)
+        self._overdue: list[int] = []  # hosts
+        self.patience = math.inf
+        """The seconds of silence that end the group while no local rank is in a collective."""
 
     @property
     def ended(self) -> End | None:
@@ -78,6 +89,11 @@ class FailureDetector:
     def done(self) -> bool:
         """The group has ended here, and no other host can still need this one."""
         return self._done.is_set()
+
+    @property
+    def steady_since(self) -> float:
+        """Since when no host has been silent or stood still. A deadline for others starts there."""
+        return max(self._silences.last, _CLOCK.read().awake)
 
     def start(self, on_beat: Callable[[], None]) -> None:
         """`on_beat` runs on the event loop, and must not block.
@@ -97,7 +113,9 @@ class FailureDetector:
         """The ranks that are not known to have given their part of the current collective."""
         ranks, number = self._absent_here(), self._requests.number
         for host, (theirs, waited_for) in self._beats.items():
-            if theirs <= number:
+            if host in self._overdue:
+                ranks += self._layout.ranks[host]
+            elif theirs <= number:
                 ranks += waited_for if theirs == number else self._layout.ranks[host]
         return sorted(ranks)
 
@@ -165,19 +183,20 @@ class FailureDetector:
     def _watch(self, tick: Tick) -> None:
         """It runs twice a second for each idle group, so it has to be cheap for those."""
         requests, mesh, number = self._requests, self.mesh, self._requests.number
-        called = self.ended is None and self._check_timeout(tick.now)
+        if self._beaten:
+            self._look_for_silence(tick)
+        called = self.ended is None and self._check_timeout(tick)
+        if self._silences.since and not called:
+            self._limit_silence(tick)
         waits = called or self.end is not None
         needed = waits or mesh.in_use or tick.now < self._wanted_until
         if needed or number != self._seen:
             self._seen, self._active_until = number, tick.now + _LINGER_SECONDS
         if self.end is not None:
             self._tell_end()
-        if called or tick.major:
-            if self._beaten:
-                self._beaten = any(peer.asked is not None for peer in mesh.peers.values())
-            if needed or self._beaten or tick.turn:
-                mesh.in_use = False
-                self._beat(tick, Tag(Kind.BEAT, number, waits))
+        if (called or tick.major) and (needed or self._beaten or tick.turn):
+            mesh.in_use = False
+            self._beat(tick, Tag(Kind.BEAT, number, waits))
         requests.pulse()
 
     def _beat(self, tick: Tick, tag: Tag) -> None:
@@ -187,10 +206,48 @@ class FailureDetector:
         if not self._told and tick.now <= summed + BEAT_SECONDS:
             return
         body, self._beaten = json.dumps(self._absent_here()).encode(), True
-        for host, peer in self.mesh.peers.items():
-            if tick.now - max(peer.asked or tick.now, tick.awake, summed) > SILENCE_SECONDS:
-                self._on_lost(host, f"has been silent for {SILENCE_SECONDS:g} s")
+        for peer in self.mesh.peers.values():
             peer.pulse(tag, body)
+
+    def _look_for_silence(self, tick: Tick) -> None:
+        summed, peers = self._requests.summed_at, self.mesh.peers
+        owing = {host: max(peer.asked, summed) for host, peer in peers.items() if peer.asked}
+        self._beaten = bool(owing)
+        self._overdue = [h for h, since in owing.items() if tick.now - since > _OVERDUE_SECONDS]
+        self._silences.update(owing, tick.now, tick.awake)
+
+    def _limit_silence(self, tick: Tick) -> None:
+        """Outside a collective. Ranks that have left in good order may be ahead of a silent host,
+        which then still needs their last results."""
+        end = self.ended
+        orderly = end is not None and end.cause == Cause.LEFT and not self._timeouts()
+        for host, since in self._silences.since.items():
+            if end is None:
+                patience = self.patience
+            else:
+                patience = self._layout.timeout if orderly and self._beats[host][0] < end.at else 0
+            if tick.now - max(since, tick.awake) > patience:
+                self._give_up([host], tick.now - since)
+
+    def _give_up(self, hosts: list[int], seconds: float) -> None:
+        name = self._layout.name(rank for host in hosts for rank in self._layout.ranks[host])
+        self.stop(
+            f"the agent of {name} has been silent for {seconds:.0f} s; that host is paused, "
+            "cut off or switched off",
+            Cause.DEATH,
+            at=self._requests.number,
+        )
+        for host in hosts:
+            self._drop(host)
+
+    def _drop(self, host: int) -> None:
+        self._unended.discard(host)
+        self._silences.forget(host)
+        self.mesh.peers[host].close()
+
+    def _say(self, text: str) -> None:
+        log.info("%s", text)
+        self._requests.tell(self._layout.local[0], NOTE + text.encode())
 
     def _tell_end(self) -> None:
         if not self._told and (end := self.ended) is not None:
@@ -213,27 +270,35 @@ class FailureDetector:
             else:
                 self.stop(f"{name} was killed, or exited abruptly", Cause.DEATH)
 
-    def _check_timeout(self, now: float) -> bool:
+    def _timeouts(self) -> list[float]:
+        """Those of the local ranks that have called the current collective."""
+        given = self._requests.contributions()
+        return [self._requests.timeout(rank) for rank in given if given[rank] != Contribution.NONE]
+
+    def _check_timeout(self, tick: Tick) -> bool:
         """Return whether a local rank has called the current collective."""
         requests, number = self._requests, self._requests.number
-        given = requests.contributions()
-        timeouts = [requests.timeout(rank) for rank in given if given[rank] != Contribution.NONE]
-        if not timeouts:
+        if not (timeouts := self._timeouts()):
             return False
         if self._waiting[0] != number:
-            self._waiting = number, now
-        waited, timeout = now - max(self._waiting[1], requests.moved_at), min(timeouts)
-        absent = self.absent() if waited > max(timeout, 3 * BEAT_SECONDS) else []
-        if not absent and waited > max(timeout, 2 * SILENCE_SECONDS) and requests.number == number:
-            self.stop(
-                f"nothing has reached {self._layout.here} for {waited:.0f} s, though every rank "
-                "has called and every agent is alive; the network may be dropping large packets",
-                at=number,
-            )
-        elif absent and requests.number == number:
+            self._waiting = number, tick.now
+        waited, timeout = tick.now - max(self._waiting[1], requests.moved_at), min(timeouts)
+        if waited <= max(timeout, 3 * BEAT_SECONDS):
+            return True
+        if silent := self._silences.since:
+            self._give_up(sorted(silent), tick.now - max(silent.values()))
+        elif self._overdue:
+            pass  # it will soon have answered, or count as silent
+        elif (absent := self.absent()) and requests.number == number:
             self.stop(
                 f"{self._layout.name(absent)} sent nothing for {timeout:g} s; the agent there is "
                 "alive, so the process is stuck or slow",
+                at=number,
+            )
+        elif waited > 2 * SILENCE_SECONDS and requests.number == number:
+            self.stop(
+                f"nothing has reached {self._layout.here} for {waited:.0f} s, though every rank "
+                "has called and every agent is alive; the network may be dropping large packets",
                 at=number,
             )
         return True
@@ -251,12 +316,12 @@ class FailureDetector:
         self.stop(str(text), Cause(cause), at=tag.collective)
         return True
 
-    def _on_lost(self, host: int, how: str = "was killed, or its connection broke") -> None:
+    def _on_lost(self, host: int) -> None:
         if host in self._unended or (self.end is not None and self.ended is None):
-            self._unended.discard(host)
             name = self._layout.name(self._layout.ranks[host])
-            self.stop(f"the agent of {name} {how}", Cause.DEATH, at=self._requests.number)
-        self.mesh.peers[host].close()
+            text = f"the agent of {name} was killed, or its connection broke"
+            self.stop(text, Cause.DEATH, at=self._requests.number)
+        self._drop(host)
 
     def _on_garbled(self, host: int) -> None:
         self._unended.discard(host)

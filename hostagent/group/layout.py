@@ -18,7 +18,7 @@ class GroupError(Exception):
 
 class Layout:
     def __init__(self, join: Join) -> None:
-        self.hosts = join.hosts
+        self.hosts, self.timeout = join.hosts, join.timeout
         self.world = len(join.placement)
         self._placement = join.placement
         self._labels = join.labels

@@ -129,7 +129,7 @@ class RequestQueue:
         return self._description(callers[0])
 
     def tell(self, rank: int, message: bytes) -> None:
-        """Send a message that the rank reads during its current or next collective."""
+        """Send a message that the rank reads at once in a collective, and else within a second."""
         self._ranks[rank].send(message, optional=True)
         lib.requests_notify(self._native, self._layout.local.index(rank), self.journal.poke)
 

@@ -50,6 +50,10 @@ class Call:
         self.native = ffi.new(_CALL, (self.packed, *addresses, *places[2:]))
         self.owner: object = None  # of the values, while the call is under way
 
+    @property
+    def timeout(self) -> float:
+        return float(self.native.timeout or self.request.timeout)
+
 
 class Buffer:
     """The shared memory of a call that has reserved some."""

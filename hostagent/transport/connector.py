@@ -42,7 +42,8 @@ _FABRIC, _SPARE = 0, 1
 _WITH_SPARE, _WITHOUT_SPARE = b"both", b"sole"
 _MAX_STRANGERS = 64
 _EXHAUSTED = errno.EMFILE, errno.ENFILE
-_IP_BIND_ADDRESS_NO_PORT = 24
+_IP_BIND_ADDRESS_NO_PORT, _TCP_RTO_MAX_MS = 24, 44
+_LONGEST_RETRY_MS = 4000  # so that a connection goes on soon after an outage, not two minutes later
 _CURES = (
     "if a firewall is in the way, allow TCP to a range and name it in SWITCHSUM_PORTS; "
     f"otherwise {ONE_NETWORK}"
@@ -51,9 +52,9 @@ _OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
-    # Heartbeats find the dead. An idle connection should outlast an outage as a busy one does.
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 90),
+    # The group's timeout ends the wait for a silent host. The kernel would after 15 minutes.
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 20 * 24 * 3600 * 1000),
 )
 
 
@@ -263,6 +264,8 @@ class _Connector:
         connection.setblocking(False)
         for option in _OPTIONS:
             connection.setsockopt(*option)
+        with contextlib.suppress(OSError):  # before Linux 6.15
+            connection.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, _LONGEST_RETRY_MS)
         return connection
 
     def _failure(self, host: int, route: int, error: Exception, seconds: float) -> str:

@@ -10,6 +10,7 @@ has, the call keeps its place, and the channel's thread finishes it ahead of the
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import threading
@@ -32,6 +33,7 @@ from switchsum.backend.threads import HelperThread, OnDemand
 from switchsum.backend.work import Work
 
 IDLE_SECONDS = 5.0  # after which a buffer's memory is given back
+_SWEEPS = 5  # in that time
 _GRACE_SECONDS = 2.0  # for Gloo to finish without a rank that had already done its part
 _channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
 _sweeper = OnDemand("switchsum-sweep", HelperThread)  # one for all groups
@@ -264,7 +266,7 @@ class Channel:
                 operation.progress(call.native.finished)
             elif connection.listen() is not None:
                 queue.stop()
-            elif complaint := silence.complaint(queue.pulses()):
+            elif complaint := silence.complaint(queue.pulses(), call.timeout):
                 self.interrupt(complaint)
             outcome = queue.wait(call.native)
         return True
@@ -399,9 +401,14 @@ class Channel:
         description, number = unmarked(call.request.description), call.native.number
         return Failure(f"{description}, collective #{number}, failed: {cause}")
 
-    def discard_idle(self) -> None:
+    def sweep(self, discard: bool) -> None:
+        """Log the agent's notes for a rank that computes, gossips or waits in Gloo's `recv`."""
         with self._sweeping:
-            if not self._left:
+            if self._left:
+                return
+            if not (self._direct or self._background):
+                self._connection.listen()
+            if discard:
                 self._queue.discard_idle(IDLE_SECONDS)
 
 
@@ -412,14 +419,14 @@ def _helper() -> HelperThread:
 
 
 def _sweep() -> None:
-    while True:
-        time.sleep(IDLE_SECONDS)
-        _discard_idle()
+    for turn in itertools.count(1):
+        time.sleep(IDLE_SECONDS / _SWEEPS)
+        _sweep_all(discard=turn % _SWEEPS == 0)
 
 
-def _discard_idle() -> None:
+def _sweep_all(discard: bool) -> None:
     for channel in _all_channels():
-        channel.discard_idle()
+        channel.sweep(discard)
 
 
 def _all_channels() -> list[Channel]:

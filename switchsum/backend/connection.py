@@ -58,15 +58,20 @@ class Silence:
     def __init__(self) -> None:
         self._pulses, self._looked, self._seconds = -1, time.monotonic(), 0.0
 
-    def complaint(self, pulses: int) -> str | None:
-        """Call it often, with a number that the agent keeps changing."""
-        now = time.monotonic()
+    def complaint(self, pulses: int, timeout: float) -> str | None:
+        """Call it often, with a number that the agent keeps changing. Why to give up, if so."""
+        now, before = time.monotonic(), self._seconds
         # A long gap is this process standing still, perhaps along with its agent.
         self._seconds = self._seconds + min(now - self._looked, 1) if pulses == self._pulses else 0
         self._pulses, self._looked = pulses, now
-        if self._seconds < _SILENCE_SECONDS:
-            return None
-        return f"this host's agent has not answered for {_SILENCE_SECONDS:g} s"
+        if self._seconds >= (limit := max(timeout, _SILENCE_SECONDS)):
+            return f"this host's agent has not answered for {limit:g} s"
+        if before < _SILENCE_SECONDS <= self._seconds:
+            _log_note(
+                f"this host's agent has been silent for {_SILENCE_SECONDS:g} s; the rank waits "
+                "until the group's timeout"
+            )
+        return None
 
 
 class Connection:

@@ -27,7 +27,7 @@ class GossipClient:
 
     def __init__(self, group: ProcessGroupSwitchsum, capacity: int) -> None:
         self._logs, self._ended = group.rank() == 0, ""
-        self.phase = 0
+        self.phase, self._timeout = 0, group.timeout
         self._decision: Signal | None = None  # the coordinator's latest in this phase
         self._reply: Signal | None = None
         self._met: Signal | None = None
@@ -105,7 +105,7 @@ class GossipClient:
         while not done():
             self._readable.poll(_POLL_SECONDS * 1000)
             self.receive()
-            if complaint := silence.complaint(self.copy.status.heartbeat):
+            if complaint := silence.complaint(self.copy.status.heartbeat, self._timeout):
                 self._ended = complaint
 
     def receive(self) -> None:

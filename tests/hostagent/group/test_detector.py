@@ -8,11 +8,12 @@ import time
 import pytest
 
 from hostagent.group import detector as detector_module
+from hostagent.group import silence
 from hostagent.group.detector import FailureDetector
 from hostagent.group.layout import GroupError, Layout
 from hostagent.group.requests import RequestQueue
 from hostagent.ipc.connection import RankConnection
-from hostagent.ipc.messages import Host, Join
+from hostagent.ipc.messages import Cause, Host, Join
 from hostagent.ipc.queue import Call, Outcome, Queue
 from hostagent.ipc.request import Request
 from hostagent.transport import connection, damage, loop
@@ -41,17 +42,22 @@ class Side:
             Join(job="j", rank=index, hosts=hosts, placement=[0, 1], labels=[0, 1], **rest)
         )
         self.queue, self.beats = stack.enter_context(contextlib.closing(Queue())), []
-        own, theirs = map(stack.enter_context, socket.socketpair())
-        ranks = {index: RankConnection(theirs)}
+        own, theirs = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
+        ranks, self._own = {index: RankConnection(theirs)}, own
         socket.send_fds(own, [b"J"], [self.queue.descriptor])
         ranks[index].receive_any()
         requests = stack.enter_context(contextlib.closing(RequestQueue(layout, ranks, "k")))
         requests.journal.statistics.alive_at = 1 << 62  # as if the rank's engine kept running
+        self.journal = requests.journal
         self.detector = FailureDetector(layout, ranks, requests, {1 - index: routes})
         self.detector.start(lambda: self.beats.append(None))
 
-    def post(self):
-        self.call = Call(Request("barrier()", 600))
+    def note(self):
+        self._own.settimeout(60)
+        return self._own.recv(999)[1:].decode()
+
+    def post(self, timeout=600):
+        self.call = Call(Request("barrier()", timeout))
         assert self.queue.submit(self.call.native) == Outcome.DONE
 
 
@@ -83,9 +89,10 @@ def test_idle_groups_cost_no_thread_and_hardly_beat(stack):
 
 
 def test_an_exchange_with_a_frozen_host_names_it(stack, monkeypatch):
-    monkeypatch.setattr(detector_module, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 0.5)
     first, _ = group(stack, (cable := Cable(stack)).ends)
     cable.moving.clear()
+    first.post(timeout=1)
     with pytest.raises(GroupError, match="has been silent"):
         first.detector.mesh.exchange(Tag(Kind.STATEMENT, 1), b"statement")
 
@@ -99,16 +106,55 @@ def test_a_waiting_host_hears_who_is_absent(stack):
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_a_frozen_host_is_named(stack, monkeypatch, waits):
-    monkeypatch.setattr(detector_module, "SILENCE_SECONDS", 0.5)
+def test_a_frozen_host_is_waited_for_and_named_once(stack, monkeypatch, waits):
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 0.5)
     first, _ = group(stack, (cable := Cable(stack)).ends)
-    await_pulses(first, 20)
-    assert first.detector.end is None
     cable.moving.clear()
     if waits:
         first.post()
+    assert first.note() == "host h1 has been silent for 0.5 s; h0 waits until the group's timeout"
+    await_pulses(first, 20)
+    cable.moving.set()
+    assert first.note() == "host h1 is back"
+    assert first.detector.end is None
+
+
+@pytest.mark.parametrize("gossips", [True, False])
+def test_a_host_that_stays_frozen_is_named_after_the_timeout(stack, monkeypatch, gossips):
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 1.0)
+    first, _ = group(stack, (cable := Cable(stack)).ends)
+    cable.moving.clear()
+    if gossips:
+        first.detector.patience = 1
+    else:
+        first.post(timeout=0.6)
     eventually(lambda: first.detector.done)
     assert "the agent of rank 1 (h1) has been silent" in first.detector.end.text
+
+
+def test_a_silent_hosts_last_beat_does_not_put_the_blame_on_the_switch(stack):
+    first, second = group(stack, (cable := Cable(stack)).ends)
+    first.post()
+    second.post()
+    eventually(lambda: first.detector.absent() == [])
+    cable.moving.clear()
+    eventually(lambda: first.detector.absent() == [1])
+    cable.moving.set()
+
+
+@pytest.mark.parametrize("cause", [Cause.LEFT, Cause.FAULT])
+def test_only_an_orderly_end_waits_for_a_silent_host_that_is_behind(stack, monkeypatch, cause):
+    monkeypatch.setattr(silence, "SILENCE_SECONDS", 0.5)
+    first, _ = group(stack, (cable := Cable(stack)).ends)
+    cable.moving.clear()
+    first.journal.native.number = 1
+    first.detector.stop("over", cause)
+    assert "silent" in first.note()
+    if cause == Cause.LEFT:
+        await_pulses(first, 20)
+        assert not first.detector.done
+        cable.cut()
+    eventually(lambda: first.detector.done)
 
 
 def test_a_host_is_done_only_when_the_others_have_ended_too(stack):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import switchsum
-from hostagent.group.detector import SILENCE_SECONDS
+from hostagent.group.silence import SILENCE_SECONDS
 from tests.support.faults import mid_collective
 from tests.support.labs import eventually, needs_mininet
 from tests.support.ranks import Raised, errors, hear, results, tell
@@ -75,7 +75,7 @@ def test_a_killed_agent_is_named(slow_crew):
 @needs_mininet
 @pytest.mark.slow
 def test_a_frozen_agent_that_sums_for_its_ranks_is_named(slow_crew):
-    ranks, middle = disturbed(slow_crew, "sum")
+    ranks, middle = disturbed(slow_crew, "sum", timeout=5)
     with middle as faults:
         slow_crew.lab.signal("h2", signal.SIGSTOP)
         faults.callback(slow_crew.lab.kill, "h2")
@@ -100,7 +100,7 @@ def counts_sums(rank):
 @needs_mininet
 @pytest.mark.slow
 def test_a_hosts_only_rank_sums_without_its_agent_until_the_hosts_must_regroup(slow_crew):
-    lab, ranks = slow_crew.lab, slow_crew.start(counts_sums, [1, 1, 1], timeout=600)
+    lab, ranks = slow_crew.lab, slow_crew.start(counts_sums, [1, 1, 1], timeout=10)
     for rank in ranks:
         rank.hear()
     with mid_collective(lab, lambda: [rank.tell() for rank in ranks]) as faults:
@@ -121,8 +121,8 @@ def test_a_hosts_only_rank_sums_without_its_agent_until_the_hosts_must_regroup(s
 @needs_mininet
 @pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, PEER], ids=["switch", "peer"])
-def test_a_frozen_host_is_named(slow_crew, env):
-    ranks, middle = disturbed(slow_crew, "sum", env=env)
+def test_a_frozen_host_is_named_after_the_timeout(slow_crew, env):
+    ranks, middle = disturbed(slow_crew, "sum", timeout=5, env=env)
     with middle as faults:
         faults.callback(slow_crew.lab.kill, "h3")
         ranks.pop().signal(signal.SIGSTOP)

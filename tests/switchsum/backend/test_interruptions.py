@@ -50,7 +50,7 @@ def channel():
 
 def shared_bytes():
     switchsum.backend.channel.IDLE_SECONDS = 0.01
-    channel().discard_idle()
+    channel().sweep(discard=True)
     return os.fstat(channel()._queue.descriptor).st_blocks * 512
 
 
