@@ -6,7 +6,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 LAB_PACKAGES := gcc libc6-dev libssl-dev python3-dev python3-venv mininet net-tools iproute2 ethtool
-TEST_PACKAGES := g++ nftables spin clang libclang-rt-dev tshark openmpi-bin slurm-wlm
+TEST_PACKAGES := g++ nftables spin clang libclang-rt-dev tshark openmpi-bin slurm-wlm \
+	systemd qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 BENCHMARK_PACKAGES := dataset-fashion-mnist valgrind
 
 # The native switch's build of the P4 program is C too, which softswitch writes from p4c's output.
@@ -14,11 +15,14 @@ C_INPUTS := setup.py hostagent/engine/build.py p4src/protocol.py \
 	$(shell find hostagent/engine/native softswitch p4src/compiled \
 	-name '*.[ch]' -o -name '*.json' -o -path 'softswitch/*.py')
 
-.PHONY: demo test test-versions test-slow test-manual test-install test-gpu gpu-kit fuzz benchmarks lint p4 tofino setup lab-packages test-packages
+.PHONY: demo wheel test test-versions test-slow test-manual test-install test-gpu gpu-kit fuzz benchmarks lint p4 tofino setup lab-packages test-packages
 .NOTPARALLEL:
 
 demo: setup
 	$(BIN)/switchsum demo
+
+wheel:
+	PYTHON='$(PYTHON)' sh deploy/build-wheel
 
 test: test-packages setup
 	$(BIN)/pytest $(PYTEST_FLAGS)
