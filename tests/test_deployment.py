@@ -6,6 +6,8 @@ Each machine's /etc and /var are folders of its own. What would change this mach
 import contextlib
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.labs import eventually
+from tests.support.machines import Started
 from tests.support.manual import blocks
 from tests.support.namespace import Namespace
 
@@ -94,6 +97,31 @@ def start(tmp_path):
         yield start
 
 
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+@pytest.mark.parametrize("unit", sorted(ROOT.glob("deploy/*.service")), ids=lambda path: path.stem)
+def test_systemd_finds_no_fault_in(unit, tmp_path):
+    installed = unit.read_text().replace("/opt/switchsum/bin", str(Path(sys.executable).parent))
+    (path := tmp_path / unit.name).write_text(installed)
+    done = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    # A misspelt key is only a warning, and it also warns of this machine's own units.
+    assert done.returncode == 0 and "switchsum" not in done.stdout + done.stderr, done.stderr
+
+
+def test_the_unit_of_serve_keeps_the_strings_from_the_journal(tmp_path):
+    [line] = re.findall("ExecStart=(.*)", (ROOT / "deploy/switchsum-serve.service").read_text())
+    line = line.replace("$$", "$").replace("/run/switchsum-serve", str(tmp_path))
+    command = shlex.split(line.replace("/opt/switchsum/bin", str(Path(sys.executable).parent)))
+    options = "--address 127.0.0.1 --listen 127.0.0.1:0 --port 0 --cores 1"
+    env = os.environ | {"XDG_STATE_HOME": str(tmp_path), "OPTIONS": options}
+    (output := tmp_path / "output").touch()
+    journal = Started(command, tmp_path / "journal", env)
+    try:
+        eventually(lambda: "--join switchsum://" in output.read_text())
+    finally:
+        journal.end()
+    assert "joined" in journal.output and "switchsum://" not in journal.output
+
+
 def places(block):
     return re.match("# on ([^,\n]+)", block)[1].split()
 
@@ -106,7 +134,7 @@ def test_serve_leads_to_a_job_on_both_servers(start, tmp_path):
     first, second, job = blocks(WITH_SERVE, "sh")
     start("ctl", first)
     eventually(lambda: "Both are secrets" in said("ctl"))
-    [shown] = blocks(WITH_SERVE, "text")
+    shown = blocks(WITH_SERVE, "text")[0]
     assert [line[:30] for line in said("ctl").splitlines() if "INFO" not in line][:9] == [
         line[:30] for line in shown.splitlines()
     ]

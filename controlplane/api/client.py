@@ -306,6 +306,9 @@ def _open(endpoint: Endpoint, api: Any) -> tuple[Any, tuple[tuple[str, str], ...
         raise ControllerError(
             "the CA file holds no certificate; use ca.pem", True, Topic.CREDENTIALS
         )
+    if endpoint.ca.count("BEGIN CERTIFICATE") > endpoint.ca.count("END CERTIFICATE-----"):
+        cause = "the CA file that SWITCHSUM_CA names is cut short; copy ca.pem again"
+        raise ControllerError(cause, True, Topic.CREDENTIALS)
     if (token := (endpoint.token or "").strip()) and not re.fullmatch(r"[!-~]{1,4096}", token):
         raise ControllerError("the token is malformed; copy it again", True, Topic.CREDENTIALS)
     trust = grpc.ssl_channel_credentials(endpoint.ca.encode())

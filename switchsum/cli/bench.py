@@ -10,7 +10,7 @@ import typer
 
 from switchsum.bench.collectives import Collective
 from switchsum.cli import fabric as flags
-from switchsum.cli.errors import UserError
+from switchsum.cli.errors import UserError, require_torch
 
 if TYPE_CHECKING:
     from switchsum.bench.measure import Comparison
@@ -91,6 +91,7 @@ def bench(
     saturation: flags.Saturation = None,
 ) -> None:
     """Time a collective beside Gloo on the same links, and check every result."""
+    require_torch("bench")
     from rich.console import Console
 
     from switchsum.bench import report

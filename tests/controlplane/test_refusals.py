@@ -157,3 +157,8 @@ def test_the_controller_loads_no_heavy_library():
     imports = "import sys, switchsum.cli.controller, controlplane.daemon; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", imports], text=True).split()
     assert not {"torch", "scapy", "scipy"} & set(loaded)
+
+
+def test_an_authority_that_is_cut_short_is_named(keys):
+    half = (keys / "ca.pem").read_text()[:300]
+    assert "is cut short" in refusal(lambda: Client(Endpoint("127.0.0.1:9", ca=half)))
