@@ -28,6 +28,10 @@ from tests.switchsum.frameworks.offline import OFFLINE
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}
+OTHERS_PROGRAMS = {
+    *("pip", "python3", "export", "torchrun"),
+    *("install", "sysctl", "systemctl", "tail", "useradd"),
+}
 IN_A_RANK = ["api.md", "training.md", "gossip.md", "sending-less.md"]
 IN_A_SHELL = [
     name
@@ -151,6 +155,6 @@ def test_commands_that_cannot_run_here_exist(block):
         elif program == "python":
             assert importlib.util.find_spec(words[1])
         else:
-            paths = re.findall(r"(?:tests|mininet|examples)/\S+", line)
-            assert paths or program in ("pip", "export", "torchrun")
+            paths = re.findall(r"(?:tests|mininet|examples|deploy)/\S+", line)
+            assert paths or Path(program).name in OTHERS_PROGRAMS
             assert all((ROOT / path).exists() for path in paths)
