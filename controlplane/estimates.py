@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from controlplane.scheduling.model import GroupKey, Member, Rates, Split
+from controlplane.api.limits import LEAST_GAIN
+from controlplane.scheduling.model import GroupKey, Member, Rates, Split, Timed
 
 # Times, in the policy's intervals.
 RECENT = 2  # a group's word on a server counts for this long, beside later ones of other groups
@@ -14,6 +15,7 @@ FIRST_RETRY, LAST_RETRY = 2, 64  # until a server that is slow or silent is trie
 SETTLING = 4  # for which a change of a group's split makes the next one harder
 HOST_LIFETIME = 20  # of the hosts' rate. Only a tensor that is split shows it.
 
+_PAUSE_PER_LOSS = 100  # so that tries of servers that lose cost a group a hundredth of its time
 _LINK_BOUND = 0.85  # of the hosts' rate. Servers that carry this much may be able to carry more.
 _SLOWEST, _FASTEST = 1e3, 1e13
 
@@ -38,6 +40,12 @@ class _Server:
         return min(limits) if limits else max(sample.rate for sample in samples)
 
 
+class _Outcome(NamedTuple):
+    timed: Timed
+    until: float = math.inf
+    patience: int = FIRST_RETRY // 2
+
+
 class Estimates:
     def __init__(self, interval: float) -> None:
         self.declared: dict[str, float] = {}
@@ -49,6 +57,7 @@ class Estimates:
         self._hosts: dict[frozenset[str], _Sample] = {}
         self._silent: dict[tuple[GroupKey, str], tuple[float, int]] = {}  # until when; patience
         self._changes: dict[GroupKey, list[float]] = defaultdict(list)
+        self._outcomes: dict[GroupKey, _Outcome] = {}
 
     def measure(
         self,
@@ -75,6 +84,17 @@ class Estimates:
             if rate > 2 * server.given_up_at:
                 server.patience, server.given_up_at = FIRST_RETRY, math.inf
             self._silent.pop((key, address), None)
+
+    def compare(self, key: GroupKey, timed: Timed, lost: float, now: float) -> None:
+        """Keep the group off servers that do not speed it up, for a while."""
+        if not (0 < timed.gain < math.inf and 0 <= lost < math.inf):
+            return
+        outcome = _Outcome(timed)
+        if timed.gain < LEAST_GAIN:
+            patience = min(2 * self._outcomes.get(key, outcome).patience, LAST_RETRY)
+            pause = max(patience * self._interval, _PAUSE_PER_LOSS * lost)
+            outcome = _Outcome(timed, now + pause, patience)
+        self._outcomes[key] = outcome
 
     def resume(
         self, key: GroupKey, members: Collection[Member], split: Split | None, now: float
@@ -127,6 +147,7 @@ class Estimates:
         since = now - SETTLING * self._interval
         recent = {key: [at for at in self._changes.get(key, ()) if at > since] for key in splits}
         self._changes = defaultdict(list, recent)
+        self._outcomes = {key: each for key, each in self._outcomes.items() if key in splits}
         return Rates(
             self.measured(),
             {hosts: sample.rate for hosts, sample in self._hosts.items()},
@@ -135,6 +156,7 @@ class Estimates:
             dict(silent),
             {key: len(times) for key, times in recent.items()},
             learning=True,
+            timed={key: each.timed for key, each in self._outcomes.items() if now < each.until},
         )
 
     def measured(self) -> dict[str, float]:
@@ -147,6 +169,7 @@ class Estimates:
         times = [self._expiry(server) for server in self._servers.values() if server.samples]
         times += [sample.at + HOST_LIFETIME * self._interval for sample in self._hosts.values()]
         times += [until for until, _ in self._silent.values()]
+        times += [outcome.until for outcome in self._outcomes.values()]
         return min((time for time in times if now < time < math.inf), default=None)
 
     def _expiry(self, server: _Server) -> float:

@@ -1,12 +1,12 @@
 """Gives the estimates of rates their facts and their clock, and tells when they have changed."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.estimates import Estimates
 from controlplane.groups import GroupState, Registry, version
-from controlplane.scheduling.model import Grant, Rates
+from controlplane.scheduling.model import Grant, Rates, Timed
 
 
 class Learning:
@@ -17,12 +17,17 @@ class Learning:
         self._loop = asyncio.get_running_loop()
         self._review: asyncio.TimerHandle | None = None
 
-    def measure(self, group: GroupState, request: pb.MeasureRequest) -> None:
-        """Rates that were seen under an earlier plan are ignored."""
-        if (split := group.grant.split) and request.version == version(group.grant):
+    def measure(self, group: GroupState, request: pb.MeasureRequest, servers: Set[str]) -> None:
+        """`servers` are all that there are. Rates from under an earlier plan are ignored."""
+        job, split, now = group.key.job, group.grant.split, self._loop.time()
+        if split and request.gain:
+            timed = Timed(request.gain, frozenset(split.servers), frozenset(servers))
+            self.estimates.compare(group.key, timed, request.lost, now)
+            self._changed(job, f"job {job} timed its sums")
+        elif split and request.version == version(group.grant):
             seen = request.servers, request.together, request.host
-            self.estimates.measure(group.key, group.hosts(), split, *seen, self._loop.time())
-            self._changed(group.key.job, f"job {group.key.job} measured its rates")
+            self.estimates.measure(group.key, group.hosts(), split, *seen, now)
+            self._changed(job, f"job {job} measured its rates")
 
     def adopt(self, group: GroupState, grant: Grant) -> None:
         """Call it before the group takes a new plan."""

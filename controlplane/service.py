@@ -82,7 +82,9 @@ class Service(ControllerServicer):
         async with _refusing(context):
             key = self._authorize(context, request.job, request.group)
         if group := self._controller.groups.get(key):
-            self._controller.learning.measure(group, request)
+            self._controller.learning.measure(
+                group, request, self._controller.fabric.servers.keys()
+            )
         return pb.MeasureReply()
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> AsyncIterator[pb.JoinReply]:

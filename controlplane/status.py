@@ -82,7 +82,7 @@ def _split(grant: Grant) -> pb.Split | None:
     return pb.Split(
         hosts=split.hosts,
         share=split.share,
-        gain=split.gain,
+        gain=split.timed_gain or split.gain,
         bottleneck=split.bottleneck,
         measured=split.measured,
         text=grant.reason,

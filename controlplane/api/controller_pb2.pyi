@@ -392,6 +392,8 @@ class MeasureRequest(_message.Message):
     SERVERS_FIELD_NUMBER: _builtins.int
     TOGETHER_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    GAIN_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     group: _builtins.str
     version: _builtins.int
@@ -399,6 +401,10 @@ class MeasureRequest(_message.Message):
     """all of them at once"""
     host: _builtins.float
     """both paths, while the peer path was busy; 0 if it never was"""
+    gain: _builtins.float
+    """In place of those: the speed of the group's collectives with the servers, over that without."""
+    lost: _builtins.float
+    """the seconds that it has cost to find that out"""
     @_builtins.property
     def servers(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """by address, while the peer path was idle"""
@@ -412,10 +418,12 @@ class MeasureRequest(_message.Message):
         servers: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         together: _builtins.float = ...,
         host: _builtins.float = ...,
+        gain: _builtins.float = ...,
+        lost: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "host", b"host", "job", b"job", "servers", b"servers", "together", b"together", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gain", b"gain", "group", b"group", "host", b"host", "job", b"job", "lost", b"lost", "servers", b"servers", "together", b"together", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -566,7 +574,7 @@ class Split(_message.Message):
     share: _builtins.float
     """on the servers"""
     gain: _builtins.float
-    """the speed to expect, over that of the peer path alone"""
+    """the speed over that of the peer path alone: as timed, or else to expect"""
     bottleneck: _builtins.str
     measured: _builtins.bool
     """false while it rests on rates that are declared or guessed"""

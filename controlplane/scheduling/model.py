@@ -191,6 +191,17 @@ class Split:
     """By address, the bits a second that each has for the group's hosts together."""
     part: float
     """Of each server's time."""
+    timed_gain: float | None = None
+    """What the group's hosts have found in place of `gain`."""
+
+
+class Timed(NamedTuple):
+    """The speed of a group's collectives with some servers, over that without any."""
+
+    gain: float
+    servers: frozenset[str]
+    offered: frozenset[str]
+    """All servers that there were then. A further one is worth another try."""
 
 
 @dataclass(frozen=True)
@@ -211,6 +222,7 @@ class Rates:
     """How often each group's split has changed lately."""
     learning: bool = False
     """Whether hosts will measure what is not yet measured."""
+    timed: Mapping[GroupKey, Timed] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from controlplane.api.limits import LEAST_GAIN
 from controlplane.scheduling import splits
 from controlplane.scheduling.buffers import within_buffers
 from controlplane.scheduling.model import (
@@ -47,6 +48,7 @@ class _Claim:
     host_declared: bool
     trial: bool
     dead_band: float
+    timed_gain: float | None
 
     def links(self, part: float) -> Links:
         """With this part of each server's time."""
@@ -156,6 +158,12 @@ def _claim(
             usable[address].append(core)
     if not usable:
         raise causes[0]
+    timed = rates.timed.get(group.key)
+    if timed and timed.gain < LEAST_GAIN and usable.keys() <= timed.offered:
+        raise NoTree(
+            f"with servers its sums had {timed.gain:.2f} times their speed without; "
+            "they are tried again later"
+        )
 
     declared = {**fabric.declared, **rates.declared}
     stated = min((declared[a] for a in addresses if a in declared), default=None)
@@ -184,6 +192,7 @@ def _claim(
         stated is not None,
         rates.learning and bool(untried or (measured is None and not group.insists)),
         DEAD_BAND + _WIDER * max(rates.changes.get(group.key, 0) + 1 - _PAST_NOISE, 0),
+        timed.gain if timed and timed.servers == kept.keys() else None,
     )
 
 
@@ -247,6 +256,7 @@ def _draft(
     names = {address: fabric.server_name(address) for address in claim.cores}
     measured = not claim.untried and (claim.host_measured or claim.group.insists)
     split = splits.outcome(links, _by_server(fabric, trees), names, part, measured)
+    split = dataclasses.replace(split, timed_gain=claim.timed_gain)
     return Grant(trees, splits.describe(split, names), split=split)
 
 

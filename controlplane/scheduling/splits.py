@@ -104,8 +104,9 @@ def describe(split: Split, names: Mapping[str, str]) -> str:
     servers = [names[address] for address in split.servers]
     where = f"{len(servers)} servers" if servers[4:] else ", ".join(servers)
     rest = f" and {1 - split.share:.0%} on the peer path" * (split.share < 1)
+    gain = f"timed at {split.timed_gain:.2f}" if split.timed_gain else f"expect {split.gain:.2f}"
     return (
-        f"{split.share:.0%} of each tensor on {where}{rest}; expect {split.gain:.2f} times the "
+        f"{split.share:.0%} of each tensor on {where}{rest}; {gain} times the "
         f"speed of a ring; the bottleneck is {split.bottleneck}; the hosts' links carry "
         f"{rate_text(split.host_rate)}; rates are {'' if split.measured else 'not yet '}measured"
     )

@@ -55,6 +55,7 @@ class Meter:
         self._servers: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=2))
         self._hosts: deque[float] = deque(maxlen=4)
         self._trial_blocks = _FIRST_TRIAL_BLOCKS
+        self.reports = 0
 
     def follow(self, route: Route) -> None:
         """Begin with a new plan, whose first large sum is a trial. The engine is halted."""
@@ -127,7 +128,7 @@ class Meter:
                     host=max(self._hosts) if self._host_news else 0.0,
                 )
             )
-            self._host_news = False
+            self._host_news, self.reports = False, self.reports + 1
         if now >= self._due:
             self._tried = self._due = now
             if sure and not dropped:

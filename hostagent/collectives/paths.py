@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from controlplane.api import controller_pb2 as pb
+from hostagent.collectives.comparison import Comparison
 from hostagent.collectives.meter import Meter
 from hostagent.collectives.regroup import Fault, Group, Objection, Opinion, Regrouping, Statement
 from hostagent.collectives.routes import Route
@@ -53,6 +54,9 @@ class Paths:
         self._requests, self._journal = group.requests, group.requests.journal
         self._regrouping, self._damage = Regrouping(group, self._check), DamageRecord()
         self._meter = Meter(self._journal, plans.report_rates) if group.layout.index == 0 else None
+        self._comparison = None
+        if self._meter is not None and not insists:
+            self._comparison = Comparison(self._journal, self._meter, plans.report_rates)
         self._route = self._route_for(None)
         self._watch = SwitchWatch(group, self._route)
         self._said = Opinion()  # in the last regrouping
@@ -77,6 +81,8 @@ class Paths:
             if self._journal.trouble == Trouble.LINK:
                 self._explain_broken_link()
             objection = self._watch.objection(self._calling())
+            if self._comparison is not None:
+                objection = objection or self._comparison.objection()
             if objection or self._must_regroup():
                 self._regroup(objection)
                 continue
@@ -159,6 +165,8 @@ class Paths:
             self._route = self._route_for(plan if adopts else None)
             if self._meter is not None:
                 self._meter.follow(self._route)
+            if self._comparison is not None:
+                self._comparison.follow(self._route)
         damaged = any(said.trouble == Trouble.SLOTS for said in statements)
         self._apart = damaged and self._damage.scores[Trouble.SLOTS] > 1 < len(self._route.trees)
         self._regrouping.begin_epoch(statements, self._route, self._apart, self._on_spare)
@@ -271,6 +279,8 @@ class Paths:
             self._take(Path.SWITCH, self._plans.plan.reason)
         if self._meter is not None:
             self._meter.look()
+        if self._comparison is not None:
+            self._comparison.look()
 
     def _take(self, path: Path, reason: str) -> None:
         if path == Path.PEER and self._insists:

@@ -55,10 +55,11 @@ class Route:
         stripe = _STRIPE_OF_SERVERS if self.on_servers else _STRIPE_OF_SWITCHES
         self._cells = _interleave(self.trees, stripe)
         share = round(sum(tree.share for tree in self.trees), 6)
+        window = min(max(_RING_MESSAGES * hosts, _LEAST_RING_WINDOW), largest_window)
+        chunk = min(_RING_BLOCKS // window, lib.CHUNK_BLOCKS)
+        self._among_hosts = Shape(window, chunk, fast_rate=FAST_BITS / 8e9)
         if not self.trees:
-            window = min(max(_RING_MESSAGES * hosts, _LEAST_RING_WINDOW), largest_window)
-            chunk = min(_RING_BLOCKS // window, lib.CHUNK_BLOCKS)
-            self.shape = Shape(window, chunk, fast_rate=FAST_BITS / 8e9)
+            self.shape = self._among_hosts
         elif whole or share >= 1:
             window = min(len(self._cells) // _SLOT_CHUNK_BLOCKS + _SPARE_MESSAGES, largest_window)
             self.shape = Shape(
@@ -77,6 +78,7 @@ class Route:
         """Into a `struct route`."""
         native.tree_count, native.cell_count = len(self._specs), len(self._cells)
         native.trees, native.cells = self._specs, self._cells
+        native.among_hosts = self._among_hosts
         to_servers = lib.TARGET_SERVERS_AND_RING if self.splits else lib.TARGET_SERVERS
         native.towards = to_servers if self.on_servers else lib.TARGET_SWITCHES
 

@@ -11,8 +11,11 @@
  * total. Its first words offer the collectives that wait behind this one; those that all hosts
  * offer join it, so that the links have no pause between them. */
 enum { WORD_FOLLOWERS = 0, WORD_WISH = (MAX_PARTS - 1) * PRINT_WORDS, WORD_WANTED };
-/* The first host also names the blocks of a trial (split.h), or wishes for a direct sum. */
+/* The first host also names the blocks of a trial (split.h), and wishes for a direct sum or for
+ * a comparison. */
 #define WISH_DIRECT 0x80000000u
+#define WISH_COMPARISON 0x40000000u
+#define WISH_TRIAL 0x3fffffffu
 
 enum {
     WIDE_FAN = 8,     /* of a tree for short frames */
@@ -210,6 +213,19 @@ static bool may_follow(struct collective *c, uint32_t index) {
     return true;
 }
 
+static uint32_t wish_of(const struct collective *c) {
+    const struct journal *j = journal_of(c);
+    const bool direct = race_pick(&c->race, j->route.among_hosts.fast_rate);
+    return (LOAD(j->trial) & WISH_TRIAL) | (direct ? WISH_DIRECT : 0) |
+           (LOAD(j->comparing) ? WISH_COMPARISON : 0);
+}
+
+/* Where the opening tells the times of the collective before. */
+static uint32_t timings_at(const struct collective *c) {
+    const bool owned = goes_to_owners(first_tensor(c), &c->shape);
+    return WORD_WANTED + (owned ? 4 * journal_of(c)->roster.world : 0);
+}
+
 void collective_begin(struct collective *c) {
     struct journal *j = journal_of(c);
     const struct tensor *t = first_tensor(c);
@@ -217,20 +233,20 @@ void collective_begin(struct collective *c) {
     const enum trouble trouble = read_part(c, 0, &culprit, &j->refusal);
     if (trouble) return journal_trouble(j, trouble, culprit);
     c->shape = j->begun++ < j->route.later_from ? j->route.earlier : j->route.later;
+    if (comparison_begin(&c->comparison, j, t, c->shape.share)) c->shape = j->route.among_hosts;
     c->active = true;
     c->opened = c->sparse = c->cuts.by_turns = false;
     c->answered = c->cuts.turn = 0;
     c->reported = 0;
     c->salt = c->ledger->digest = c->part->digest;
     c->direct = c->next_direct || j->roster.hosts == 2;
-    const uint32_t direct = race_pick(&c->race, c->shape.fast_rate) ? WISH_DIRECT : 0;
-    c->wish = j->roster.host ? 0 : (LOAD(j->trial) & ~WISH_DIRECT) | direct;
+    c->wish = j->roster.host ? 0 : wish_of(c);
 
     const bool owned = goes_to_owners(t, &c->shape);
     for (c->parts = c->offered = 1; !owned && c->offered < MAX_PARTS && may_follow(c, c->offered);)
         c->offered++;
     if (!owned) cuts_add(&c->cuts, t, 0, &c->shape);
-    const uint32_t words = WORD_WANTED + (owned ? 4 * j->roster.world : 0);
+    const uint32_t words = timings_at(c) + comparison_words(&c->comparison, &j->roster);
     plan(c, &(struct draft){.message = {.words = words, .opening = true}});
     if (t->request.kind == KIND_BROADCAST) fill_window(c);
 }
@@ -240,6 +256,7 @@ static void compose_opening(const struct collective *c, uint32_t *words) {
     for (uint32_t i = 1; i < c->offered; i++)
         print_put(words + WORD_FOLLOWERS + (i - 1) * PRINT_WORDS, c->part[i].digest);
     words[WORD_WISH] = c->wish;
+    comparison_tell(&c->comparison, t->roster, words + timings_at(c));
     for (uint32_t i = 0; goes_to_owners(t, &c->shape) && i < t->roster->local; i++) {
         const uint64_t wanted[] = {t->operands[i].first, t->operands[i].end};
         memcpy(words + WORD_WANTED + 4 * t->roster->ranks[i], wanted, sizeof wanted);
@@ -262,10 +279,13 @@ static void use_opening(struct collective *c, const uint32_t *words) {
         blocks += spread_of(&p->tensor, &c->shape) == SPREAD_BOTH ? wire_blocks(&p->tensor) : 0;
     const uint64_t most = greatest(blocks * c->shape.share / WHOLE_SHARE, c->shape.least_blocks);
     const uint64_t trial =
-        blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_WISH] & ~WISH_DIRECT, most);
+        blocks < MEASURED_BLOCKS ? 0 : least(words[WORD_WISH] & WISH_TRIAL, most);
     if (trial) STORE(j->trial, 0);
     split_begin(&c->split, trial, j->roster.hosts, c->shape.share, &j->statistics);
     c->next_direct = words[WORD_WISH] & WISH_DIRECT;
+    c->comparison.wished = words[WORD_WISH] & WISH_COMPARISON;
+    comparison_hear(&c->comparison, j, words + timings_at(c));
+    for (uint32_t i = 0; i < c->parts; i++) c->comparison.current.bytes += c->part[i].tensor.bytes;
     c->opened = true;
     c->opened_at = clock_now();
     c->received_before = j->statistics.received;
@@ -313,7 +333,8 @@ static void sum_rows(void *context, const struct message *m, const uint32_t *con
 /* ---- Using totals ---- */
 
 static enum path path_of(const struct collective *c) {
-    return c->shape.share && journal_of(c)->route.tree_count ? PATH_SWITCH : PATH_PEER;
+    const bool planned = c->shape.share || c->comparison.running;
+    return planned && journal_of(c)->route.tree_count ? PATH_SWITCH : PATH_PEER;
 }
 
 static void consume(struct collective *c, const struct message *m, struct chunk *k) {
@@ -393,6 +414,7 @@ void collective_finish(struct collective *c) {
     if (may_go_directly(c, first_tensor(c)))
         race_note(&c->race, c->direct, j->statistics.received - c->received_before,
                   clock_now() - c->opened_at);
+    comparison_end(&c->comparison, j, c->opened_at, c->split.trial);
     c->active = false;
     STORE(j->number, j->number + c->parts);
     requests_answer(c->requests, j->number, path_of(c));

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "chunk.h"
+#include "comparison.h"
 #include "cuts.h"
 #include "direct.h"
 #include "ledger.h"
@@ -24,6 +25,7 @@ struct collective {
     struct chunk *spare;
     struct bench *bench;
     struct race race;
+    struct comparison comparison;
     bool direct, next_direct; /* an opening has chunks already, so its wish is for the next */
     uint32_t root; /* of the next message on the ring */
 

@@ -23,6 +23,7 @@ enum {
     ROUTES = 2, /* to a peer: over the fabric, and the spare */
     MOST_GATHERED_HOSTS = 8,
     KEY_BYTES = 16,
+    TIMINGS = 256,
     WHOLE_SHARE = 65536,
     EVERY_HOST = MOST_RANKS,
     NO_BUFFER = JOURNAL_MESSAGES,
@@ -88,6 +89,7 @@ struct route {
     uint64_t epoch;
     uint64_t later_from; /* the first collective, as `begun` counts, that has the later shape */
     struct shape earlier, later;
+    struct shape among_hosts; /* as without a plan */
     uint32_t tree_count, cell_count;
     uint32_t round; /* higher than any that a host has sent under these leases */
     enum target towards;
@@ -152,6 +154,13 @@ struct statistics {
     struct flow split;                 /* lanes of sums that were split between the paths */
 };
 
+/* What a collective has taken, with those that joined it; see comparison.h. */
+struct timing {
+    uint64_t bytes, microseconds;
+    uint8_t kind;
+    bool among_hosts;
+};
+
 struct tree_statistics {
     struct flow measured;
     uint32_t awaited; /* blocks whose result it owes */
@@ -161,6 +170,7 @@ struct journal {
     /* From Python. */
     uint32_t gate;
     uint32_t trial; /* blocks of the next split sum that are to show the servers' rates */
+    uint32_t comparing; /* whether collectives are to keep off the servers by turns */
     uint64_t ring_rate; /* bytes a second that servers leave of the link; 0 for no limit */
     uint64_t copied_bytes, damaged_frames; /* of the agents' own messages */
     /* To Python, from the engine or from another of the agent's threads. */
@@ -175,6 +185,8 @@ struct journal {
     /* Messages: every host has used the totals before `released`, this one those before `used`. */
     uint64_t released, used, planned;
     struct statistics statistics;
+    uint64_t timed; /* collectives, of which the last are in `timings` */
+    struct timing timings[TIMINGS];
     /* The last buffer to be freed is the next to be taken, so few are ever touched. */
     uint32_t untouched, free_count;
     uint16_t free[JOURNAL_MESSAGES];
