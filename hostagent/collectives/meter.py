@@ -55,7 +55,8 @@ class Meter:
         self._servers: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=2))
         self._hosts: deque[float] = deque(maxlen=4)
         self._trial_blocks = _FIRST_TRIAL_BLOCKS
-        self.reports = 0
+        self.readings = 0
+        """How often it has reported rates that it does not doubt."""
 
     def follow(self, route: Route) -> None:
         """Begin with a new plan, whose first large sum is a trial. The engine is halted."""
@@ -71,6 +72,10 @@ class Meter:
         self._trials, self._host_news, self._best_split = 0, False, 0.0
         self._ended: int = native.statistics.trials
         self._asked = route.splits  # for a trial, which has not been seen to end
+
+    def hurry(self) -> None:
+        """Measure again at once."""
+        self._due = 0.0
 
     def look(self) -> None:
         """Call it a few times a second while the group sums."""
@@ -128,8 +133,9 @@ class Meter:
                     host=max(self._hosts) if self._host_news else 0.0,
                 )
             )
-            self._host_news, self.reports = False, self.reports + 1
+            self._host_news = False
         if now >= self._due:
             self._tried = self._due = now
             if sure and not dropped:
                 self._due, self._rest = now + self._rest, min(2 * self._rest, _LONGEST_GAP)
+                self.readings += 1

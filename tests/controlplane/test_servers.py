@@ -9,7 +9,7 @@ from scipy.optimize import linprog
 
 from controlplane.estimates import Estimates
 from controlplane.scheduling.forecast import forecasts
-from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, Rates, Terms
+from controlplane.scheduling.model import Fabric, Group, GroupKey, Member, Rates, Terms, Timed
 from controlplane.scheduling.schedule import schedule
 from controlplane.topology import JoinedCore, Switch, Topology
 
@@ -224,6 +224,37 @@ def test_a_silent_server_is_avoided_for_a_while():
     assert world.grants[world.job.key].split.servers.keys() == {address(1)}
     world.sums(4, seconds=INTERVAL)
     assert len(world.grants[world.job.key].split.servers) == 2
+
+
+def timed(world, gain, lost=0.0):
+    """The job's grant, after it has reported that."""
+    every = frozenset(world.fabric.servers)
+    world.estimates.compare(world.job.key, Timed(gain, every, every), lost, world.now)
+    world.sums(1)
+    return world.grants[world.job.key]
+
+
+def test_a_timed_gain_replaces_the_promise():
+    world = World(4, [RATE] * 2)
+    world.sums(3)
+    before = world.grants[world.job.key]
+    assert "expect 1.2" in before.reason
+    assert "timed at 1.07 times" in (grant := timed(world, 1.07)).reason
+    assert grant.trees == before.trees and grant.split.timed_gain == 1.07
+    assert timed(world, float("nan")).split.timed_gain == 1.07
+
+
+def test_servers_that_lose_are_left_and_tried_again_ever_more_rarely():
+    world = World(3, [RATE])
+    world.sums(3)
+    for lost, pause in (0.1, 2 * INTERVAL), (0.1, 4 * INTERVAL), (9.0, 900.0):
+        assert "had 0.90 times their speed without" in timed(world, 0.9, lost).reason
+        assert world.estimates.next_review(world.now + pause - 2) == world.now + pause - 1
+        world.now += pause - 2
+        assert world.sums(1) == pytest.approx(1) and world.sums(3) > 1.1
+    assert not timed(world, 1.01).trees
+    world.fabric, world.rates = servers(2), [RATE] * 2
+    assert world.sums(3) > 1.2  # a further server is tried at once
 
 
 @pytest.mark.parametrize("nonsense", [float("nan"), float("inf"), -1.0])

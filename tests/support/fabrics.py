@@ -32,7 +32,7 @@ class Watcher:
         pass
 
     def report_rates(self, rates):
-        pass
+        self._fabric.reports.append(rates)
 
 
 class Fabric:
@@ -47,7 +47,7 @@ class Fabric:
     def __init__(self, switches=1, cells=256, on_servers=False, renews=True, build=None):
         self._count, self._cells, self._on_servers = switches, cells, on_servers
         self._renews, self.build = renews, build or pipeline.builtin()
-        self.abandoned, self.versions = {}, itertools.count(1)
+        self.abandoned, self.reports, self.versions = {}, [], itertools.count(1)
         self.tamper = lambda host, up, packet: [packet]
 
     def watcher(self, host):

@@ -3,7 +3,7 @@
 Five hosts under two leaves and a root, with two trees and a share for the peer path. Every hop
 loses, duplicates, delays and reorders; switches restart empty; leases change over the same slots.
 Seeds differ in the codec, in whether the large collectives are sums, scatters or broadcasts, and in
-whether some hosts have several ranks.
+whether some hosts have several ranks. In every fifth, collectives keep off the slots by turns.
 """
 
 import heapq
@@ -17,6 +17,7 @@ import pytest
 from controlplane.api import controller_pb2 as pb
 from controlplane.entries import Lease, Neighbour
 from hostagent.collectives import paths, watch
+from hostagent.collectives.comparison import Comparison
 from hostagent.collectives.regroup import Fault
 from hostagent.collectives.routes import Route
 from hostagent.engine._native import lib
@@ -144,11 +145,13 @@ def be_rank(hosts, seed, collectives, rank):
         *(pytest.param(f"standin-{32 << n // 4}", 5 * n, marks=pytest.mark.slow) for n in range(8)),
     ],
 )
-def test_every_sum_is_exact(build, seed):
+def test_every_sum_is_exact(build, seed, monkeypatch):
+    monkeypatch.setattr(Comparison, "follow", lambda *_: None)
     placement, precision = PLACEMENTS[seed % 2], (32, 16, 8)[seed % 3]
     collectives = [draw(seed, n, len(placement), precision) for n in range(COLLECTIVES)]
     fabric = FaultyFabric(seed, pipeline.load(pipeline.COMPILED / build))
     with Hosts(placement, precision, fabric) as hosts:
+        hosts.each[0].journal.comparing = seed % 5 == 4
         hosts.on_every_rank(lambda rank: be_rank(hosts, seed, collectives, rank))
         for totals in hosts.totals():
             assert totals.switch_bytes > 0

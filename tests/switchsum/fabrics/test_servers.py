@@ -4,10 +4,13 @@ import json
 import re
 import signal
 import stat
+from dataclasses import replace
 
 import pytest
 
 from controlplane.api import invitation
+from controlplane.topology import dump_topology
+from tests.support.delays import delayed_udp
 from tests.support.faults import nft
 from tests.support.labs import (
     SWITCHSUM,
@@ -25,9 +28,19 @@ pytestmark = needs_mininet
 COUNT = 400_000
 
 
+def with_rates(fabric, rates, folder):
+    """Those nodes' links are faster, so that they gain even while other tests take the cores."""
+    topology, path = fabric.topology(), folder / "topology.yaml"
+    links = tuple(replace(link, rate=rates.get(link.a, link.rate)) for link in topology.links)
+    path.write_text(dump_topology(replace(topology, links=links)))
+    return Fabric(str(path), fabric.switch, interval=fabric.interval)
+
+
 @pytest.fixture(scope="module")
-def lab():
-    with start_lab(Fabric("star:3", rate="50mbit", servers=2, interval=1.0)) as lab:
+def lab(tmp_path_factory):
+    fabric = Fabric("star:4", rate="40mbit", servers=2, interval=1.0)
+    rates = {"server1": 60e6, "server2": 60e6}
+    with start_lab(with_rates(fabric, rates, tmp_path_factory.mktemp("lab"))) as lab:
         yield lab
 
 
@@ -50,7 +63,7 @@ def test_tensors_are_split_by_measured_rates_and_keep_their_bits(launcher, lab):
     assert {row["check"]: row["detail"] for row in found}["servers"] == "2 answer on every core"
     split = job.stop()
     assert min(split.switch_bytes) > 0 and min(split.peer_bytes) > 4 * COUNT / 10
-    with start_lab(Fabric("star:3", "bridge")) as plain:
+    with start_lab(Fabric("star:4", "bridge")) as plain:
         assert launcher.start(plain, plain.hosts, COUNT, 3).outcome().bits == split.bits
 
 
@@ -69,6 +82,17 @@ def test_a_server_that_turns_slow_or_silent_loses_its_share(launcher, lab):
     eventually(lambda: (split := split_of(lab)).get("server1", 0) > 4 * split.get("server2", 0))
     job.proceed()
     job.stop()
+
+
+def test_a_job_leaves_servers_that_slow_it_down(launcher, lab):
+    """Their rates are good, but one is far away."""
+    with delayed_udp(lab, ["h1"], lab.layout.node("server1").address, 0.05):
+        job = launcher.start(lab, lab.hosts, 3000, job="c")
+        job.proceed("switch")
+        job.proceed("peer")
+        events = [event.text for event in lab.status().events if event.job == "c"]
+        assert any("no leases: with servers its sums had 0." in text for text in events)
+        job.stop()
 
 
 class Spares:
@@ -108,7 +132,8 @@ class Spares:
 
 @pytest.mark.slow
 def test_serve_from_one_command_through_kills_and_restarts(launcher, tmp_path):
-    with start_lab(Fabric("star:5", "bridge", rate="100mbit")) as lab:
+    fabric = Fabric("star:5", "bridge", rate="60mbit")
+    with start_lab(with_rates(fabric, {"h4": 200e6, "h5": 200e6}, tmp_path)) as lab:
         spares = Spares(lab, tmp_path)
         first, hosts, servers = spares.lead()
         rows = spares.ask(hosts, "doctor")
