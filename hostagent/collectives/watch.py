@@ -62,8 +62,12 @@ class SwitchWatch:
         since = statistics.late_since
         if not self._route.trees or not since or statistics.late_at < since + 1e9 * _LATE_SECONDS:
             return None
-        text = f"packets through {self._name(self._route.trees)} take too long, on every host"
-        return Objection(fault=Fault.UNFIT, text=text)
+        trees, late = self._route.trees, self._awaited()
+        # Some servers of several are to blame if only they owe results.
+        if not {tree.address for tree in late} < {tree.address for tree in trees}:
+            late = []
+        text = f"packets through {self._name(late or trees)} take too long, on every host"
+        return self._blame(Fault.UNFIT, text, late)
 
     def _awaited(self) -> list[pb.Tree]:
         counted = self._journal.native.trees
