@@ -143,6 +143,16 @@ class Controller:
             self._replan(key.job, f"all hosts of job {key.job} attend")
         return attendant
 
+    def recognize(self, attendant: Attendant, nonce: bytes) -> None:
+        """A ticket must not outlast its holder's place, so another agent gets new ones for all."""
+        group = attendant.group
+        if group.nonces.setdefault(attendant.host, nonce) != nonce:
+            group.nonces[attendant.host], group.number = nonce, tickets.new_number()
+            group.obstacles.clear()
+            if group.grant.trees:
+                name = group.members[attendant.host].name
+                self._wait(group, f"another agent attends for {name}")
+
     def leave(self, attendant: Attendant) -> None:
         group = attendant.group
         if attendant.ending:

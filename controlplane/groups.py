@@ -67,6 +67,8 @@ class GroupState:
     activity: pb.Activity | None = None
     number: int = field(default_factory=tickets.new_number)
     """From which its hosts' inner addresses follow."""
+    nonces: dict[int, bytes] = field(default_factory=dict)
+    """By host index, of the agent that was last given tickets for that number."""
     obstacles: dict[tuple[str, int], str] = field(default_factory=dict)
     """By switch and host, what keeps the two apart, in a line for people."""
 

@@ -44,6 +44,7 @@ class Service(ControllerServicer):
             attendant = self._controller.attend(
                 key, request.host, request.hosts, member, request.last_version, request.insists
             )
+        self._controller.recognize(attendant, request.nonce[:32])
         if 0 < request.nominal_rate < 1e13:
             attendant.group.nominal_rates[request.address] = request.nominal_rate
         if request.declines:

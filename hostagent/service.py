@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import secrets
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.address import is_loopback
@@ -65,6 +66,7 @@ class GroupService:
                 declines=f"SWITCHSUM_PATH is {join.forced}" if declines else "",
                 nominal_rate=nominal_rate(address),
                 insists=insists,
+                nonce=secrets.token_bytes(16),
             )
             self._plans = plans = PlanWatcher(
                 controller,

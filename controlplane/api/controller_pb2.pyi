@@ -82,6 +82,7 @@ class AttendRequest(_message.Message):
     DECLINES_FIELD_NUMBER: _builtins.int
     NOMINAL_RATE_FIELD_NUMBER: _builtins.int
     INSISTS_FIELD_NUMBER: _builtins.int
+    NONCE_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """p4src.protocol.VERSION"""
     job: _builtins.str
@@ -103,6 +104,8 @@ class AttendRequest(_message.Message):
     """bits a second that the host's NIC claims; 0 if it does not say"""
     insists: _builtins.bool
     """the group cannot take the peer path, however slow its servers are"""
+    nonce: _builtins.bytes
+    """secret, and the same in each of this agent's calls for the group"""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the group's ranks on this host, as ranks of the whole job"""
@@ -123,10 +126,11 @@ class AttendRequest(_message.Message):
         declines: _builtins.str = ...,
         nominal_rate: _builtins.float = ...,
         insists: _builtins.bool = ...,
+        nonce: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "declines", b"declines", "group", b"group", "host", b"host", "hosts", b"hosts", "insists", b"insists", "job", b"job", "last_version", b"last_version", "name", b"name", "nominal_rate", b"nominal_rate", "protocol", b"protocol", "ranks", b"ranks", "udp_port", b"udp_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "declines", b"declines", "group", b"group", "host", b"host", "hosts", b"hosts", "insists", b"insists", "job", b"job", "last_version", b"last_version", "name", b"name", "nominal_rate", b"nominal_rate", "nonce", b"nonce", "protocol", b"protocol", "ranks", b"ranks", "udp_port", b"udp_port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,8 @@ class PlanWatcher:
     """`plan` is the controller's last word, once this host's ways to its trees are open. It
     outlives the controller, as its leases do.
 
-    Any thread may call its methods, and only `wait` waits. Its coroutines run on the link's thread.
+    Any thread may call its methods, and only `wait` and `close` wait. Its coroutines run on the
+    link's thread.
     """
 
     def __init__(
@@ -110,6 +111,8 @@ class PlanWatcher:
         if self._watching is not None:
             self._watching.cancel()
             self._watching = None  # it refers to the call, and that keeps the connection open
+        if self._ways is not None:
+            self._ways.await_port()
 
     def _soon(self, call: _Call) -> None:
         if self._watching is not None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from hostagent.ipc.ports import Ports, PortsError
 from p4src.binding import RENEWAL_SECONDS
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 16.0  # between two tries of a way that is shut
+_RELEASE_SECONDS = 1.0
 # Of what a probe finds, these are certain to last. The rest may be a switch that restarts.
 _LASTING = pb.TOO_LARGE, pb.UNANSWERED, pb.TRANSLATED
 
@@ -50,7 +52,7 @@ _Key = tuple[str, int, str]
 
 
 class Ways:
-    """It belongs to the link's thread."""
+    """It belongs to the link's thread. Any other may call `await_port`."""
 
     def __init__(
         self,
@@ -68,6 +70,12 @@ class Ways:
         self._planned: set[_Key] = set()
         self._bindings: Bindings | None = None
         self._closed = False
+        self._released = threading.Event()
+
+    def await_port(self) -> None:
+        """Wait until `close` has freed the group's port, if the next group may need that one."""
+        if self._bindings is not None and self._origin.ports is not None:
+            self._released.wait(_RELEASE_SECONDS)
 
     def close(self) -> None:
         self._closed = True
@@ -77,6 +85,7 @@ class Ways:
         self._ways.clear()
         if self._bindings is not None:
             self._bindings.close()
+        self._released.set()
 
     def follow(self, trees: Iterable[pb.Tree]) -> None:
         """Those of a new plan."""

@@ -11,20 +11,28 @@ import psutil
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api import nic, obstacles
+from controlplane.api.address import is_loopback
 from controlplane.api.client import Client
 from controlplane.api.obstacles import Obstacle, Target
 from hostagent.ipc import probe, udp
 from hostagent.ipc.bindings import Bindings
 from hostagent.ipc.probe import PACKETS, Probe
+from switchsum import addressing, settings
 from switchsum.doctor import host
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
+_IDLE_PORTS = 9, 10  # for a probe that sends nothing
 _CHECKS = {pb.FORBIDDEN: "firewall", pb.UNANSWERED: "firewall", pb.TOO_LARGE: "MTU"}  # or "route"
 
 
 def check(client: Client, job: str, own: str, via: str) -> Iterator[Finding]:
     """It stops at the first failure. Raises ControllerError."""
     of_serve = client.endpoint.of_serve
+    if not of_serve and (known := _known_address(client, job, own, via)) != own:
+        detail = f"the topology knows this host as {known}, and its usual address is {own}"
+        cure = f"give jobs a MASTER_ADDR on that network, or set SWITCHSUM_ADDRESS={known}"
+        yield Finding("address", "warning", detail, cure)
+        own = known
     bound = udp.any_address() if of_serve else own
     with host.udp_socket(bound) as sender, host.udp_socket(bound) as receiver:
         if not of_serve:
@@ -38,6 +46,20 @@ def check(client: Client, job: str, own: str, via: str) -> Iterator[Finding]:
             source = nic.source_for(reply.address) if of_serve else own
             interface = nic.addresses().get(source or "")
             yield from _check_packets(sender, receiver, interface, reply, replies)
+
+
+def _known_address(client: Client, job: str, own: str, via: str) -> str:
+    """`own`, unless that is only a guess and the topology has another of this host's addresses."""
+    told = settings.address(), settings.gloo_interface(), settings.master_address()
+    if any(told) or own != addressing.alone():
+        return own
+    for address in dict.fromkeys([own, *nic.addresses(socket.AF_INET)]):
+        if address == own or not is_loopback(address):
+            request = pb.ProbeRequest(job=job, address=address, udp_ports=_IDLE_PORTS, switch=via)
+            with contextlib.closing(client.probe(request)) as replies:
+                if next(replies).fault != pb.ProbeReply.NO_WAY:
+                    return address
+    return own
 
 
 def _without_lease(reply: pb.ProbeReply, of_serve: bool) -> Finding:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import switchsum
 from tests.support.delays import TUN, delayed_udp
 from tests.support.faults import nft
-from tests.support.labs import Fabric, needs_mininet
+from tests.support.labs import Fabric, eventually, needs_mininet
 from tests.support.learning import same
 from tests.support.ranks import hear, results, tell
 from tests.support.sums import digest, values
@@ -76,6 +76,36 @@ def test_damage_in_every_packet_moves_the_job_and_names_the_switch(crew, hook):
     (line,) = [line for line in output.splitlines() if line.startswith("switchsum:")]
     assert "is on the peer path" in line
     assert "sums through switch s1 keep arriving damaged" in line
+
+
+def until_told(rank, flag):
+    while True:
+        dist.all_reduce(torch.ones(20_000))
+        dist.all_reduce(told := torch.tensor([int(os.path.exists(flag))]))
+        if told and switchsum.stats()["path"] == "switch":
+            return
+
+
+@needs_nft
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", ["output", "input"])
+def test_large_packets_that_vanish_at_a_switch_cost_one_stall(crew, hook, tmp_path):
+    def stalls():
+        events = crew.lab.status().events
+        return sum("has had no result" in each.text for each in events if each.time > began)
+
+    # On the way out they are sent, and lost beyond the host.
+    vanish = {"output": "udp dport set 9", "input": "drop"}[hook]
+    began = time.time()
+    with nft(crew.lab, "h2", hook, f"udp length > 1000 {vanish}"):
+        ranks = crew.start(until_told, HOSTS, str(tmp_path / "flag"))
+        eventually(lambda: "large packets vanish" in ranks[0].output)
+        time.sleep(3)  # in which a switch that had merely been silent would get another try
+        assert stalls() == 1
+    (tmp_path / "flag").touch()
+    results(ranks)
+    words = {"output": "between h2 and s1", "input": "on the way back from s1"}[hook]
+    assert ranks[0].output.count(f"large packets vanish {words}") == 1
 
 
 def until_on_peers(rank):

@@ -109,6 +109,18 @@ def test_routes(lab):
         only(faults(lab), "route", "nothing reaches s1")
 
 
+def test_a_host_that_is_told_no_address_finds_the_one_in_the_topology(lab):
+    untold = dict.fromkeys(["SWITCHSUM_ADDRESS", "GLOO_SOCKET_IFNAME", "MASTER_ADDR"], "")
+    # This makes it prefer another interface.
+    card = next(
+        name
+        for name in output(lab, "h1", "ls", "/sys/class/net").split()
+        if name not in ("lo", "h1-eth0")
+    )
+    env = untold | {"SWITCHSUM_AGENT": "none", "NCCL_SOCKET_IFNAME": card}
+    only(faults(lab, env=env), "address", "SWITCHSUM_ADDRESS=10.0.0.1")
+
+
 @pytest.mark.parametrize(("node", "words"), [("h1", "mtu 1500"), ("s1", "large packets vanish")])
 def test_a_small_mtu(lab, node, words):
     interface = next(iter(sorted(lab.counters(node))))
