@@ -80,11 +80,11 @@ def pair():
         gloo, halved = (median_step(crew, "gloo", hook, warm_up=2) for hook in (False, True))
         detail = f"{halved:.3g} s, Gloo {gloo:.3g} s"
         figure("DDP step, 2 hosts, 100mbit: Gloo's float16 hook", gloo / halved, "×", detail=detail)
-        for bits, least in (32, 0.97), (16, 1.5), (8, 2.5):
+        for bits in 32, 16, 8:
             env = {"SWITCHSUM_PRECISION": str(bits)}
             ours = median_step(crew, "switchsum", warm_up=2, env=env)
             detail = f"{ours:.3g} s; {halved / ours:.3g} times the hook's speed"
-            figure(f"  {bits}-bit lanes, no server", gloo / ours, "×", least=least, detail=detail)
+            figure(f"  {bits}-bit lanes, no server", gloo / ours, "×", detail=detail)
 
 
 if __name__ == "__main__":

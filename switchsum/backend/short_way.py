@@ -49,7 +49,7 @@ class ShortWay:
         start = monotonic()
         if not self._run(asked, packed, address, address, 0, values, storage, opts):
             return None
-        self._account.add_blocking("all_reduce", size, start)
+        self._account.add_blocking(size, start)
         return self._finished if size <= SMALL_BYTES else _finished([tensor])
 
     def reduce_scatter(self, output: Tensor, input: Tensor, opts: Any) -> Finished | None:
@@ -64,7 +64,7 @@ class ShortWay:
         first, owner, start = self._rank * part, (source, target), monotonic()
         if not self._run(asked, packed, source[1], target[1], first, first + part, owner, opts):
             return None
-        self._account.add_blocking("reduce_scatter", source[2], start)
+        self._account.add_blocking(source[2], start)
         return _finished([output])
 
     def broadcast(self, tensor: Tensor, opts: Any) -> Finished | None:

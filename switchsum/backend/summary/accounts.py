@@ -56,6 +56,7 @@ class Account:
         self._placement, self._host = join.placement, join.placement[join.rank]
         self.ranks, self.hosts = len(join.placement), len(set(join.placement))
         self._bytes: defaultdict[tuple[Traffic, str, int], int] = defaultdict(int)  # and the root
+        self._small_bytes = 0  # of blocking reductions, which have no time for a dictionary
         self._time = clocks.sums.add
         self.untimed = 0  # bytes of sums that NCCL has run on its own streams
         self.transferred = 0  # bytes of the delegated calls that are no dense reductions
@@ -63,13 +64,13 @@ class Account:
         self.ended: float | None = None
         self.failed = False
 
-    def add_blocking(self, collective: str, size: int, start: float) -> None:
-        """A reduction that the agent has just carried. A large one is a sum of float32."""
+    def add_blocking(self, size: int, start: float) -> None:
+        """An all-reduce or reduce-scatter that the agent has just carried, in float32 if large."""
         self._time(start, end := monotonic())
         if size <= SMALL_BYTES:
-            self._bytes[_EXACT, collective, 0] += size
+            self._small_bytes += size
         else:
-            self._bytes[Traffic.FLOATS, collective, 0] += size
+            self._bytes[Traffic.FLOATS, "all_reduce", 0] += size
             if self.hosts > 1:
                 self._clocks.narrowable.add(start, end)
 
@@ -99,9 +100,10 @@ class Account:
 
     def on_a_ring(self, *kinds: Traffic) -> float:
         """The bytes that Gloo would have sent from this host for those."""
+        sizes = [*self._bytes.copy().items(), ((_EXACT, "all_reduce", 0), self._small_bytes)]
         return sum(
             size * ring.copies_sent(collective, self._placement, self._host, root)
-            for (traffic, collective, root), size in self._bytes.copy().items()
+            for (traffic, collective, root), size in sizes
             if traffic in kinds
         )
 
