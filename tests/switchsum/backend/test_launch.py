@@ -54,6 +54,7 @@ def test_torchrun_starts_one_agent_that_then_leaves(tmp_path):
 def test_a_rank_that_meets_an_agent_as_it_leaves_starts_another(monkeypatch):
     monkeypatch.setenv("SWITCHSUM_AGENT", name := secrets.token_hex(8))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("SWITCHSUM_SUMMARY", "0")  # or pytest itself would end with one
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as leaving:
         leaving.bind(socket_address(name))
         leaving.listen()
