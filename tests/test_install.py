@@ -153,6 +153,8 @@ def test_the_wheel_gives_the_same_bits_on_glibc_2_28(folder, wheel):
     run(folder, sys.executable, "-m", "pip", "install", *target, *tags, TORCH, wheel)
     [sysroot] = folder.glob("clone/build/wheel/glibc-2.28/*/sysroot")
     root = shutil.copytree(sysroot, folder / "root", symlinks=True)
+    for library in "libstdc++.so.6", "libgcc_s.so.1":  # for torch
+        shutil.copy(folder / "old/lib" / library, root / "lib64")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
     (root / "etc/passwd").write_text("root:x:0:0::/tmp:\n")
     (root / "tmp").mkdir()
