@@ -52,14 +52,23 @@ def unshaped() -> None:
 
 def switched() -> None:
     """The switch shares the cores that Gloo has to itself."""
-    [(ours, gloo)] = beside_gloo(replace(USUAL, rate=None), {64 * MIB: Pace(5, 1)}).values()
-    faster("64 MiB, 8 hosts, unshaped", ours, gloo, least=1)
-    parts = [a.cpu_seconds_per_gb / b.cpu_seconds_per_gb for a, b in zip(ours, gloo, strict=True)]
-    spread("our ranks' and agents' CPU time, as a part of Gloo's", parts, most=0.55)
-    rates = [8 / run.cpu_seconds_per_gb for run in ours]
-    spread("Gbit/s of tensors that one core of a host carries", rates)
-    rates = [8 / run.switch_cpu_seconds_per_gb for run in ours]
-    spread("Gbit/s from all its hosts that one core of a switch carries", rates)
+    fabric, paces = replace(USUAL, rate=None), [(64 * MIB, Pace(5, 1))]
+    with side("switchsum", fabric) as ours, side("gloo", replace(fabric, switch="bridge")) as gloos:
+        (hidden, clear), (gloo, _) = in_turns(
+            lambda: ours(paces) + gloos(paces), lambda: [*ours(paces, SWITCHSUM_ENCRYPT="0"), None]
+        )
+    for name, runs in ("encrypted", hidden), ("in the clear", clear):
+        faster(f"64 MiB, 8 hosts, unshaped, {name}", runs, gloo, least=1)
+        cpu = [a.cpu_seconds_per_gb / b.cpu_seconds_per_gb for a, b in zip(runs, gloo, strict=True)]
+        spread("  our ranks' and agents' CPU time, as a part of Gloo's", cpu, most=0.55)
+        rates = [8 / run.cpu_seconds_per_gb for run in runs]
+        spread("  Gbit/s of tensors that one core of a host carries", rates)
+        rates = [8 / run.switch_cpu_seconds_per_gb for run in runs]
+        spread("  Gbit/s from all its hosts that one core of a switch carries", rates)
+    costs = [
+        a.cpu_seconds_per_gb - b.cpu_seconds_per_gb for a, b in zip(hidden, clear, strict=True)
+    ]
+    spread("a host's CPU seconds for encrypting a GB of lanes", costs, "s", most=0.5)
 
 
 def small_name(size: int, baseline: str) -> str:

@@ -42,9 +42,9 @@ def side(backend, fabric, per_host=1):
     with start_lab(fabric, loopback=False, agents=agents) as lab, Crew(lab) as crew:
         counts = [per_host] * len(lab.hosts)
 
-        def run(paces, collective=Collective.ALL_REDUCE):
+        def run(paces, collective=Collective.ALL_REDUCE, **settings):
             paces = [(collective.fitted(size, sum(counts)), pace) for size, pace in paces]
-            env = cpu.environment(lab, fabric.switch == "native")
+            env = cpu.environment(lab, fabric.switch == "native") | settings
             env["MASTER_PORT"] = str(next(ports))
             ranks = crew.start(on_rank, counts, backend, collective, paces, env=env, timeout=None)
             timings = [combine(answers(ranks), per_host) for _ in paces]
