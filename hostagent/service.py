@@ -47,7 +47,8 @@ class GroupService:
             self._requests = requests = RequestQueue(layout, lobby.ranks, join.key)
             parts.callback(requests.close)
             streams, self._links = lobby.connect(layout, join)
-            self._detector = detector = FailureDetector(layout, lobby.ranks, requests, streams)
+            detector = FailureDetector(layout, lobby.ranks, requests, streams, self._links)
+            self._detector = detector
             address = lobby.udp.getsockname()[0]
             serves = controller and controller.of_serve and len(layout.hosts) > 1 and not declines
             if serves and not is_loopback(address):

@@ -9,21 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import ipaddress
-import logging
 import os
 import socket
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from controlplane.api import nic
 from controlplane.api.address import is_loopback
+from hostagent.ipc.messages import ONE_NETWORK
 from switchsum import settings
-
-log = logging.getLogger("switchsum")
 
 _FAMILIES = socket.AF_INET, socket.AF_INET6  # the preferred first, since switches speak IPv4
 _ELSEWHERE = "203.0.113.1", "2001:db8::1"  # for documentation, so only a default route leads there
@@ -64,6 +61,7 @@ class Survey(NamedTuple):
     candidates: tuple[Candidate, ...]  # the best first
     toward_meeting: tuple[str, ...]  # its own addresses that lead there, candidates or not
     meeting: tuple[str, ...]  # the addresses of that host, as seen from here
+    complaint: str = ""  # about a variable that it has ignored
 
 
 class Addresses(NamedTuple):
@@ -81,8 +79,9 @@ def survey(store_host: str | None = None) -> Survey:
     hosts = filter(None, (store_host, settings.master_address()))
     meeting = next(filter(None, map(_resolve_outward, hosts)), ())
     toward = tuple(filter(None, map(nic.source_for, meeting)))
+    complaint = ""
     if not (candidates := _named(assigned)):
-        allowed = _allowed_by_nccl(outward)
+        allowed, complaint = _allowed_by_nccl(outward)
         # A look-up may be slow, and a host that is on the meeting host's subnet needs none.
         near = any(ipaddress.ip_address(a) in _subnet(each) for a in meeting for each in allowed)
         evidence = {
@@ -102,7 +101,7 @@ def survey(store_host: str | None = None) -> Survey:
         candidates.sort(key=lambda candidate: candidate.merit)
     # Virtual machines that were cloned while they ran have one kernel's identity.
     mark = next((each.address for each in outward if not each.interface.startswith(_INTERNAL)), "")
-    return Survey(f"{_kernel_identity()}/{mark}", tuple(candidates), toward, meeting)
+    return Survey(f"{_kernel_identity()}/{mark}", tuple(candidates), toward, meeting, complaint)
 
 
 def choose(surveys: Sequence[Survey], rank: int) -> Addresses:
@@ -122,13 +121,31 @@ def choose(surveys: Sequence[Survey], rank: int) -> Addresses:
     return Addresses(own.machine, best.address if best else _loopback(), spare)
 
 
-def alone(toward: str | None = None) -> str:
-    """This host's address in a job whose other hosts are not known. Raises ValueError.
+def alone() -> str:
+    """This host's address, for a job whose other hosts are not known. Raises ValueError."""
+    return best_of(survey()).address
 
-    `toward` stands in for the meeting host.
-    """
-    candidates = survey(toward).candidates
-    return candidates[0].address if candidates else _loopback()
+
+def best_of(own: Survey) -> Candidate:
+    return own.candidates[0] if own.candidates else Candidate(Merit.DOUBTFUL, _loopback(), "")
+
+
+def clash(hosts: Mapping[str, Addresses]) -> tuple[str, str] | None:
+    """What shows without a packet that these cannot all reach each other, and its cure."""
+    if len({each.machine for each in hosts.values()}) == 1:
+        return None
+    holders: dict[str, str] = {}
+    for name, (machine, address, _) in hosts.items():
+        if is_loopback(address):
+            return (
+                f"{name} listens on {address}, which the group's other machines cannot reach",
+                "connect it to their network, or correct its SWITCHSUM_ADDRESS, "
+                "GLOO_SOCKET_IFNAME or agent's --address",
+            )
+        if hosts[other := holders.setdefault(address, name)].machine != machine:
+            both = f"{other} and {name} both have the address {address}"
+            return f"{both}, so they cannot reach each other", ONE_NETWORK
+    return None
 
 
 def matches_nccl(pattern: str, interface: str) -> bool:
@@ -164,27 +181,18 @@ def _named(assigned: list[nic.Assigned]) -> list[Candidate]:
     )
 
 
-def _allowed_by_nccl(outward: list[nic.Assigned]) -> list[nic.Assigned]:
-    """Gloo ignores these variables, so one that allows nothing must not stop a job."""
+def _allowed_by_nccl(outward: list[nic.Assigned]) -> tuple[list[nic.Assigned], str]:
+    """Gloo ignores these variables, so one that allows nothing earns only a complaint."""
     pattern, family = settings.nccl_interfaces(), settings.nccl_family()
     of_family = [each for each in outward if nic.family_of(each.address) == family] or outward
     if pattern is None:
-        return of_family
-    if outward and not any(matches_nccl(pattern, each.interface) for each in of_family):
-        _warn_of_no_match(pattern)
-        return of_family
-    return [each for each in of_family if matches_nccl(pattern, each.interface)]
-
-
-@functools.cache
-def _warn_of_no_match(pattern: str) -> None:
-    if pattern.lstrip("=") != "lo":  # usual for jobs on one machine
-        log.warning(
-            "switchsum: NCCL_SOCKET_IFNAME=%s matches no interface of %s that could lead to "
-            "another host, so it is ignored",
-            pattern,
-            socket.gethostname(),
-        )
+        return of_family, ""
+    if matching := [each for each in of_family if matches_nccl(pattern, each.interface)]:
+        return matching, ""
+    return of_family, (
+        f"NCCL_SOCKET_IFNAME={pattern} matches no interface of {socket.gethostname()} that could "
+        "lead to another host, so switchsum ignores it"
+    )
 
 
 def _is_doubtful(each: nic.Assigned, running: set[str]) -> bool:

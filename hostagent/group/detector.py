@@ -23,8 +23,9 @@ from hostagent.group.layout import GroupError, Layout
 from hostagent.group.requests import Contribution, RequestQueue
 from hostagent.group.silence import SILENCE_SECONDS, Silences
 from hostagent.ipc.connection import RankConnection, RankGone
-from hostagent.ipc.messages import NOTE, Cause
+from hostagent.ipc.messages import NOTE, SMALLER_PACKETS, Cause
 from hostagent.transport import loop
+from hostagent.transport.black_holes import BlackHoles
 from hostagent.transport.connection import Bytes, Tag
 from hostagent.transport.mesh import Kind, Mesh, Streams
 
@@ -56,7 +57,9 @@ class FailureDetector:
         ranks: Mapping[int, RankConnection],
         requests: RequestQueue,
         streams: Streams,
+        links: Streams,
     ) -> None:
+        """It takes the mesh's `streams` over, and only looks at the engine's `links`."""
         self._layout, self._requests = layout, requests
         self._ranks, self._loop = dict(ranks), loop.get()
         self._present: dict[int, int] = {}  # the descriptors of ranks that have not hung up
@@ -76,6 +79,8 @@ class FailureDetector:
         self._active_until = self._wanted_until = 0.0
         self._silences = Silences(layout, self._say)
         self._overdue: list[int] = []  # hosts
+        firsts = {host: [streams[host][0], *links.get(host, ())[:1]] for host in streams}
+        self._black_holes = BlackHoles(self.mesh.peers, firsts)
         self.patience = math.inf
         """The seconds of silence that end the group while no local rank is in a collective."""
 
@@ -194,6 +199,8 @@ class FailureDetector:
             self._seen, self._active_until = number, tick.now + _LINGER_SECONDS
         if self.end is not None:
             self._tell_end()
+        elif needed and tick.major:
+            self._look_for_black_holes(tick.now)
         if (called or tick.major) and (needed or self._beaten or tick.turn):
             mesh.in_use = False
             self._beat(tick, Tag(Kind.BEAT, number, waits))
@@ -215,6 +222,17 @@ class FailureDetector:
         self._beaten = bool(owing)
         self._overdue = [h for h, since in owing.items() if tick.now - since > _OVERDUE_SECONDS]
         self._silences.update(owing, tick.now, tick.awake)
+
+    def _look_for_black_holes(self, now: float) -> None:
+        for host in self._black_holes.look(now):
+            if self.mesh.peers[host].detoured:
+                outcome = "so they use their second network"
+            else:
+                outcome = "so the job is slow or stands still"
+            self._say(
+                f"large packets have begun to vanish between {self._layout.here} and "
+                f"{self._layout.hosts[host].name}, {outcome}; {SMALLER_PACKETS}"
+            )
 
     def _limit_silence(self, tick: Tick) -> None:
         """Outside a collective. Ranks that have left in good order may be ahead of a silent host,

@@ -9,7 +9,7 @@ import threading
 
 from hostagent.group.layout import GroupError, Layout
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS, RankConnection
-from hostagent.ipc.messages import Cause, Join
+from hostagent.ipc.messages import NOTE, Cause, Join
 from hostagent.ipc.ports import Ports, PortsError, listen
 from hostagent.ipc.request import MOST_RANKS
 from hostagent.ipc.udp import any_address, open_socket
@@ -84,10 +84,15 @@ class Lobby:
             if self._failure is not None:
                 raise GroupError(self._failure)
             listening = self._listening.pop_all()  # none may close while it is polled
+            first = self.ranks[layout.local[0]]
+
+        def say(text: str) -> None:
+            first.send(NOTE + text.encode(), optional=True)
+
         try:
             with listening:
                 streams, links = connect_hosts(
-                    layout.hosts, layout.index, self._listeners, key, patience
+                    layout.hosts, layout.index, self._listeners, key, patience, say
                 )
         except HandshakeError as error:
             raise GroupError(str(error)) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from hostagent.group.layout import Layout
@@ -47,6 +48,10 @@ class Silences:
 
     def _name(self, hosts: set[int]) -> str:
         """Without ranks, so that all of a job's groups give the same line."""
-        names = [self._layout.hosts[host].name for host in sorted(hosts)]
+        everyone = Counter(host.name for host in self._layout.hosts)
+        names = [
+            host.name if everyone[host.name] == 1 else f"{host.name} ({host.ends[0][0]})"
+            for host in map(self._layout.hosts.__getitem__, sorted(hosts))
+        ]
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
         return f"host{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"

@@ -34,6 +34,11 @@ ONE_NETWORK = (
     "join hosts behind NAT with a VPN, and name that network in GLOO_SOCKET_IFNAME"
 )
 """The cure for hosts that cannot reach each other."""
+SMALLER_PACKETS = (
+    "lower the MTU of the hosts' interfaces to that of the tunnel between them, or run "
+    "`sysctl -w net.ipv4.tcp_mtu_probing=1` on each"
+)
+"""The cure for a way on which TCP's large packets vanish."""
 
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 

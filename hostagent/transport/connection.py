@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 import socket
 import threading
 import time
@@ -115,6 +116,10 @@ class PeerConnection:
     def detoured(self) -> bool:
         return self._route is not self._routes[0]
 
+    @property
+    def heard_on_first_route(self) -> float:
+        return self._routes[0].heard
+
     def start(self, events: Events) -> None:
         self._events = events
         for route in self._routes:
@@ -149,6 +154,12 @@ class PeerConnection:
     def pulse(self, tag: Tag, body: bytes) -> None:
         """Send a short message that may be lost, on every route, and ask for a sign of life."""
         self._ask(_Frame(tag, body, frames.check(body), Flag.LAST | Flag.ASK))
+
+    def shun_first_route(self, shunned: bool) -> None:
+        """Keep to the spare, if there is one, or no longer."""
+        self._routes[0].avoided_until = math.inf if shunned else 0.0
+        self._choose_route()
+        self._guard(self._pump)
 
     def drained(self) -> asyncio.Future[None]:
         """Done once the other end has all that was sent, or can no longer get it."""
@@ -300,7 +311,8 @@ class PeerConnection:
             return self._hang_up(route)
         if arrived is None:
             return None
-        now, self.asked = time.monotonic(), None
+        now = route.heard = time.monotonic()
+        self.asked = None
         damaged, owes_echo = route.decoder.damaged, False
         for header, body in arrived:
             route.read = header.serial

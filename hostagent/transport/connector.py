@@ -2,7 +2,8 @@
 
 A host calls the hosts before it, and answers those after it. Each pair gets a connection for the
 mesh and one for data on the fabric, and the same on the spare route if both have an address there.
-The caller decides whether the spare has worked, and says so on the fabric.
+The caller decides whether the spare has worked, and says so on the fabric. If large packets do not
+come back on the fabric, it calls again with smaller segments, and keeps what works first.
 
 It all runs on the group's thread, around one `poll`: asyncio's tasks cost more than the handshakes.
 """
@@ -21,7 +22,7 @@ from dataclasses import dataclass, field
 
 from controlplane.api.nic import family_of, with_port
 from hostagent.ipc.connection import OUT_OF_DESCRIPTORS
-from hostagent.ipc.messages import ONE_NETWORK, Host
+from hostagent.ipc.messages import ONE_NETWORK, SMALLER_PACKETS, Host
 from hostagent.transport.handshake import (
     UNEXPECTED,
     Handshake,
@@ -37,8 +38,10 @@ Sockets = dict[int, list[socket.socket]]  # for each other host, the best route 
 
 SPARE_SECONDS = 2.0  # that the spare route may take longer than the fabric
 REACH_SECONDS = 10.0  # for the other's kernel to answer a call, however busy its agent is
+LARGE_SECONDS = 2.0  # for a large packet to come back, before smaller ones are tried too
 
 _FABRIC, _SPARE = 0, 1
+_SEGMENTS = 1200, 536  # bytes. The first fits IPv6's least MTU, and the second IPv4's usual least.
 _WITH_SPARE, _WITHOUT_SPARE = b"both", b"sole"
 _MAX_STRANGERS = 64
 _EXHAUSTED = errno.EMFILE, errno.ENFILE
@@ -64,13 +67,17 @@ def connect_hosts(
     listeners: Sequence[socket.socket],
     key: bytes,
     timeout: float,
+    say: Callable[[str], None] = log.warning,
 ) -> tuple[Sockets, Sockets]:
     """Return the mesh's connections and those for data, as blocking sockets.
 
     Both have the same routes, at both ends. Raises HandshakeError, which names both agents.
+    `say` gets what the user should know.
     """
     with contextlib.closing(_Connector(hosts, index, listeners, key, timeout)) as connector:
-        return connector.run()
+        made = connector.run()
+        connector.report_narrow_routes(say)
+        return made
 
 
 @dataclass
@@ -80,6 +87,8 @@ class _Route:
     made: dict[int, socket.socket] = field(default_factory=dict)  # by purpose
     error: Exception | None = None
     reached: bool = False  # by a call from here
+    proven: bool = False  # short messages have passed both ways
+    segments: list[int] = field(default_factory=list)  # the limit of each that it has made, or 0
     verdict: bytes = b""  # that the caller has sent on it
 
     def complete(self) -> bool:
@@ -124,6 +133,16 @@ class _Connector:
                     self._advance(descriptor, steps)
         return self._take(Purpose.MESH), self._take(Purpose.DATA)
 
+    def report_narrow_routes(self, say: Callable[[str], None]) -> None:
+        limits = {host: min(self._routes[host][_FABRIC].segments) for host in range(self._index)}
+        if narrow := {host: limit for host, limit in limits.items() if limit}:
+            others = ", ".join(self._hosts[host].name for host in narrow)
+            say(
+                f"large packets vanish between {self._hosts[self._index].name} and {others}, so "
+                f"sums go in TCP segments of {min(narrow.values())} bytes, and calls that Gloo "
+                f"carries may hang; {SMALLER_PACKETS}"
+            )
+
     def close(self) -> None:
         self._waiting.clear()
         for connection in self._opened:
@@ -155,12 +174,24 @@ class _Connector:
         try:
             if host not in self._callers:
                 yield from _until(lambda: fabric.reached, fabric, start + seconds)
+                yield from self._narrow_while_stuck(host, start + (seconds := self._timeout))
             yield from _until(fabric.complete, fabric, start + (seconds := self._timeout))
             agree = self._hear_of_spare if host in self._callers else self._decide_on_spare
             if spare and not (yield from agree(host, fabric, spare[0])):
                 del self._routes[host][_SPARE]
         except (OSError, HandshakeError) as error:
             raise HandshakeError(self._failure(host, _FABRIC, error, seconds)) from None
+
+    def _narrow_while_stuck(self, host: int, deadline: float) -> Iterator[float]:
+        """Earlier calls go on, and so win where the other agent has only been slow."""
+        fabric = self._routes[host][_FABRIC]
+        yield from _until(lambda: fabric.proven, fabric, deadline)
+        for segment in _SEGMENTS:
+            due = min(time.monotonic() + LARGE_SECONDS, deadline)
+            try:
+                return (yield from _until(fabric.complete, fabric, due))
+            except TimeoutError:
+                self._dial(host, _FABRIC, segment)
 
     def _decide_on_spare(
         self, host: int, fabric: _Route, spare: _Route
@@ -186,23 +217,26 @@ class _Connector:
         log.warning("no spare route: the agent on %s could not make one", self._hosts[host].name)
         return False
 
-    def _dial(self, host: int, route: int) -> None:
+    def _dial(self, host: int, route: int, segment: int = 0) -> None:
         state, here = self._routes[host][route], self._hosts[self._index].ends[route][0]
         try:
             if family_of(here) != family_of(self._hosts[host].ends[route][0]):
                 raise HandshakeError(f"one has only IPv4 and the other only IPv6; {ONE_NETWORK}")
-            for purpose in Purpose:
+            for purpose in (each for each in Purpose if each not in state.made):
                 connection = self._adopt(socket.socket(family_of(here)))
+                if segment:  # the other end learns it from the call, and keeps to it too
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment)
                 # The port is then chosen for each destination, so many groups do not use them up.
                 with contextlib.suppress(OSError):
                     connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
                 connection.bind((here, 0))
-                self._advance(connection.fileno(), self._call(connection, host, route, purpose))
+                steps = self._call(connection, host, route, purpose, segment)
+                self._advance(connection.fileno(), steps)
         except (OSError, HandshakeError) as error:
             state.error = error
 
     def _call(
-        self, connection: socket.socket, host: int, route: int, purpose: Purpose
+        self, connection: socket.socket, host: int, route: int, purpose: Purpose, segment: int
     ) -> Steps[None]:
         state = self._routes[host][route]
         try:
@@ -212,10 +246,17 @@ class _Connector:
             if code:
                 raise HandshakeError(f"{os.strerror(code)}; {_CURES}")
             state.reached = True
-            yield from Handshake(connection, self._index, self._key).call(host, purpose)
-            state.made[purpose] = connection
+            handshake = Handshake(connection, self._index, self._key)
+            yield from handshake.call(host, purpose)
+            state.proven = True
+            yield from handshake.try_large()
+            if purpose not in state.made:
+                handshake.keep()
+                state.made[purpose] = connection
+                state.segments.append(segment)
         except (OSError, HandshakeError) as error:
-            state.error = state.error or error
+            if purpose not in state.made:
+                state.error = state.error or error
 
     def _accept(self, route: int) -> Steps[None]:
         most = _MAX_STRANGERS + len(self._callers) * len(self._listeners) * len(Purpose)
@@ -249,6 +290,11 @@ class _Connector:
         except (OSError, HandshakeError) as error:
             log.warning("refused a peer: %s", error)
             self._refusals.setdefault(handshake.host, _describe(error))
+            return self._turn_away(connection)
+        routes[route].proven = True
+        try:
+            yield from handshake.return_large()
+        except (OSError, HandshakeError):  # the caller keeps another, or reports its failure
             self._turn_away(connection)
         else:
             del self._strangers[connection]
@@ -274,6 +320,8 @@ class _Connector:
         cause = _describe(error)
         if isinstance(error, TimeoutError):
             cause = self._refusals.get(host, f"nothing for {seconds:g} s; {_CURES}")
+            if self._routes[host][route].proven and not self._routes[host][route].made:
+                cause = f"only short packets pass; {SMALLER_PACKETS}"
         me, other = self._hosts[self._index], self._hosts[host]
         (here, _), (there, port) = me.ends[route], other.ends[route]
         return (

@@ -2,6 +2,9 @@
 
 Both ends greet. The caller then proves the key over both greetings, its own first, and the other
 end does so last. So a caller that has finished knows that it has been admitted.
+
+The caller then sends one segment of the largest size, and gets it back, which shows that such
+packets pass. Its last byte says that it keeps this connection, and not one with smaller segments.
 """
 
 from __future__ import annotations
@@ -25,6 +28,8 @@ Steps = Generator[int, None, T]
 _GREETING = struct.Struct("!9sHHB15s")  # magic, protocol, host, the caller's purpose, nonce
 _MAGIC = b"switchsum"
 _PROOF_BYTES = 32
+_LENGTH = struct.Struct("!H")  # of the padding that follows
+_MAX_PADDING = 9216  # only loopback has larger segments
 _OTHER_KEY = "it has another key; give all ranks the same SWITCHSUM_TOKEN"
 UNEXPECTED = "it is not a host that this group waits for"
 
@@ -81,6 +86,23 @@ class Handshake:
 
     def prove(self) -> None:
         self._connection.sendall(hmac.digest(self._key, self._own + self._theirs, "sha256"))
+
+    def try_large(self) -> Steps[None]:
+        """After `call`. To use the connection, go on with `keep`."""
+        segment = self._connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
+        size = min(segment - _LENGTH.size, _MAX_PADDING)
+        self._connection.sendall(_LENGTH.pack(size) + bytes(size))
+        yield from read_exactly(self._connection, _LENGTH.size + size)
+
+    def keep(self) -> None:
+        self._connection.sendall(b"k")
+
+    def return_large(self) -> Steps[None]:
+        """After `prove`. It ends once the caller keeps the connection."""
+        length = yield from read_exactly(self._connection, _LENGTH.size)
+        padding = yield from read_exactly(self._connection, _LENGTH.unpack(length)[0])
+        self._connection.sendall(length + padding)
+        yield from read_exactly(self._connection, 1)
 
     def _verify(self) -> Steps[bool]:
         expected = hmac.digest(self._key, self._theirs + self._own, "sha256")

@@ -31,6 +31,7 @@ class Route:
         self.read = 0  # the last serial received
         self.asked: float | None = None  # since when an echo is due
         self.answered = 0.0  # when the last one came
+        self.heard = 0.0  # when any byte last came
         self.avoided_until = 0.0  # for the damage that it does
 
     def start(self, readable: Callable[[], None], writable: Callable[[], None]) -> None:

@@ -67,7 +67,7 @@ class Silence:
         if self._seconds >= (limit := max(timeout, _SILENCE_SECONDS)):
             return f"this host's agent has not answered for {limit:g} s"
         if before < _SILENCE_SECONDS <= self._seconds:
-            _log_note(
+            log_note(
                 f"this host's agent has been silent for {_SILENCE_SECONDS:g} s; the rank waits "
                 "until the group's timeout"
             )
@@ -196,7 +196,7 @@ class Connection:
         elif (cause := Cause.of(message)) is not None:
             self.ended, self.death = message[1:].decode(), cause == Cause.DEATH
         elif message[:1] == messages.NOTE:
-            _log_note(message[1:].decode())
+            log_note(message[1:].decode())
         elif message[:1] == messages.START:
             self._start = message[1:].decode()
         elif message != messages.SOCKETS:
@@ -204,7 +204,7 @@ class Connection:
         return None
 
 
-def _log_note(text: str) -> None:
+def log_note(text: str) -> None:
     """Every group of a job gives the same reason; it is said once, until something else is."""
     if text in _said_once:
         return

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import pydantic
 import torch.distributed as dist
 
-from controlplane.api.address import is_loopback
 from hostagent.ipc import messages
 from hostagent.ipc.ports import Ports
 from hostagent.ipc.queue import Queue
@@ -21,12 +20,13 @@ from hostagent.ipc.request import CODECS, MOST_RANKS, Codec
 from switchsum import addressing, compat, job_names, settings
 from switchsum.backend import headroom
 from switchsum.backend.channel import Channel, Operation
-from switchsum.backend.connection import Connection, Failure
+from switchsum.backend.connection import Connection, Failure, log_note
 from switchsum.backend.registration import Asked, Scope
 from switchsum.compat import Store, c10d
 
 _FORMING_SECONDS = 60.0  # more than the agents allow each other
 _FIRST_COLLECTIVE_SECONDS = 30.0
+_FEW_RANKS = 16
 _JOBS_NAMED = 4  # of those that share a group
 _default_job: list[str] = []  # named after the first group of this world
 
@@ -226,6 +226,8 @@ def _choose_addresses(
         if isinstance(survey, str):
             raise Failure(f"rank {label} cannot join the group: {survey}")
         surveys.append(survey)
+    if own.complaint and any(each.machine != own.machine for each in surveys):
+        log_note(own.complaint)
     return addressing.choose(surveys, rank)
 
 
@@ -306,25 +308,14 @@ def _watching_for_failure(store: Store) -> Callable[[], None]:
 
 
 def _require_distinct_addresses(arrivals: list[_Arrival], labels: list[int]) -> None:
-    """An agent that called its own address, or loopback, would never find the other machine."""
-    if len({arrival.machine for arrival in arrivals}) == 1:
-        return
-    holders: dict[str, tuple[str, str]] = {}
+    """As the agents have taken them: one may have an address of its own."""
+    hosts = {}
     for label, arrival in zip(labels, arrivals, strict=True):
         host = _host_of(arrival)
-        address, name = host.ends[0][0], f"rank {label} ({host.name})"
-        if is_loopback(address):
-            raise Failure(
-                f"{name} listens on {address}, which the group's other machines cannot reach; "
-                "connect it to their network, or correct its SWITCHSUM_ADDRESS, "
-                "GLOO_SOCKET_IFNAME or agent's --address"
-            )
-        machine, other = holders.setdefault(address, (arrival.machine, name))
-        if machine != arrival.machine:
-            raise Failure(
-                f"{other} and {name} both have the address {address}, so they cannot reach each "
-                f"other; {messages.ONE_NETWORK}"
-            )
+        taken = addressing.Addresses(arrival.machine, host.ends[0][0], None)
+        hosts[f"rank {label} ({host.name})"] = taken
+    if clash := addressing.clash(hosts):
+        raise Failure("; ".join(clash))
 
 
 def _require_agreement(arrivals: list[_Arrival], labels: list[int]) -> None:
@@ -344,7 +335,8 @@ def gather(store: Store, topic: str, labels: list[int], timeout: timedelta) -> l
     except dist.DistStoreError:
         late = [label for label, key in zip(labels, keys, strict=True) if not store.check([key])]
         raise _absent(late, timeout) from None
-    return list(store.multi_get(keys))
+    # A long answer would hang on a way that drops large packets, before the agents can say so.
+    return list(store.multi_get(keys) if len(keys) > _FEW_RANKS else map(store.get, keys))
 
 
 def _absent(labels: list[int], timeout: timedelta) -> Failure:

@@ -66,7 +66,7 @@ def _here(
                 if finding not in findings:
                     findings.append(finding)
         except PortsError as error:
-            if (fault := host.port_fault(str(error))) not in findings:
+            if (fault := host.port_fault(error)) not in findings:
                 findings.append(fault)
     return [{"host": os.uname().nodename, **each._asdict()} for each in findings + between]
 

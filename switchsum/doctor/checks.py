@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from controlplane.api.address import split_address
 from controlplane.api.client import Client, ControllerError, Endpoint
 from p4src.protocol import VERSION
-from switchsum import addressing, settings
+from switchsum import settings
 from switchsum.doctor import host, servers, way
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
@@ -12,27 +13,32 @@ from switchsum.doctor.finding import ADDRESS_CURE, Finding
 def examine(controller: str | None, via: str) -> Iterator[Finding]:
     """Raises PortsError."""
     try:
-        own = addressing.alone()
+        about_address, own = host.job_address(_host_of(controller))
     except ValueError as error:
-        yield Finding("route", "failed", str(error), ADDRESS_CURE)
+        yield Finding.of_error("address", error, ADDRESS_CURE)
         return
     greeted, own = host.agent(own)
-    yield greeted
     try:
-        yield host.buffers(own)
+        buffers = host.buffers(own)
     except OSError as error:
-        yield Finding("route", "failed", f"cannot send from {own}: {error.strerror}", ADDRESS_CURE)
+        detail = f"cannot send from {own}: {error.strerror}"
+        yield Finding("address", "failed", detail, ADDRESS_CURE)
         return
+    yield from (*about_address, greeted)
     if controller is None:
-        detail = "none is set, so jobs take the peer path unless their agent has --controller"
-        cure = "set SWITCHSUM_CONTROLLER; a lab has one unless it has --switch bridge"
-        yield Finding("controller", "failed", detail, cure)
+        detail = "none is set, so the hosts sum among themselves unless an agent has --controller"
+        yield Finding("controller", "ok", detail)
+        return
+    yield buffers  # only packets for switches and servers need them
+    try:
+        authority = settings.authority()
+    except ValueError as error:
+        yield Finding.of_error("credentials", error, "set it to the controller's ca.pem")
         return
     try:
-        endpoint = Endpoint.of(controller, settings.token(), settings.authority())
+        endpoint = Endpoint.of(controller, settings.token(), authority)
     except ValueError as error:
-        detail, _, cure = str(error).partition("; ")
-        yield Finding("credentials", "failed", detail, cure or "set it to the controller's ca.pem")
+        yield Finding.of_error("controller", error, "set SWITCHSUM_CONTROLLER to one of those")
         return
     try:
         with Client(endpoint) as client:
@@ -51,6 +57,12 @@ def examine(controller: str | None, via: str) -> Iterator[Finding]:
             if not via:
                 yield from servers.check(client, job, own)
     except ControllerError as error:
-        detail, _, cure = str(error).partition("; ")
-        cure = cure or "check the controller's address and its log"
-        yield Finding(error.topic, "failed", detail, cure)
+        yield Finding.of_error(error.topic, error, "check the controller's address and its log")
+
+
+def _host_of(controller: str | None) -> str | None:
+    """None also for one that is malformed, which a later check reports."""
+    try:
+        return split_address(Endpoint.of(controller).address)[0] if controller else None
+    except ValueError:
+        return None

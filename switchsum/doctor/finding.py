@@ -10,3 +10,9 @@ class Finding(NamedTuple):
     verdict: Literal["ok", "warning", "failed"]
     detail: str
     cure: str = ""
+
+    @staticmethod
+    def of_error(check: str, error: object, cure: str) -> "Finding":
+        """An error gives its own cure after a semicolon. `cure` is for one that has none."""
+        detail, _, own = str(error).partition("; ")
+        return Finding(check, "failed", detail, own or cure)

@@ -8,14 +8,58 @@ import socket
 import struct
 from pathlib import Path
 
+from controlplane.api import nic
+from controlplane.api.address import is_loopback
 from hostagent.ipc import address, messages
 from hostagent.ipc.udp import SOCKET_BYTES, open_socket
-from switchsum import settings
+from switchsum import addressing, settings
+from switchsum.addressing import Candidate, Merit, Survey
 from switchsum.doctor.finding import ADDRESS_CURE, Finding
 
 _ETHTOOL = 0x8946
 _OFFLOADS = {"tx": 0x16, "gso": 0x23, "gro": 0x2B}  # ethtool's names, and its requests
 _AGENT_SECONDS = 3.0
+_DEFAULT_BRIDGES = "172.17.0.0/16", "10.88.0.0/16"  # Docker's and Podman's
+_MERITS = {
+    Merit.NAMED: "as it has been named",
+    Merit.MEETING: "which leads to MASTER_ADDR",
+    Merit.HOST_NAME: "which this host's name resolves to",
+}
+_UNSURE = "unless another leads to MASTER_ADDR"
+
+
+def survey(meeting_host: str | None) -> Survey:
+    """As a rank's, with the address of an agent that has its own. Raises ValueError."""
+    own = addressing.survey(meeting_host)
+    if (fixed := agent(asked := "127.0.0.1")[1]) == asked:
+        return own
+    return own._replace(candidates=(Candidate(Merit.NAMED, fixed, ""),), complaint="")
+
+
+def job_address(controller_host: str | None) -> tuple[list[Finding], str]:
+    """The address that a job would take here, as far as this host can tell. Raises ValueError.
+
+    A launcher sets MASTER_ADDR only for the job, so the controller's host may have to stand in.
+    """
+    own = survey(None)
+    best = addressing.best_of(own)
+    why = _MERITS.get(best.merit, _UNSURE)
+    if controller_host and best.merit > Merit.MEETING and is_loopback(controller_host):
+        return [Finding("address", "ok", "loopback, as the controller's")], "127.0.0.1"
+    if controller_host and best.merit > Merit.HOST_NAME:
+        best = addressing.best_of(survey(controller_host))
+    interface = nic.addresses().get(best.address)
+    where = f"{best.address} on {interface}" if interface else best.address
+    if not own.candidates:
+        detail = "this host has only loopback, so its jobs cannot span machines"
+        found = Finding("address", "warning", detail, "connect it to the other hosts' network")
+    elif best.subnet in _DEFAULT_BRIDGES:
+        detail = f"{where} is on containers' default bridge, which other machines cannot reach"
+        found = Finding("address", "warning", detail, messages.ONE_NETWORK)
+    else:
+        found = Finding("address", "ok", f"{where}, {why}")
+    ignored = Finding("address", "warning", own.complaint, "correct it, or unset it")
+    return [found, ignored] if own.complaint else [found], best.address
 
 
 def agent(own: str) -> tuple[Finding, str]:
@@ -49,9 +93,8 @@ def agent(own: str) -> tuple[Finding, str]:
     return Finding("agent", "ok", f"{host.name} sends from {host.ends[0][0]}"), host.ends[0][0]
 
 
-def port_fault(error: str) -> Finding:
-    detail, _, cure = error.partition("; ")
-    return Finding("ports", "failed", detail, cure)
+def port_fault(error: object) -> Finding:
+    return Finding.of_error("ports", error, "widen SWITCHSUM_PORTS")
 
 
 def udp_socket(own: str) -> socket.socket:

@@ -50,8 +50,8 @@ def check(client: Client, job: str, own: str, via: str) -> Iterator[Finding]:
 
 def _known_address(client: Client, job: str, own: str, via: str) -> str:
     """`own`, unless that is only a guess and the topology has another of this host's addresses."""
-    told = settings.address(), settings.gloo_interface(), settings.master_address()
-    if any(told) or own != addressing.alone():
+    named = addressing.best_of(host.survey(None)).merit == addressing.Merit.NAMED
+    if named or settings.master_address():
         return own
     for address in dict.fromkeys([own, *nic.addresses(socket.AF_INET)]):
         if address == own or not is_loopback(address):

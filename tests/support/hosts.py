@@ -38,7 +38,7 @@ class Host:
             ranks[rank].receive_any()
         requests = stack.enter_context(contextlib.closing(RequestQueue(layout, ranks, "key")))
         self.journal, self.error = requests.journal.native, None
-        self.detector = FailureDetector(layout, ranks, requests, streams)
+        self.detector = FailureDetector(layout, ranks, requests, streams, {})
         keys = None if fabric.sees_values else KeyExchange("key")
         group, plans = Group(layout, requests, self.detector, keys), fabric.watcher(layout.index)
         self.paths = Paths(group, plans, self._note, lambda: None)

@@ -86,6 +86,11 @@ class Machines(contextlib.ExitStack):
                 shaper = f"root tbf rate {rate} burst 128k latency 100ms"
                 self.shell(name, f"tc qdisc add dev {card} {shaper}")
 
+    def name(self, machine, lines):
+        """Give it an /etc/hosts of its own."""
+        (path := self.folder / f"hosts-{machine}").write_text(f"127.0.0.1 localhost\n{lines}\n")
+        self.shell(machine, f"mount --bind {path} /etc/hosts")
+
     def places(self, names, **env):
         """For `Launcher.start_at`."""
         return [(self.pid(name), env) for name in names]

@@ -91,9 +91,10 @@ def test_nccls_file_counts(tmp_path):
     assert mains(*machines, NCCL_CONF_FILE=str(path)) == ["10.2.0.1", "10.2.0.2"]
 
 
-def test_a_pattern_that_matches_nothing_is_ignored_aloud(caplog):
+def test_a_pattern_that_matches_nothing_is_ignored_with_a_complaint():
     assert mains(*twins(a="10.1.0.N/24"), NCCL_SOCKET_IFNAME="=none") == ["10.1.0.1", "10.1.0.2"]
-    assert "NCCL_SOCKET_IFNAME==none matches no interface" in caplog.text
+    own = survey(0, {"a": "10.1.0.1/24", "NCCL_SOCKET_IFNAME": "=none"})
+    assert "NCCL_SOCKET_IFNAME==none matches no interface" in own.complaint
 
 
 def test_the_meeting_host_learns_its_address_from_another_subnet():

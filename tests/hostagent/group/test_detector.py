@@ -49,7 +49,7 @@ class Side:
         requests = stack.enter_context(contextlib.closing(RequestQueue(layout, ranks, "k")))
         requests.journal.statistics.alive_at = 1 << 62  # as if the rank's engine kept running
         self.journal = requests.journal
-        self.detector = FailureDetector(layout, ranks, requests, {1 - index: routes})
+        self.detector = FailureDetector(layout, ranks, requests, {1 - index: routes}, {})
         self.detector.start(lambda: self.beats.append(None))
 
     def note(self):

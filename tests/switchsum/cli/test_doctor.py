@@ -53,7 +53,7 @@ def changed(lab, node, command, back):
 def test_a_healthy_lab_passes_every_check_and_keeps_no_lease(lab):
     done = switchsum("doctor", "--lab", lab.name, "--hosts", "h2", "--json")
     assert done.returncode == 0, done.stdout + done.stderr
-    checks = "agent controller versions credentials pipeline route MTU firewall offloads"
+    checks = "address agent controller versions credentials pipeline route MTU firewall offloads"
     passed = {row["check"] for row in json.loads(done.stdout) if row["verdict"] == "ok"}
     assert passed >= set(checks.split())
     assert not lab.status().leases
@@ -64,7 +64,7 @@ def test_the_controller_and_its_credentials(lab, tmp_path):
     credentials.create(tmp_path / "other", [socket.gethostname()])
     token = {"SWITCHSUM_TOKEN": lab.job_environment("named")["SWITCHSUM_TOKEN"]}
     for env, check, words in [
-        ({"SWITCHSUM_CONTROLLER": ""}, "controller", "set SWITCHSUM_CONTROLLER"),
+        ({"SWITCHSUM_CONTROLLER": "http://h:1"}, "controller", "set SWITCHSUM_CONTROLLER"),
         ({"SWITCHSUM_CONTROLLER": "127.0.0.1:9"}, "controller", "nothing listens"),
         ({"SWITCHSUM_TOKEN": "operator.0"}, "credentials", "set SWITCHSUM_TOKEN"),
         ({"SWITCHSUM_JOB": "another"}, "credentials", "not another"),
@@ -202,7 +202,7 @@ def test_a_host_that_runs_no_doctor(lab):
         ("10.0.0.1", "at least one other"),
         ("10.0.0.2,10.0.0.3", "none of them is this host"),
         ("127.0.1.1,10.0.0.2", "give the hosts' addresses"),
-        ("10.0.0.1,a..b", "a..b has no IPv4 address"),
+        ("10.0.0.1,a..b", "a..b does not resolve"),
     ],
 )
 def test_wrong_hosts_get_one_line(lab, hosts, words):

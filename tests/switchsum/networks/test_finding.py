@@ -56,11 +56,6 @@ def start(launcher, machines):
     return start
 
 
-def name(machines, host, lines):
-    (path := machines.folder / f"hosts-{host}").write_text(f"127.0.0.1 localhost\n{lines}\n")
-    machines.shell(host, f"mount --bind {path} /etc/hosts")
-
-
 def add_docker(machines, host, address="172.17.0.1/16"):
     machines.shell(host, f"ip link add docker0 up type bridge; ip addr add {address} dev docker0")
 
@@ -69,8 +64,8 @@ def add_docker(machines, host, address="172.17.0.1/16"):
 def test_the_first_host_knows_its_own_name_as_loopback(machines, start, backend):
     machines.wire("fast0", FAST)
     machines.wire("eth0", LAN)
-    name(machines, "h1", "127.0.1.1 h1")
-    name(machines, "h2", "127.0.1.1 h2\n10.9.0.11 h1")
+    machines.name("h1", "127.0.1.1 h1")
+    machines.name("h2", "127.0.1.1 h2\n10.9.0.11 h1")
     assert results(start("env://", backend, MASTER_ADDR="h1")) == ["10.9.0.11", "10.9.0.12"]
 
 
@@ -134,7 +129,7 @@ def in_container(machines, host, address):
     machines.wire(f"c{host}", {host: f"{address}/16", f"m{host}": "172.17.0.1/16"})
     machines.wire("eth0", {f"m{host}": LAN[host]})
     machines.shell(host, "ip route add default via 172.17.0.1")
-    name(machines, host, f"{address} {host}")
+    machines.name(host, f"{address} {host}")
     rules = f"""table ip t {{
         chain out {{ type nat hook postrouting priority 100; masquerade; }}
         chain back {{ type nat hook prerouting priority -100;
