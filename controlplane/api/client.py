@@ -122,7 +122,7 @@ class Plans(Iterator[pb.Plan]):
     def __init__(self, call: Any, endpoint: Endpoint) -> None:
         self._call = call
         self._endpoint = endpoint
-        self._cancelled = False
+        self._cancelled = self._answered = False
 
     def __next__(self) -> pb.Plan:
         try:
@@ -130,9 +130,10 @@ class Plans(Iterator[pb.Plan]):
         except grpc.RpcError as error:
             if self._cancelled:
                 raise StopIteration from None
-            raise _explain(error, self._endpoint) from None
+            raise _explain(error, self._endpoint, self._answered) from None
         except StopIteration:
             raise ControllerError(f"the controller at {self._endpoint.address} hung up") from None
+        self._answered = True
         return plan
 
     def cancel(self) -> None:
@@ -168,10 +169,13 @@ class Client:
 
     def join(self, request: pb.JoinRequest) -> Iterator[pb.JoinReply]:
         """Be an aggregation server until the client is closed, or the call fails."""
+        answered = False
         try:
-            yield from self._call(self._stub.Join, request, None)
+            for reply in self._call(self._stub.Join, request, None):
+                answered = True
+                yield reply
         except grpc.RpcError as error:
-            raise _explain(error, self.endpoint) from None
+            raise _explain(error, self.endpoint, answered) from None
         raise ControllerError(f"the controller at {self.endpoint.address} hung up")
 
     def publish(self, request: pb.PublishRequest, timeout: float = _TIMEOUT) -> None:
@@ -258,10 +262,14 @@ class AsyncClient:
     async def attend(self, request: pb.AttendRequest) -> AsyncGenerator[pb.Plan, None]:
         """A group's plans, until the task that reads them is cancelled."""
         call: Any = self._stub.Attend(request, metadata=self._metadata)
+        answered = False
         try:
             while (plan := await call.read()) is not grpc.aio.EOF:
+                answered = True
                 yield plan
         except grpc.RpcError as error:
+            if answered:
+                raise _explain(error, self._endpoint, answered) from None
             raise await _explain_aside(error, self._endpoint) from None
         finally:
             call.cancel()
@@ -317,8 +325,8 @@ def _open(endpoint: Endpoint, api: Any) -> tuple[Any, tuple[tuple[str, str], ...
     return api.secure_channel(target, trust, [*_OPTIONS, *named]), metadata
 
 
-def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
-    """It may block for a few seconds."""
+def _explain(error: Any, endpoint: Endpoint, answered: bool = False) -> ControllerError:
+    """It may block for a few seconds, unless the call has been `answered` and so did connect."""
     code, details = error.code(), " ".join((error.details() or "").split())
     where = f"the controller at {endpoint.address}"
     if code == grpc.StatusCode.UNIMPLEMENTED:
@@ -330,7 +338,7 @@ def _explain(error: Any, endpoint: Endpoint) -> ControllerError:
         topic = _TOPICS.get(code, Topic.CONTROLLER)
         return ControllerError(f"{where} refused: {details}", True, topic)
     obstacle = Obstacle.SILENT if code == grpc.StatusCode.DEADLINE_EXCEEDED else None
-    if code == grpc.StatusCode.UNAVAILABLE:
+    if code == grpc.StatusCode.UNAVAILABLE and not answered:
         obstacle = find_obstacle(endpoint.address, endpoint.ca, endpoint.name)
     if obstacle is None:
         return ControllerError(f"cannot reach {where}: {details or code.name.lower()}")

@@ -38,7 +38,7 @@ def listening(keys):
         (None, CA, None, Obstacle.NO_TLS),
         (credentials.generate(["127.0.0.1"]), CA, None, Obstacle.OTHER_AUTHORITY),
         (KEYS, CA, "elsewhere.invalid", Obstacle.OTHER_NAME),
-        (KEYS, CA[:200], None, Obstacle.BAD_AUTHORITY),
+        (KEYS, CA[:200] + CA[300:], None, Obstacle.BAD_AUTHORITY),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
