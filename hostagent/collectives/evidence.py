@@ -11,7 +11,7 @@ from typing import NamedTuple
 from controlplane.api.limits import LEAST_GAIN
 from p4src.protocol import BLOCK_BYTES
 
-_FEWEST, _ENOUGH = 4, 40  # timings on each path, of the size that takes most time
+_FEWEST, _ENOUGH = 3, 40  # timings on each path, of the size that takes most time
 _ENOUGH_SECONDS = 1.0  # of timings. In less, one busy moment could decide.
 _COVERED = 0.8  # of the time, by sizes that have taken both paths
 _SIGMAS, _PRECISE = 2.5, 0.03
@@ -39,6 +39,16 @@ class _Pace:
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
+    worst: float | None = None  # is left out, as a host may have stood still
+
+    def add(self, pace: float) -> None:
+        if self.worst is None:
+            self.worst = pace
+            return
+        pace, self.worst = sorted((pace, self.worst))
+        self.count += 1
+        self.total += pace
+        self.squares += pace**2
 
     @property
     def mean(self) -> float:
@@ -57,8 +67,14 @@ class _Sort:
     """Collectives of one kind, and about one size."""
 
     paces: tuple[_Pace, _Pace] = field(default_factory=lambda: (_Pace(), _Pace()))
-    size: int = 0
-    seconds: float = 0.0
+    size: int = 0  # of all together
+    count: int = 0
+
+    @property
+    def seconds(self) -> float:
+        """Until a path has two timings, its worst is all there is."""
+        paces = sum(pace.total if pace.count else pace.worst or 0.0 for pace in self.paces)
+        return paces * self.size / self.count
 
     @property
     def pairs(self) -> int:
@@ -73,12 +89,8 @@ class Evidence:
         for timing in timings:
             size = timing.size + BLOCK_BYTES
             sort = self._sorts[timing.kind, int(4 * math.log2(size))]
-            sort.size += size
-            sort.seconds += timing.seconds
-            pace = sort.paces[timing.among_hosts]
-            pace.count += 1
-            pace.total += timing.seconds / size
-            pace.squares += (timing.seconds / size) ** 2
+            sort.size, sort.count = sort.size + size, sort.count + 1
+            sort.paces[timing.among_hosts].add(timing.seconds / size)
 
     def verdict(self) -> Verdict | None:
         """None while more timings could change it."""
@@ -96,5 +108,5 @@ class Evidence:
         hopeless = math.log(gain / _HOPELESS) < -_SIGMAS * error
         settled = (clear or pairs >= _ENOUGH) and seconds >= _ENOUGH_SECONDS
         if pairs >= _FEWEST and (settled or hopeless):
-            return Verdict(gain, max(seconds - min(times), 0))
+            return Verdict(gain, abs(times[1] - times[0]) / 2)
         return None

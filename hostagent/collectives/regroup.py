@@ -67,6 +67,7 @@ class Statement(BaseModel, frozen=True):
     description: str | None  # of that, once a rank has called it
     begun: int
     used: int
+    sound: int  # messages through the slots
     totals: dict[int, Holding]
     round: int
     written: list[tuple[int, int]]
@@ -142,6 +143,7 @@ class Regrouping:
             description=requests.unproven_description(),
             begun=native.begun,
             used=native.used,
+            sound=native.statistics.sound,
             totals=self._journal.totals(),
             round=native.statistics.round,
             written=[tuple(row) for row in native.written[0 : len(self._group.layout.hosts)]],

@@ -86,14 +86,17 @@ class DamageRecord:
     """Tells damage that goes on from a mishap. All hosts keep the same, from the statements."""
 
     def __init__(self) -> None:
-        self._used = 0
+        self._sound = {Trouble.SLOTS: 0, Trouble.PEERS: 0}
         self.scores = {Trouble.SLOTS: 0.0, Trouble.PEERS: 0.0}
         """By path: one more for each damage, and one less for each few sound messages."""
 
     def add(self, statements: Sequence[Statement]) -> None:
-        used, seen = max(said.used for said in statements), {said.trouble for said in statements}
+        seen = {said.trouble for said in statements}
+        sound = {
+            Trouble.SLOTS: min(said.sound for said in statements),
+            Trouble.PEERS: max(said.used for said in statements),
+        }
         for path, score in self.scores.items():
-            self.scores[path] = max(score - (used - self._used) / _SOUND_MESSAGES, 0) + (
-                path in seen
-            )
-        self._used = used
+            forgiven = (sound[path] - self._sound[path]) / _SOUND_MESSAGES
+            self.scores[path] = max(score - forgiven, 0) + (path in seen)
+        self._sound = sound

@@ -233,7 +233,7 @@ void collective_begin(struct collective *c) {
     const enum trouble trouble = read_part(c, 0, &culprit, &j->refusal);
     if (trouble) return journal_trouble(j, trouble, culprit);
     c->shape = j->begun++ < j->route.later_from ? j->route.earlier : j->route.later;
-    if (comparison_begin(&c->comparison, j, t, c->shape.share)) c->shape = j->route.among_hosts;
+    if (comparison_begin(&c->comparison, t, c->shape.share)) c->shape = j->route.among_hosts;
     c->active = true;
     c->opened = c->sparse = c->cuts.by_turns = false;
     c->answered = c->cuts.turn = 0;
@@ -414,7 +414,7 @@ void collective_finish(struct collective *c) {
     if (may_go_directly(c, first_tensor(c)))
         race_note(&c->race, c->direct, j->statistics.received - c->received_before,
                   clock_now() - c->opened_at);
-    comparison_end(&c->comparison, j, c->opened_at, c->split.trial);
+    comparison_end(&c->comparison, c->opened_at, c->split.trial);
     c->active = false;
     STORE(j->number, j->number + c->parts);
     requests_answer(c->requests, j->number, path_of(c));

@@ -16,9 +16,9 @@ struct comparison {
     bool wished;  /* by the first host, in the last opening */
     bool running; /* the current collective is timed */
     bool to_tell; /* its opening tells of the one before */
-    uint64_t began, epoch;
+    uint64_t began;
     struct timing current, last;
-    uint32_t took[2]; /* microseconds of the last one: its opening, and the rest. 0 if disturbed. */
+    uint32_t took[2]; /* microseconds of the last one: its opening, and the rest. 0 after a trial. */
     uint8_t turns[SIZE_CLASSES];
 };
 
@@ -30,12 +30,10 @@ static inline uint32_t size_class(uint64_t bytes) {
 
 /* Returns whether the collective that starts with this tensor is to keep off the servers. Those of
  * one size take turns in the Thue-Morse order, which falls in step with no period of the script. */
-static inline bool comparison_begin(struct comparison *c, const struct journal *j,
-                                    const struct tensor *t, bool has_servers) {
+static inline bool comparison_begin(struct comparison *c, const struct tensor *t, bool has_servers) {
     c->to_tell = c->running;
     if (!(c->running = c->wished && has_servers)) return false;
     c->began = clock_now();
-    c->epoch = j->route.epoch;
     c->current = (struct timing){.kind = (uint8_t)t->request.kind};
     return c->current.among_hosts = __builtin_parity(c->turns[size_class(t->bytes)]++);
 }
@@ -63,12 +61,11 @@ static inline void comparison_hear(struct comparison *c, struct journal *j, cons
     STORE(j->timed, j->timed + 1);
 }
 
-/* A collective that had a trial (split.h), or a regrouping, does not count. */
-static inline void comparison_end(struct comparison *c, const struct journal *j, uint64_t opened_at,
-                                  bool trial) {
+/* A collective that had a trial (split.h) does not count. */
+static inline void comparison_end(struct comparison *c, uint64_t opened_at, bool trial) {
     if (!c->running) return;
     const uint64_t opening = least((opened_at - c->began) / MICROSECONDS + 1, UINT32_MAX);
-    c->took[0] = trial || c->epoch != j->route.epoch ? 0 : (uint32_t)opening;
+    c->took[0] = trial ? 0 : (uint32_t)opening;
     c->took[1] = (uint32_t)least((clock_now() - opened_at) / MICROSECONDS, UINT32_MAX);
     c->last = c->current;
 }

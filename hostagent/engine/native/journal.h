@@ -141,6 +141,7 @@ struct statistics {
     uint64_t received;                 /* bytes from peers. What was sent may still be queued. */
     uint64_t retransmits;              /* packets */
     uint64_t damaged;                  /* blocks */
+    uint64_t sound;                    /* messages that slots have carried without damage */
     uint64_t summed_at;                /* when something last came that every host had added to */
     uint64_t late_since, late_at; /* the first and last of a switch's results, if all were slow */
     uint64_t moved_at;                 /* when anything last came, or left for a peer */

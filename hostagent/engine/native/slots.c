@@ -280,6 +280,7 @@ static void end_message(struct slots *s, struct tree *t, struct message *m) {
         return;
     }
     ledger_arrived(s->ledger, m);
+    COUNT(s->statistics->sound, 1);
     if (s->statistics->proven != s->route->epoch) {
         STORE(s->statistics->proven, s->route->epoch);
         journal_interrupt(j);

@@ -46,15 +46,23 @@ def test_the_verdict_is_right_and_near_the_true_gain(gain, noise):
 
 
 def test_a_clear_case_costs_few_steps():
-    assert judge([(MB, 0.3, 0.5)], 0.01, 0)[1] <= 16
+    assert judge([(MB, 0.3, 0.5)], 0.01, 0)[1] <= 18
     verdict, steps = judge([(MB, 0.05, 0.001)], 0.01, 0)
-    assert steps <= 8 and verdict.lost == pytest.approx(4 * 0.049, rel=0.1)
+    assert steps <= 8 and 0.1 < verdict.lost < 4 * 0.05
 
 
 def test_each_size_counts_by_its_time():
     small_ones_lose = [(4, 0.02, 0.001)] * 10
     assert judge([*small_ones_lose, (25 * MB, 2.0, 3.0)], 0, 0)[0].gain == pytest.approx(3.01 / 2.2)
     assert judge([*small_ones_lose, (MB, 0.1, 0.15)], 0, 0)[0].gain == pytest.approx(0.16 / 0.3)
+
+
+@pytest.mark.parametrize("stood_still_among_hosts", [False, True])
+def test_one_pause_of_a_host_decides_nothing(stood_still_among_hosts):
+    evidence = Evidence()
+    evidence.add([Timing(Kind.SUM, MB, stood_still_among_hosts, 60.0)])
+    evidence.add(Timing(Kind.SUM, MB, bool(n % 2), 0.1 + 0.03 * (n % 2)) for n in range(30))
+    assert evidence.verdict().gain == pytest.approx(1.3)
 
 
 def test_sizes_that_have_taken_one_path_only_decide_nothing():
