@@ -60,7 +60,7 @@ def add_docker(machines, host, address="172.17.0.1/16"):
     machines.shell(host, f"ip link add docker0 up type bridge; ip addr add {address} dev docker0")
 
 
-@pytest.mark.parametrize("backend", ["gloo", "switchsum", None, "cpu:gloo,cuda:nccl"])
+@pytest.mark.parametrize("backend", ["gloo", "nccl", "switchsum", None, "cpu:gloo,cuda:nccl"])
 def test_the_first_host_knows_its_own_name_as_loopback(machines, start, backend):
     machines.wire("fast0", FAST)
     machines.wire("eth0", LAN)
@@ -73,6 +73,28 @@ def test_a_tcp_store_shows_the_way_without_master_addr(machines, start):
     machines.wire("fast0", FAST)
     machines.wire("eth0", LAN)
     assert results(start("tcp://10.9.0.11:29500")) == ["10.9.0.11", "10.9.0.12"]
+
+
+def forms_a_quorum(rank, places):
+    settle(*places[rank])
+    from switchsum.backend.torchft import QuorumGroup
+
+    store = dist.TCPStore("h1", 29500, is_master=True, wait_for_workers=False) if not rank else None
+    (group := QuorumGroup(LONG)).configure("h1:29500/quorum", str(rank), rank, 2)
+    gathered = [torch.zeros(1), torch.zeros(1)]
+    group.allgather([gathered], [torch.ones(1)], dist.distributed_c10d.AllgatherOptions()).wait()
+    assert group.errored() is None and gathered == [1, 1]
+    group.shutdown()
+    del store
+
+
+@pytest.mark.slow
+def test_torchfts_groups_follow_the_rule(launcher, machines):
+    pytest.importorskip("torchft")
+    machines.wire("eth0", LAN)
+    machines.name("h1", "127.0.1.1 h1")
+    machines.name("h2", "127.0.1.1 h2\n10.9.0.11 h1")
+    launcher.crew.run(forms_a_quorum, [2], machines.places(LAN, **ON), timeout=None)
 
 
 def test_hosts_that_meet_in_a_file_pass_docker_by(machines, start):
@@ -216,3 +238,18 @@ def test_two_jobs_share_a_group(launcher, machines, hosts, own, global_ranks):
     ranks = launcher.crew.start(shares_weights, [2], places, global_ranks, timeout=None)
     assert results(ranks) == hosts
     assert "a group that joins the jobs" in ranks[0].output
+
+
+def joins_as_job(rank, places):
+    os.environ["SWITCHSUM_JOB"] = f"job{rank}"
+    return joins(rank, places, "gloo", None)
+
+
+def test_a_default_group_of_two_jobs_still_proves_its_token(launcher, machines):
+    machines.wire("eth0", LAN)
+    ranks = launcher.crew.start(joins_as_job, [2], machines.places(LAN, **ON), timeout=None)
+    assert results(ranks) == ["10.9.0.11", "10.9.0.12"]
+    assert "a group that joins the jobs job0, job1" in ranks[0].output
+    places = [(machines.pid(host), ON | {"SWITCHSUM_TOKEN": host}) for host in LAN]
+    for text in errors(launcher.crew.start(joins_as_job, [2], places, timeout=None)):
+        assert "give all ranks the same SWITCHSUM_TOKEN" in text
