@@ -10,7 +10,7 @@ import torch.distributed as dist
 import switchsum
 from benchmarks.figures import figure, main
 from tests.support.faults import mid_collective, nft
-from tests.support.labs import Fabric, start_lab
+from tests.support.labs import Fabric, eventually, start_lab
 from tests.support.ranks import Crew, Raised, hear, tell
 
 FABRIC = Fabric("star:8", rate="500mbit")
@@ -72,7 +72,6 @@ def deaths():
         faults = {
             "a rank is killed": lambda rank: rank.signal(signal.SIGKILL),
             "an agent is killed": lambda _: lab.signal("h8", signal.SIGKILL),
-            "a host falls silent": lambda _: lab.signal("h8", signal.SIGSTOP),
         }
         for name, fault in faults.items():
             *others, last = ranks = start(crew)
@@ -84,6 +83,15 @@ def deaths():
             crew.end_ranks()
             lab.kill("h8")
             lab.start("h8")
+        ranks = start(crew)
+        with mid_collective(lab, lambda: ask(ranks)) as undo:
+            began = time.monotonic()
+            for send in ranks[-1].signal, lambda number: lab.signal("h8", number):
+                send(signal.SIGSTOP)
+                undo.callback(send, signal.SIGCONT)
+            eventually(lambda: "host h8 has been silent" in ranks[0].output)
+            figure("a silent host is named after", time.monotonic() - began, "s", most=5)
+        assert not any(isinstance(rank.hear(), Raised) for rank in ranks)
 
 
 if __name__ == "__main__":
