@@ -51,6 +51,13 @@ def scrape(namespace, port):
     return namespace.call(lambda: opener.open(f"http://127.0.0.1:{port}/metrics").read().decode())
 
 
+def assert_started_on_servers(said):
+    """These links are unshaped, so the job may find that it is quicker without them."""
+    assert "starts on the switch path" in said
+    left = re.findall("is on the peer path: (.*)", said)
+    assert all("times their speed without" in reason for reason in left), left
+
+
 def end(process):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
@@ -149,7 +156,7 @@ def test_serve_leads_to_a_job_on_both_servers(start, tmp_path):
         assert shell.wait(120) == 0, said(name)
     assert re.search("servers +ok +2 answer", said("h1"))
     assert "accuracy" in said("h1")
-    assert "is on the peer path" not in said("h1")
+    assert_started_on_servers(said("h1"))
 
 
 @pytest.mark.manual
@@ -166,7 +173,7 @@ def test_the_units_lead_to_a_job_on_the_switch(start, tmp_path):
     said = (tmp_path / "h1/output").read_text()
     assert re.search("firewall +ok", said)
     assert "accuracy" in said
-    assert "is on the peer path" not in said
+    assert_started_on_servers(said)
     for series in (
         'switchsum_sent_bytes_total{group="\\w+",job="digits",path="switch"}',
         'switchsum_job_slots{job="digits"}',

@@ -22,6 +22,7 @@ FINGERPRINTS = {
     4: "c290b1888590b3be",
     5: "34830624bec7f043",
     6: "5c51945dce81d367",
+    7: "60ea22eace626ece",
 }
 
 MODULES = [
