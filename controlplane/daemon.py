@@ -21,7 +21,7 @@ from controlplane.scheduling.model import Fabric
 from controlplane.service import Service
 from controlplane.state import State, StateError
 from controlplane.topology import Topology, TopologyError, load_topology
-from p4src import pipeline
+from p4src import pipeline, segments
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second controller would share the port, unnoticed
@@ -134,6 +134,7 @@ async def _serve(
             port = server.add_insecure_port(options.listen)
     except RuntimeError:
         raise StartError(f"cannot listen on {options.listen}; change --listen") from None
+    segments.shorten(port)
     running = asyncio.create_task(controller.run())
     stop = asyncio.Event()
     running.add_done_callback(lambda _: stop.set())

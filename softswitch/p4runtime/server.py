@@ -11,6 +11,7 @@ from pathlib import Path
 import grpc
 from finsy.proto import p4r_grpc
 
+from p4src import segments
 from softswitch.datapath import Datapath
 from softswitch.errors import ListenError, SwitchError
 from softswitch.p4runtime.arbitration import MAX_CLIENTS
@@ -52,6 +53,7 @@ def listening(
             )
         except RuntimeError as error:
             raise ListenError("serve P4Runtime on", address) from error
+        segments.shorten(port)
         server.start()
         try:
             yield f"{address.rpartition(':')[0]}:{port}"
