@@ -224,6 +224,7 @@ class Service(ControllerServicer):
         if grant is None or not leased(grant) <= self._controller.fabric.switches.keys():
             return None  # a server has just left, and the next plan is on its way
         plan = pb.Plan(version=version(grant), reason=grant.reason, waiting=attendant.group.waiting)
+        plan.idle = attendant.group.stands_by and attendant.group.size > 1
         obstacles = attendant.group.obstacles.values()
         plan.warning = grant.reason if grant.reason in obstacles else next(iter(obstacles), "")
         if grant.split is not None:

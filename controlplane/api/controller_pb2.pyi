@@ -227,6 +227,7 @@ class Plan(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     ON_SERVERS_FIELD_NUMBER: _builtins.int
     RING_RATE_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """the highest lease id among the trees; 0 without trees"""
@@ -240,10 +241,12 @@ class Plan(_message.Message):
     """
     ring_rate: _builtins.float
     """bits a second that the servers leave of a host's link; 0 if unknown. A"""
-    warning: _builtins.str
+    idle: _builtins.bool
     """plan comes again, with the same version, when this changes.
-    an obstacle that keeps the group off a switch; the same holds for it
+    no trees only because the group does little; it gets some once it is busy
     """
+    warning: _builtins.str
+    """an obstacle that keeps the group off a switch; the same holds for it"""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tree]: ...
     def __init__(
@@ -255,11 +258,12 @@ class Plan(_message.Message):
         waiting: _builtins.bool = ...,
         on_servers: _builtins.bool = ...,
         ring_rate: _builtins.float = ...,
+        idle: _builtins.bool = ...,
         warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_servers", b"on_servers", "reason", b"reason", "ring_rate", b"ring_rate", "trees", b"trees", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle", b"idle", "on_servers", b"on_servers", "reason", b"reason", "ring_rate", b"ring_rate", "trees", b"trees", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,7 @@ from collections.abc import Set
 from controlplane.scheduling.model import Fabric, Grant, Group, GroupKey, Member, Rates, Terms
 from controlplane.scheduling.servers import share_servers
 
-_USUAL_SIZES = (4, 8, 16)
+_USUAL_SIZES = (3, 4, 8, 16)
 
 
 def forecasts(fabric: Fabric, healthy: Set[str], terms: Terms, rates: Rates) -> dict[int, Grant]:

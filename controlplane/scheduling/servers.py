@@ -33,6 +33,7 @@ _NO_SLOWER = 1.02  # than the peer path alone, though
 _WINDOW_SECONDS = 0.064  # of the servers' rate, that the slots can keep in flight
 _BLOCKS_OF_A_CORE = 64  # so that whole blocks can make up the shares
 _MOST_TREES = 64  # of a group
+_NAMED = 3  # servers, in the reason for using none
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def _claim(
     addresses = {member.address for member in group.members}
     silent = rates.silent.get(group.key, frozenset())
     usable: dict[str, list[str]] = defaultdict(list)
-    causes: list[NoTree] = []
+    causes: dict[str, NoTree] = {}  # the first of each server
     for address, core in ((a, core) for a, cores in fabric.servers.items() for core in cores):
         try:
             if address in addresses:
@@ -153,11 +154,12 @@ def _claim(
                 raise (_Full if room[core] else NoTree)(f"server {core} has no free slots")
             build_shape(fabric, group.members, core, healthy, {core})
         except NoTree as cause:
-            causes.append(cause)
+            causes.setdefault(address, cause)
         else:
             usable[address].append(core)
     if not usable:
-        raise causes[0]
+        first = next(iter(causes.values()))
+        raise type(first)(", and ".join(list(dict.fromkeys(map(str, causes.values())))[:_NAMED]))
     timed = rates.timed.get(group.key)
     if timed and timed.gain < LEAST_GAIN and usable.keys() <= timed.offered:
         raise NoTree(

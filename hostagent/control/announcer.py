@@ -32,13 +32,17 @@ class Announcer:
         self._wants_switch = (
             has_controller and len(layout.hosts) > 1 and join.forced in (None, "switch")
         )
-        self._started = self._obstructed = False
+        self._started = self._obstructed = self._idle = False
         self._last_reason = self._told_lockout = ""
 
     def path_taken(self, path: Path, reason: str) -> None:
         """For the group's first path, and each later one."""
         self._last_reason, start = reason, ""
-        if self._jobs and not self._started:
+        # An idle group makes room for its job's busy ones. That is no news, nor is its return.
+        was_idle, self._idle = self._idle, path == Path.PEER and self._plans.plan.idle
+        if self._idle or was_idle:
+            pass
+        elif self._jobs and not self._started:
             jobs = ", ".join(self._jobs)
             self._tell(messages.NOTE, f"a group that joins the jobs {jobs} takes the peer path")
         elif path == Path.PEER and (self._started or self._wants_switch):
@@ -68,7 +72,7 @@ class Announcer:
     def _describe(self, path: Path) -> str:
         layout = self._layout
         if (hosts := len(layout.hosts)) == 1:
-            return "one host, so its sums cross no network"
+            return "one host, so its ranks' sums cross no network"
         lanes = f"in {layout.codec.precision}-bit lanes"
         if path == Path.PEER:
             asked = f", as SWITCHSUM_PATH is {self._forced}" if self._forced else ""
@@ -79,7 +83,9 @@ class Announcer:
         through = f"{kinds[len(names) > 1]} {', '.join(names[:_MAX_NAMES])}"
         if more := len(names[_MAX_NAMES:]):
             through += f" and {more} more"
-        if (share := sum(tree.share for tree in plan.trees)) < 0.995 and not self._forced:
+        if plan.on_servers and not self._forced:  # their share follows the rates
+            through = f"through {through}, as far as that is quicker than among themselves"
+        elif (share := sum(tree.share for tree in plan.trees)) < 0.995 and not self._forced:
             through = f"{share:.0%} of each tensor through {through} and the rest among themselves"
         else:
             through = f"through {through}"

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from controlplane.api import controller_pb2 as pb
 from controlplane.api.client import Client
+from controlplane.api.limits import LEAST_GAIN
 from p4src.buffers import SERVER_BUFFER_BYTES, SERVER_BUFFER_CURE
 from switchsum.doctor import way
 from switchsum.doctor.finding import Finding
-
-_WORTH_IT = 1.02
 
 
 def check(client: Client, job: str, own: str) -> Iterator[Finding]:
@@ -34,11 +33,17 @@ def check(client: Client, job: str, own: str) -> Iterator[Finding]:
         for group in each.groups
         if group.HasField("split")
     ]
-    yield from running or (_gain(f"a job of {each.hosts} hosts", each) for each in status.forecasts)
+    if drained := [core.name for core in cores if core.drained]:
+        detail = f"{', '.join(drained)} {'are' if drained[1:] else 'is'} drained"
+        yield Finding("servers", "warning", detail, "run `switchsum ctl undrain` when it is ready")
+    # The controller's forecasts count on every server that is not drained.
+    if not running and not failed and len(drained) < len(cores):
+        running = [_gain(f"a job of {each.hosts} hosts", each) for each in status.forecasts]
+    yield from running
 
 
 def _gain(who: str, split: pb.Split) -> Finding:
-    if split.gain >= _WORTH_IT:
+    if split.gain >= LEAST_GAIN:
         return Finding("split", "ok", f"{who}: {split.text}")
     cure = "add servers or give them faster links; two hosts gain only from SWITCHSUM_PRECISION"
     return Finding("split", "warning", f"{who}: {split.text}", cure)

@@ -234,6 +234,11 @@ def timed(world, gain, lost=0.0):
     return world.grants[world.job.key]
 
 
+def test_each_server_is_named_in_the_reason_for_using_none():
+    grant = plan(servers(2), [job := group(3)], Rates(), drained=frozenset({"s0/0", "s1/0"}))
+    assert grant[job.key].reason == "server s0/0 is drained, and server s1/0 is drained"
+
+
 def test_a_timed_gain_replaces_the_promise():
     world = World(4, [RATE] * 2)
     world.sums(3)

@@ -52,7 +52,7 @@ class Account:
     """One group's. It has no lock: where two threads add at once, a call may go uncounted."""
 
     def __init__(self, join: Join, counters: Counters, clocks: Clocks) -> None:
-        self.counters, self._clocks = counters, clocks
+        self.counters, self._clocks, self.precision = counters, clocks, join.precision
         self._placement, self._host = join.placement, join.placement[join.rank]
         self.ranks, self.hosts = len(join.placement), len(set(join.placement))
         self._bytes: defaultdict[tuple[Traffic, str, int], int] = defaultdict(int)  # and the root

@@ -41,7 +41,7 @@ def enrol(connection: Connection, channel: Channel) -> Account:
 
 class _Job:
     def __init__(self, join: Join) -> None:
-        self.name, self._precision = join.job, join.precision
+        self.name = join.job
         self._may_add_server = join.controller is None and join.forced is None
         self._clocks = Clocks()
         self._accounts: list[Account] = []
@@ -71,7 +71,7 @@ class _Job:
         usage = Usage(
             hosts=max(account.hosts for account in accounts),
             ranks=max(account.ranks for account in accounts),
-            precision=self._precision,
+            precision=max(account.precision for account in across or accounts),
             max_ranks_in_16_bits=CODECS[16].most_ranks,
             seconds=max(each.ended or time.monotonic() for each in accounts) - self._clocks.began,
             narrowable_seconds=None if untimed else self._clocks.narrowable.seconds,

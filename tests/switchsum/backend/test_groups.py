@@ -4,11 +4,13 @@ import os
 import resource
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import switchsum
+from controlplane.demand import FIRST_GROUPS
 from tests.support import groups
-from tests.support.ranks import hear, tell
+from tests.support.ranks import hear, results, tell
 
 THREADS_FOR_A_GROUP = 2  # in the agent
 needs_cap = pytest.mark.skipif(not groups.CAN_CAP, reason="cannot make a pids cgroup")
@@ -37,6 +39,23 @@ def test_many_groups_work_and_cost_the_agent_few_threads(crew, count):
     assert (
         max(groups.run(crew, many, [1, 1], 200 + 16 * count, count)) <= THREADS_FOR_A_GROUP * count
     )
+
+
+def with_a_late_group(rank):
+    late = [dist.new_group() for _ in range(FIRST_GROUPS)][-1]
+    tensor, done = torch.ones(100_000), torch.zeros(1)
+    while not done:
+        before = switchsum.stats()["bytes"]["switch"]
+        dist.all_reduce(tensor.fill_(1), group=late)
+        done.fill_(switchsum.stats()["bytes"]["switch"] > before + 200_000)
+        dist.all_reduce(done, dist.ReduceOp.MIN)
+    dist.barrier(late)
+
+
+def test_a_group_that_is_idle_at_first_is_no_news(crew):
+    ranks = crew.start(with_a_late_group, [1, 1])
+    results(ranks)
+    assert "path" not in ranks[0].output
 
 
 def again_and_again(rank):

@@ -118,7 +118,7 @@ def small(rank):
 @pytest.mark.parametrize(
     ("per_host", "env", "start", "why"),
     [
-        ([2], {}, "one host, so its sums cross no network", "the job runs on one host"),
+        ([2], {}, "one host, so its ranks' sums cross no network", "the job runs on one host"),
         ([1, 1], {"SWITCHSUM_PATH": "peer"}, "as SWITCHSUM_PATH is peer", "no large sums"),
     ],
     ids=["one host", "small sums"],

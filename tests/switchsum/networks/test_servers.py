@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from controlplane.api import invitation
+from controlplane.api.credentials import operator_token
 from p4src.buffers import SERVER_BUFFER_BYTES
 from tests.support.labs import eventually
 from tests.support.machines import needs_machines
@@ -152,6 +153,7 @@ def test_a_server_without_a_route_is_named_and_so_are_its_small_buffers(launcher
     assert re.search(r"on the peer path: h\d has no IPv6 route to spare", job.said())
     rows = ask(machines, "h1", string, "doctor")
     [failed] = {row["detail"] for row in rows if row["verdict"] == "failed"}
+    assert "split" not in {row["check"] for row in rows}
     assert failed == "this host has no IPv6 route to spare ([fd00:9::1]:48870)"
     if int(Path("/proc/sys/net/core/rmem_max").read_text()) < SERVER_BUFFER_BYTES:
         said(spare, "sysctl -w net.core.rmem_max")
@@ -182,3 +184,29 @@ def test_large_packets_vanish_in_a_tunnel(launcher, machines):
     machines.shell("h2", "nft delete table inet tunnel")
     job.proceed("switch")
     job.stop()
+
+
+@pytest.mark.slow
+def test_control_connections_pass_a_tunnel_that_drops_full_packets(launcher, machines):
+    lan = {"spare": "10.9.0.1/24", "far": "10.9.0.2/24", "h1": "10.9.0.11/24", "h2": "10.9.0.12/24"}
+    machines.wire("eth0", lan)
+    for name in lan:  # a batch would pass a virtual cable whole
+        machines.shell(name, "ip link set eth0 gso_max_segs 1")
+    machines.shell("hub", "ip link set spare-eth0 mtu 1100")
+    _, string, servers = lead(machines, "spare")
+    said(join(machines, "far", servers), "ready")
+    job = start(launcher, machines, ["h1", "h2"], string, steps=3, SWITCHSUM_PATH="switch")
+    assert min(job.outcome().switch_bytes) > 12 * COUNT
+    machines.shell("hub", "ip link set spare-eth0 mtu 900")
+    assert "large packets vanish" in faults(machines, "h1", string)["MTU"]
+
+
+def test_the_doctor_promises_nothing_of_a_drained_server(machines):
+    machines.wire("eth0", {"spare": "10.9.0.1/24", "h1": "10.9.0.11/24"})
+    string = lead(machines, "spare")[1]
+    token = operator_token(machines.folder / "spare/switchsum/serve/credentials")
+    env = {"SWITCHSUM_CONTROLLER": string, "SWITCHSUM_TOKEN": token}
+    assert machines.start("h1", *SWITCHSUM, "ctl", "drain", "spare", **env).wait(120) == 0
+    rows = [row for row in ask(machines, "h1", string, "doctor") if row["verdict"] != "ok"]
+    assert [row["detail"] for row in rows if "undrain" in row["cure"]] == ["spare is drained"]
+    assert "split" not in {row["check"] for row in rows}
