@@ -121,11 +121,20 @@ def shares(rank, own, op, seed):
         yield part, place
 
 
-def sums_of_any_values(rank, seeds, flushing=False):
+def drawn(folder, seeds, world):
+    """A file with each seed's values. Drawing them takes longer than summing them."""
+    sizes = {
+        seed: [1100 // world + seed, 2 * BLOCK + 1, 5003, 8 * BLOCK, 210_003 // world][seed % 5]
+        for seed in seeds
+    }
+    values = {seed: draw(seed, world, world * size) for seed, size in sizes.items()}
+    torch.save(values, path := folder / "values")
+    return path
+
+
+def sums_of_any_values(rank, path, flushing=False):
     world, digests = dist.get_world_size(), []
-    for seed in seeds:
-        size = [1100 // world + seed, 2 * BLOCK + 1, 5003, 8 * BLOCK, 210_003 // world][seed % 5]
-        inputs = draw(seed, world, world * size)
+    for seed, inputs in torch.load(path).items():
         own, untouched = inputs[rank], digest(inputs[rank])
         for op in ReduceOp.SUM, ReduceOp.AVG:
             torch.set_flush_denormal(flushing)
@@ -145,13 +154,13 @@ def sums_of_any_values(rank, seeds, flushing=False):
     return digests
 
 
-def everywhere(crew, seeds, runs):
-    return same([same(crew.run(sums_of_any_values, hosts, seeds, env=env)) for hosts, env in runs])
+def everywhere(crew, path, runs):
+    return same([same(crew.run(sums_of_any_values, hosts, path, env=env)) for hosts, env in runs])
 
 
-def test_any_values_are_summed_accurately_to_the_same_bits_everywhere(crew):
+def test_any_values_are_summed_accurately_to_the_same_bits_everywhere(crew, tmp_path):
     runs = [([1, 1, 1], {}), ([1, 1, 1], PEER), ([2, 1], {}), ([1, 2], PEER), ([3], {})]
-    everywhere(crew, range(5), runs)
+    everywhere(crew, drawn(tmp_path, range(5), 3), runs)
 
 
 @pytest.mark.slow
@@ -160,16 +169,18 @@ def test_any_values_are_summed_accurately_to_the_same_bits_everywhere(crew):
     [([1, 1], [2]), ([1, 1, 1, 1], [1, 3]), ([2, 1, 1, 1], [1, 4]), ([2, 2, 2, 2], [1, 7])],
     ids=lambda spreads: str(sum(spreads[0])),
 )
-def test_so_are_more_values_in_more_worlds(crew, spreads):
-    everywhere(crew, range(5, 20), list(itertools.product(spreads, [{}, PEER])))
+def test_so_are_more_values_in_more_worlds(crew, spreads, tmp_path):
+    path = drawn(tmp_path, range(5, 20), sum(spreads[0]))
+    everywhere(crew, path, list(itertools.product(spreads, [{}, PEER])))
 
 
 @pytest.mark.parametrize("env", [{}, PEER], ids=["switch", "peer"])
-def test_a_script_that_flushes_denormals_gets_the_same_bits(crew, env):
+def test_a_script_that_flushes_denormals_gets_the_same_bits(crew, env, tmp_path):
     if not torch.set_flush_denormal(False):
         pytest.skip("this processor cannot flush denormals")
-    plain = crew.run(sums_of_any_values, [1, 2], range(3), env=env)
-    assert crew.run(sums_of_any_values, [1, 2], range(3), True, env=env) == plain
+    path = drawn(tmp_path, range(3), 3)
+    plain = crew.run(sums_of_any_values, [1, 2], path, env=env)
+    assert crew.run(sums_of_any_values, [1, 2], path, True, env=env) == plain
 
 
 def counts_and_padding(rank):
