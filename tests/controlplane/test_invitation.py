@@ -31,7 +31,7 @@ def test_each_string_gives_its_own_rights_only(strings, plane, tmp_path):
         (lambda: next(hosts.join(joining)), "that string is for hosts"),
         (lambda: servers.status(), "that string is for `serve --join`"),
         (lambda: servers.drain("s1"), "that string is for `serve --join`"),
-        (lambda: next(servers.join(joining)), "Address cannot be empty"),
+        (lambda: next(servers.join(joining)), "is not an IP address"),
     ]:
         with pytest.raises(ControllerError, match=words):
             call()

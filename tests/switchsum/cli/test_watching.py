@@ -109,7 +109,7 @@ def one_sum(rank):
 @needs_mininet
 def test_recorded_links_decode_with_scapy_and_wireshark(tmp_path):
     with start_lab(Fabric("star:2", pcap=tmp_path)) as lab, Crew(lab) as crew:
-        crew.run(one_sum, [1, 1])
+        crew.run(one_sum, [1, 1], env={"SWITCHSUM_ENCRYPT": "0"})
     files = sorted(tmp_path.iterdir())
     assert [file.name for file in files] == ["s1-1-h1.pcap", "s1-2-h2.pcap"]
     seen = [[p[SwitchSum] for p in rdpcap(str(file)) if SwitchSum in p] for file in files]

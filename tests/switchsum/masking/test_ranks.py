@@ -67,6 +67,7 @@ def sends(rank, sparsity, masked_backward):
                 board = model.path == "gossip" and shared_status(model)
                 tell(), hear()
                 before = board and board.exchanges
+                tell(), hear()  # or the other rank could have begun
             optimizer.zero_grad()
             model(torch.randn(2, 256, 2, 2)).square().mean().backward()
             optimizer.step()
@@ -87,14 +88,14 @@ def sends(rank, sparsity, masked_backward):
 )
 def test_masked_blocks_stay_off_the_wire(crew, sparsity, masked_backward, env, part):
     ranks, sent = crew.start(sends, [1, 1], sparsity, masked_backward, env=env), []
-    for _ in range(3):
+    for _ in range(4):
         times = [rank.hear() for rank in ranks][0]  # noqa: RUF015
         sent.append(settled(crew.lab))
         for rank in ranks:
             rank.tell()
     results(ranks)
     dense = 4 * 2 * 256 * 1024
-    assert part * 0.9 <= (sent[1] - sent[0]) / times / dense <= part * 1.1 + 0.03
+    assert part * 0.9 <= (sent[2] - sent[1]) / times / dense <= part * 1.1 + 0.03
 
 
 def settled(lab):
