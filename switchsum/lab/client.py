@@ -73,7 +73,7 @@ class Lab:
         """Start a command on each host, as torchrun would. `env` wins over what the lab sets."""
         hosts = self.hosts if hosts is None else list(hosts)
         self._check_hosts(hosts)
-        name = job or job_names.for_command(command)
+        name = job or job_names.for_command(list(map(str, command)))
         common = self.job_environment(name)
         master = self.layout.node(hosts[0]).management, self._rendezvous_port()
         changed = threading.Condition()

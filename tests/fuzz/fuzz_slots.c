@@ -19,6 +19,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     j->route.tree_count = 2;
     j->route.cell_count = 4;
     j->route.apart = mode & 4;
+    j->route.in_clear = mode < 128; /* or no total would ever pass its check */
     j->route.towards = mode / 8 % 3;
     struct ledger ledger;
     blank_ledger(&ledger, j);

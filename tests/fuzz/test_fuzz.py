@@ -68,7 +68,8 @@ def test_datagrams_into_the_slots(tmp_path, engine):
                     slot = 2 * position + round_ % 2
                     yield header(2, slot, tree + 1, round_) + bytes([0, 0, tree])
 
-    seeds = [bytes([mode, mode]) + b"".join(results(8 >> mode % 4)) for mode in range(12)]
+    modes = *range(12), *range(128, 132)
+    seeds = [bytes([mode, mode]) + b"".join(results(8 >> mode % 4)) for mode in modes]
     fuzz(tmp_path, [HERE / "fuzz_slots.c", *engine], seeds, ["end_message", "ledger_use"], 8000)
 
 
