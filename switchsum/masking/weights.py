@@ -253,6 +253,8 @@ class MaskedWeight:
     def freeze(self, frozen: bool) -> None:
         """While it is frozen, the schedule chooses no masks."""
         self.clock.stopped = frozen
+        if frozen:  # or gossip would mix one rank's zeros with another's dense start
+            self.make_first_mask()
 
 
 def _masked_gradient(owner: weakref.ref[MaskedWeight], gradient: Tensor | None) -> Tensor | None:

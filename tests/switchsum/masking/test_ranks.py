@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import switchsum
+from switchsum.adaptive.state.weights import Weights
 from tests.support.labs import needs_mininet
 from tests.support.learning import GOSSIP, fingerprint, same, small_net, take_step
 from tests.support.ranks import hear, results, tell
@@ -96,6 +97,16 @@ def test_masked_blocks_stay_off_the_wire(crew, sparsity, masked_backward, env, p
     results(ranks)
     dense = 4 * 2 * 256 * 1024
     assert part * 0.9 <= (sent[2] - sent[1]) / times / dense <= part * 1.1 + 0.03
+
+
+def test_gossip_starts_from_masked_weights():
+    """One rank's first zeros must not meet another's dense values, which would fill them again."""
+    torch.manual_seed(0)
+    weight = (net := nn.Linear(256, 256)).weight  # asking a masked layer for it would mask it
+    switchsum.BlockMasking(net, torch.optim.SGD(net.parameters(), 0.1), 0.75)
+    assert weight.all()
+    Weights(net, with_buffers=True).freeze_masks(True)
+    assert weight.count_nonzero() == weight.numel() // 4
 
 
 def settled(lab):
